@@ -1,0 +1,37 @@
+"""Sets of CPU numbers, written as the kernel writes them: `0-3,8`."""
+
+import re
+from itertools import groupby
+
+from sublet.model.errors import BadInput, quoted
+
+CpuSet = frozenset[int]
+
+CPU_NUMBER_MAX = 8191
+_TEXT_MAX = 65_536
+_ITEM = re.compile(r"(\^?)\s*([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
+
+
+def parse_cpus(text: str) -> CpuSet:
+    """Numbers, inclusive ranges and `^` exclusions, which win wherever they stand."""
+    if len(text) > _TEXT_MAX:
+        raise BadInput(f"A CPU list is at most {_TEXT_MAX} characters long.")
+    included: set[int] = set()
+    excluded: set[int] = set()
+    for item in filter(None, (item.strip() for item in text.split(","))):
+        found = _ITEM.fullmatch(item)
+        if not found or int(found[2]) > int(found[3] or found[2]):
+            raise BadInput(f"{quoted(item)} is not a CPU or a range of CPUs. Write a list such as 0-3,8.")
+        first, last = int(found[2]), int(found[3] or found[2])
+        if last > CPU_NUMBER_MAX:
+            raise BadInput(f"{quoted(item)} goes past CPU {CPU_NUMBER_MAX}, the highest that Linux has.")
+        (excluded if found[1] else included).update(range(first, last + 1))
+    return frozenset(included - excluded)
+
+
+def format_cpus(cpus: CpuSet) -> str:
+    ranges = []
+    for _, group in groupby(enumerate(sorted(cpus)), key=lambda pair: pair[1] - pair[0]):
+        first, *others = (cpu for _, cpu in group)
+        ranges.append(f"{first}-{others[-1]}" if others else str(first))
+    return ",".join(ranges)

@@ -1,0 +1,159 @@
+"""Instants, as milliseconds since 1970 in UTC, and the ways in which people write them."""
+
+import re
+from datetime import UTC, date, datetime, time, timedelta
+from typing import NamedTuple
+
+from sublet.model.errors import BadInput, quoted
+from sublet.model.units import parse_duration
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND = timedelta(milliseconds=1)
+_YEARS = range(1971, 9000)
+_TEXT_MAX = 64
+_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+_DAYS_AWAY = {"yesterday": -1, "today": 0, "tomorrow": 1}
+_DATED = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}[t ][0-9]{2}:[0-9]{2}[0-9:.]*(z|[+-][0-9:]+)")
+_LOCAL = re.compile(
+    r"(?:(?P<day>[0-9]{4}-[0-9]{2}-[0-9]{2}|[a-z]+)(?:t|,? (?:at )?))?"
+    r"(?P<hour>[0-9]{1,2})(?::(?P<minute>[0-9]{2})(?::(?P<second>[0-9]{2})(?P<fraction>\.[0-9]+)?)?)?"
+    r" ?(?P<half>am|pm)?(?: (?P<zone>[a-z]{1,6}|[+-][0-9]{2,4}))?"
+)
+_STAMP = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]{3}Z")
+
+
+class Moment(NamedTuple):
+    """An instant or, if it is `relative`, an offset from the clock of whoever resolves it."""
+
+    ms: int
+    relative: bool = False
+
+    def resolve(self, now_ms: int) -> int:
+        return now_ms + self.ms if self.relative else self.ms
+
+    def __str__(self) -> str:
+        return f"+{self.ms}ms" if self.relative else stamp(self.ms)
+
+
+def parse_time(text: str, now_ms: int) -> Moment:
+    """What a person typed, in this process's time zone. A bare `14:00` is its next occurrence."""
+    words = " ".join(text.lower().split())
+    if len(words) <= _TEXT_MAX and (local := _LOCAL.fullmatch(words)):
+        try:
+            return Moment(_local_instant(local, now_ms))
+        except ValueError as error:
+            raise _not_a_time(text, f" ({error})") from None
+    return parse_exact_time(text)
+
+
+def parse_exact_time(text: str) -> Moment:
+    """The forms that mean the same in every zone: RFC 3339, `+10m` and `now`."""
+    words = text.strip().lower()
+    if words == "now":
+        return Moment(0, relative=True)
+    if words.startswith("+"):
+        return Moment(parse_duration(words[1:]), relative=True)
+    if len(words) > _TEXT_MAX or not _DATED.fullmatch(words):
+        raise _not_a_time(text)
+    try:
+        return Moment(_instant(datetime.fromisoformat(words.upper())))
+    except ValueError as error:
+        raise _not_a_time(text, f" ({error})") from None
+
+
+def _not_a_time(text: str, why: str = "") -> BadInput:
+    return BadInput(
+        f"{quoted(text)} is not a time{why}. Try 14:00, 'tomorrow 09:00', '2027-01-05 14:00' or +10m."
+    )
+
+
+def _local_instant(written: re.Match[str], now_ms: int) -> int:
+    clock = _clock(written)
+    today = _datetime(now_ms).astimezone().date()
+    first, step_days = _first_day(written["day"], today)
+    wall = datetime.combine(first, clock)
+    zone = written["zone"]
+    if step_days and max(_instant(each) for each in _readings(wall, zone)) < now_ms:
+        wall += timedelta(days=step_days)
+    return _instant(_only_reading(wall, zone))
+
+
+def _clock(written: re.Match[str]) -> time:
+    hour = int(written["hour"])
+    if written["half"]:
+        if not 1 <= hour <= 12:
+            raise ValueError("the hour must be from 1 to 12 with am or pm")
+        hour = hour % 12 + (12 if written["half"] == "pm" else 0)
+    elif written["minute"] is None:
+        raise ValueError("it needs minutes, or am or pm")
+    microsecond = min(round(float(written["fraction"] or 0) * 1e6), 999_999)
+    return time(hour, int(written["minute"] or 0), int(written["second"] or 0), microsecond)
+
+
+def _first_day(word: str | None, today: date) -> tuple[date, int]:
+    """The first day that the word can mean, and the days until it comes round again, if it does."""
+    if word is None:
+        return today, 1
+    if word in _DAYS_AWAY:
+        return today + timedelta(days=_DAYS_AWAY[word]), 0
+    if word[0].isdigit():
+        return date.fromisoformat(word), 0
+    for weekday, name in enumerate(_WEEKDAYS):
+        if len(word) >= 3 and name.startswith(word):
+            return today + timedelta(days=(weekday - today.weekday()) % 7), 7
+    raise ValueError(f"{word!r} is not a day")
+
+
+def _readings(wall: datetime, zone: str | None) -> list[datetime]:
+    """What a wall-clock time can mean: two instants where the clocks change, otherwise one."""
+    if zone in ("utc", "z"):
+        return [wall.replace(tzinfo=UTC)]
+    if wall.year not in _YEARS:
+        raise ValueError("the year is out of range")
+    seconds = {wall.replace(fold=fold).timestamp() for fold in (0, 1)}
+    return [datetime.fromtimestamp(each, UTC).astimezone() for each in sorted(seconds)]
+
+
+def _only_reading(wall: datetime, zone: str | None) -> datetime:
+    readings = _readings(wall, zone)
+    exists = readings[0].replace(tzinfo=None) == wall
+    if exists and zone not in (None, "z"):
+        readings = [each for each in readings if (each.tzname() or "").lower() == zone]
+        if not readings:
+            raise ValueError("only your own zone and UTC can be named; for others use RFC 3339")
+    if len(readings) > 1:
+        happens = "happens twice" if exists else "does not exist"
+        choices = " or ".join(each.isoformat() for each in readings)
+        raise BadInput(f"{wall:%Y-%m-%d %H:%M} {happens} here, because the clocks change. Give {choices}.")
+    return readings[0]
+
+
+def _instant(moment: datetime) -> int:
+    if moment.year not in _YEARS:
+        raise ValueError("the year is out of range")
+    return (moment - _EPOCH) // _MILLISECOND
+
+
+def _datetime(instant_ms: int) -> datetime:
+    return _EPOCH + instant_ms * _MILLISECOND
+
+
+def stamp(instant_ms: int) -> str:
+    """RFC 3339 in UTC with milliseconds, for programs."""
+    return _datetime(instant_ms).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def parse_stamp(text: str) -> int:
+    return (datetime.fromisoformat(text) - _EPOCH) // _MILLISECOND
+
+
+def local_time(instant_ms: int, *, exact: bool = False) -> str:
+    """Local time with its zone, for people. `parse_time` reads an `exact` one back unchanged."""
+    local = _datetime(instant_ms).astimezone()
+    fraction = f".{instant_ms % 1000:03}" if exact and instant_ms % 1000 else ""
+    return f"{local:%Y-%m-%d %H:%M:%S}{fraction} {local:%Z}"
+
+
+def localised(message: str, *, exact: bool = False) -> str:
+    """The message with its stamps in local time. The server writes stamps, as it knows no reader's zone."""
+    return _STAMP.sub(lambda found: local_time(parse_stamp(found[0]), exact=exact), message)
