@@ -1,0 +1,6 @@
+"""Who gets what, when and where. It reads no clock, does no I/O and is deterministic."""
+
+from sublet.planner.explain import Forecast
+from sublet.planner.planner import Decision, Planner
+
+__all__ = ["Decision", "Forecast", "Planner"]
