@@ -1,0 +1,165 @@
+"""The confinement of one part. Each job is done by a cgroup where there is one, and by signals where not."""
+
+import errno
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from sublet.host.cgroups import Roots
+from sublet.host.processes import send
+from sublet.model.cpuset import parse_cpus
+
+# A process may fork while the tree is walked, so walks repeat until one finds nobody new.
+_WALKS_MAX = 50
+_FREEZE_WAIT_S = 0.05
+
+
+class Enclosure:
+    def __init__(self, cgroup: Roots, memory_limit: int | None, descendants: Callable[[], list[int]]) -> None:
+        self._cgroup = cgroup
+        self._memory_limit = memory_limit
+        self._descendants = descendants
+
+    @property
+    def entrances(self) -> list[Path]:
+        """The files to which a process writes to come inside."""
+        return [folder / "cgroup.procs" for folder in self._cgroup.folders]
+
+    @property
+    def needs_memory_checks(self) -> bool:
+        return self._memory_limit is not None and self._cgroup.memory is None
+
+    def build(self) -> None:
+        """It is safe to repeat."""
+        cpuset, memory = self._cgroup.cpuset, self._cgroup.memory
+        for folder in self._cgroup.folders:
+            folder.mkdir(exist_ok=True)
+        if cpuset is not None and cpuset != self._cgroup.tree:
+            # Nothing can join a version 1 cpuset while either list is empty.
+            for name in ("cpuset.mems", "cpuset.cpus"):
+                if not (cpuset / name).read_text().strip():
+                    (cpuset / name).write_text((cpuset.parent / name).read_text())
+        if memory is not None and self._memory_limit is not None:
+            limits = {
+                "memory.max": self._memory_limit,
+                "memory.swap.max": 0,
+                "memory.limit_in_bytes": self._memory_limit,
+                "memory.memsw.limit_in_bytes": self._memory_limit,
+            }
+            for name, limit in limits.items():
+                if (memory / name).exists():
+                    (memory / name).write_text(str(limit))
+
+    def pids(self) -> list[int]:
+        if not self._cgroup.folders:
+            return self._descendants()
+        files = self._cgroup.folders[0].rglob("cgroup.procs")
+        return [int(pid) for file in files for pid in _read(file).split()]
+
+    def pin(self, cpus: str) -> None:
+        if self._cgroup.cpuset is not None:
+            with suppress(FileNotFoundError):
+                (self._cgroup.cpuset / "cpuset.cpus").write_text(cpus)
+            return
+        mask = parse_cpus(cpus)
+        self._visit(self._threads, lambda thread: os.sched_setaffinity(thread, mask))
+
+    def freeze(self) -> None:
+        if self._cgroup.tree is None:
+            self._visit(self.pids, lambda pid: os.kill(pid, signal.SIGSTOP))
+        elif self._set("cgroup.freeze", "1"):
+            # This takes well under a millisecond. A process that takes longer is asleep, and uses no CPU.
+            deadline = time.monotonic() + _FREEZE_WAIT_S
+            while "frozen 0" in _read(self._cgroup.tree / "cgroup.events") and time.monotonic() < deadline:
+                time.sleep(0.0002)
+
+    def thaw(self) -> None:
+        if self._cgroup.tree is None:
+            # Children first: a parent that found its child stopped might act on that.
+            send(reversed(self.pids()), signal.SIGCONT)
+        else:
+            self._set("cgroup.freeze", "0")
+
+    def terminate(self) -> None:
+        """One walk only: what a handler starts in order to clean up is left to run."""
+        send(self.pids(), signal.SIGTERM)
+
+    def kill(self) -> None:
+        if not self._set("cgroup.kill", "1"):
+            self._visit(self.pids, lambda pid: os.kill(pid, signal.SIGKILL))
+
+    def remove(self) -> bool:
+        """Returns whether it is gone, which it is not while any process is inside."""
+        if not self._cgroup.folders:
+            return not self.pids()
+        try:
+            for root in self._cgroup.folders:
+                for folder, _, _ in os.walk(root, topdown=False):
+                    os.rmdir(folder)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            return False
+        return True
+
+    def was_out_of_memory(self) -> bool:
+        """Whether the kernel has killed anything here for going past the limit."""
+        memory = self._cgroup.memory
+        if memory is None or self._memory_limit is None:
+            return False
+        lines = (_read(memory / "memory.events") + _read(memory / "memory.oom_control")).splitlines()
+        return any(line.startswith("oom_kill ") and line != "oom_kill 0" for line in lines)
+
+    def is_over_memory(self) -> bool:
+        """Resident sizes count shared pages many times, so they only say when to look closer."""
+        assert self._memory_limit is not None
+        pids = self.pids()
+        return (
+            _total(pids, lambda process: process.memory_info().rss) > self._memory_limit
+            and _total(pids, lambda process: process.memory_full_info().pss) > self._memory_limit
+        )
+
+    def _threads(self) -> set[int]:
+        threads: set[int] = set()
+        for pid in self.pids():
+            with suppress(OSError):
+                threads.update(map(int, os.listdir(f"/proc/{pid}/task")))
+        return threads
+
+    def _set(self, name: str, value: str) -> bool:
+        if self._cgroup.tree is None or not (self._cgroup.tree / name).exists():
+            return False
+        (self._cgroup.tree / name).write_text(value)
+        return True
+
+    @staticmethod
+    def _visit(find: Callable[[], Iterable[int]], act: Callable[[int], None]) -> None:
+        seen: set[int] = set()
+        for _ in range(_WALKS_MAX):
+            new = [each for each in find() if each not in seen]
+            if not new:
+                return
+            for each in new:
+                with suppress(ProcessLookupError, PermissionError):
+                    act(each)
+            seen.update(new)
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""
+
+
+def _total(pids: list[int], measure: Callable[[psutil.Process], int]) -> int:
+    total = 0
+    for pid in pids:
+        with suppress(psutil.Error):
+            total += measure(psutil.Process(pid))
+    return total

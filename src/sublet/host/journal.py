@@ -1,0 +1,64 @@
+"""The agent's own record of what it runs, so that the next agent can adopt it.
+
+Nothing here is synced to disk. It has to outlast a crash of the agent, but a crash of the machine ends
+the work too, and the controller then settles whatever the journal has lost.
+"""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from sublet.host.cgroups import Roots
+from sublet.host.logic.workload import Workload
+from sublet.protocol.orders import Attempt
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    boot_id: str
+    cgroups: Roots
+    """Kept because the next agent may itself run in other cgroups."""
+    workload: Workload
+    format: Literal[1] = 1
+
+
+_PAGE = TypeAdapter(Page)
+
+
+class Journal:
+    """A folder for each attempt, which holds its page and a folder for each of its supervisors."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def folder(self, attempt: Attempt) -> Path:
+        return self._folder / str(attempt)
+
+    def write(self, page: Page) -> None:
+        folder = self.folder(page.workload.attempt)
+        folder.mkdir(exist_ok=True)
+        draft = folder / "page.draft"
+        draft.write_bytes(_PAGE.dump_json(page))
+        draft.replace(folder / "page.json")
+
+    def has_page(self, attempt: Attempt) -> bool:
+        return (self.folder(attempt) / "page.json").exists()
+
+    def pages(self) -> Iterator[Page]:
+        for folder in sorted(self._folder.iterdir()):
+            try:
+                yield _PAGE.validate_json((folder / "page.json").read_bytes())
+            except (FileNotFoundError, ValidationError):
+                log.warning("Dropping %s, whose page was never written in full.", folder)
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def erase(self, attempt: Attempt) -> None:
+        shutil.rmtree(self.folder(attempt), ignore_errors=True)

@@ -1,0 +1,1 @@
+"""The agent's decisions: events in, instructions out, and no I/O."""

@@ -1,0 +1,140 @@
+"""The agent's handle on one supervisor, whether it started that supervisor or found it running."""
+
+import marshal
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sublet.host import supervisor
+from sublet.host.processes import Process
+from sublet.model.stack import Command
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    supervisor: Process
+    command: Process
+    has_started: bool
+    exited_ms: int | None
+    exit_code: int | None
+    input_read: int
+    error: str | None
+
+    @property
+    def is_ready(self) -> bool:
+        return self.command.pid > 0
+
+
+def read_status(folder: Path) -> Status:
+    try:
+        data = (folder / "status").read_bytes()
+    except FileNotFoundError:
+        data = b""
+    data = data.ljust(supervisor.STATUS_BYTES, b"\0")
+    unpack = supervisor.PAIR.unpack_from
+    exited_ms, code = unpack(data, supervisor.EXITED)
+    return Status(
+        Process(*unpack(data, supervisor.SUPERVISOR)),
+        Process(*unpack(data, supervisor.COMMAND)),
+        unpack(data, supervisor.STARTED)[0] > 0,
+        exited_ms or None,
+        code if exited_ms and code != supervisor.UNKNOWN_EXIT else None,
+        unpack(data, supervisor.INPUT_READ)[0],
+        data[supervisor.ERROR :].rstrip(b"\0").decode(errors="replace") or None,
+    )
+
+
+class Supervisor:
+    def __init__(self, folder: Path, log: Path, bell: Path) -> None:
+        self._folder = folder
+        self._arguments = [str(folder), str(log), str(bell)]
+        self._child: subprocess.Popen[bytes] | None = None
+        self._spec: int | None = None
+        self.pid = 0
+        self.ended: int | None = None
+        """While the supervisor lives, a descriptor that becomes readable when it ends."""
+        self.replacements = 0
+
+    def status(self) -> Status:
+        return read_status(self._folder)
+
+    def prepare(self, cgroups: Sequence[Path]) -> None:
+        """Start the supervisor. If this agent dies before `launch`, it ends by itself."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir()
+        (self._folder / "status").write_bytes(bytes(supervisor.STATUS_BYTES))
+        for stream in "12":
+            os.mkfifo(self._folder / stream)
+        # The command and its environment are passed in memory, and never touch the host's disk.
+        self._spec = os.memfd_create("command")
+        self._spawn([str(self._spec), *map(str, cgroups)], keep=[self._spec])
+
+    @property
+    def awaits_command(self) -> bool:
+        return self._spec is not None and self.status().is_ready
+
+    def launch(self, command: Command, *, has_input: bool) -> None:
+        assert self._spec is not None
+        assert self._child is not None
+        assert self._child.stdin is not None
+        spec = (list(command.argv), command.folder, command.environment, command.umask, has_input)
+        with open(self._spec, "wb", closefd=False) as file:
+            marshal.dump(spec, file)
+        # A supervisor that has just been killed is replaced, and the next one gets the command.
+        with suppress(BrokenPipeError):
+            self._child.stdin.write(b"!")
+        self.call_off()
+
+    def call_off(self) -> None:
+        """Let a supervisor that still waits for its command end."""
+        if self._spec is not None:
+            os.close(self._spec)
+            self._spec = None
+        if self._child is not None and self._child.stdin is not None:
+            self._child.stdin.close()
+
+    def attach(self) -> None:
+        """Watch the supervisor that an earlier agent started, if it still lives."""
+        process = self.status().supervisor
+        with suppress(ProcessLookupError):
+            if process.is_alive:
+                self.pid, self.ended = process.pid, os.pidfd_open(process.pid)
+
+    def take_over(self) -> None:
+        """Replace a supervisor that was killed, so that its command can go on writing."""
+        self._spawn([], keep=[])
+        self.call_off()
+
+    def wake(self) -> None:
+        self.status().supervisor.send(signal.SIGUSR1)
+
+    def kill(self) -> None:
+        if self.ended is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self.ended, signal.SIGKILL)
+
+    def reap(self) -> None:
+        assert self.ended is not None
+        os.close(self.ended)
+        self.call_off()
+        if self._child is not None:
+            self._child.wait()
+        self.pid, self.ended, self._child = 0, None, None
+
+    def _spawn(self, arguments: list[str], keep: list[int]) -> None:
+        self._child = subprocess.Popen(
+            [sys.executable, "-S", "-I", supervisor.__file__, *self._arguments, *arguments],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=keep,
+            start_new_session=True,
+            cwd="/",
+        )
+        self.pid, self.ended = self._child.pid, os.pidfd_open(self._child.pid)

@@ -1,0 +1,249 @@
+"""The small process that outlives Sublet's restarts: it runs one command, and keeps its output and exit code.
+
+    python -S -I supervisor.py FOLDER LOG BELL SPEC_FD [CGROUP_PROCS...]
+
+It is started ahead of time. Its child joins the cgroups and waits for a byte on standard input, then
+reads the command from SPEC_FD and executes it. Without a SPEC_FD it takes over from a supervisor that
+was killed. It imports little, and nothing of Sublet's, so that it starts quickly and stays small.
+
+FOLDER holds `status`, whose slots are below, and the FIFOs `1` and `2`, for the two output streams.
+"""
+
+import binascii
+import ctypes
+import errno
+import marshal
+import os
+import select
+import signal
+import struct
+import sys
+import time
+
+# The agent makes `status` at its full size, so writing to it needs no free disk.
+STATUS_BYTES = 512
+PAIR = struct.Struct("qq")
+SUPERVISOR, COMMAND = 0, 16  # pid, start time in ticks
+STARTED, EXITED = 32, 48  # time in ms, and nothing or the exit code
+INPUT_READ = 64  # offset
+ERROR = 80  # text
+UNKNOWN_EXIT = -1
+INPUT_SUFFIX, INPUT_END_SUFFIX = ".in", ".in.end"
+
+_CHUNK_BYTES = 65_536
+_PIPE_CHUNKS_MAX = 16
+_PR_SET_CHILD_SUBREAPER = 36
+_IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """What /proc/PID/stat has after the name, or nothing for a process that has ended."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+            fields = stat.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+    # A process whose first thread has exited looks like a zombie while its other threads still run.
+    return [] if not fields or (fields[0] in b"ZX" and fields[17] in b"01") else fields
+
+
+def start_ticks(pid: int) -> int:
+    """With its pid, this tells a process from any later one. It is 0 for one that has ended."""
+    fields = stat_fields(pid)
+    return int(fields[19]) + 1 if fields else 0
+
+
+class Status:
+    def __init__(self, folder: str, bell: str) -> None:
+        self._file = os.open(f"{folder}/status", os.O_RDWR)
+        self._bell = bell
+        self._name = "/".join(folder.split("/")[-2:])
+
+    def read(self, slot: int) -> tuple[int, int]:
+        first, second = PAIR.unpack(os.pread(self._file, PAIR.size, slot))
+        return first, second
+
+    def write(self, slot: int, first: int, second: int = 0) -> None:
+        os.pwrite(self._file, PAIR.pack(first, second), slot)
+
+    def write_error(self, text: str) -> None:
+        os.pwrite(self._file, text.encode(errors="replace")[: STATUS_BYTES - ERROR], ERROR)
+
+    def ring(self) -> None:
+        """Tell the agent to look. If there is none, the next one looks when it starts."""
+        try:
+            bell = os.open(self._bell, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:
+            return
+        try:
+            os.write(bell, f"{self._name}\n".encode())
+        except OSError:
+            return
+        finally:
+            os.close(bell)
+
+
+def _now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def _become_command(status: Status, folder: str, spec: int, cgroups: list[str], stdin: int) -> int:
+    """Runs in the child, and returns an exit code only if the command is not executed."""
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    for number in set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    for stream in (1, 2):
+        # Open for reading too, so that the command gets no SIGPIPE if its supervisor is killed.
+        os.dup2(os.open(f"{folder}/{stream}", os.O_RDWR), stream)
+    doing = "join its cgroup"
+    try:
+        for procs in cgroups:
+            os.write(os.open(procs, os.O_WRONLY), b"0")
+        status.write(COMMAND, os.getpid(), start_ticks(os.getpid()))
+        status.ring()
+        if not os.read(0, 1):
+            return 0
+        argv, cwd, environment, umask, has_input = marshal.loads(os.pread(spec, os.fstat(spec).st_size, 0))
+        os.dup2(stdin if has_input else os.open(os.devnull, os.O_RDONLY), 0)
+        os.umask(umask)
+        status.write(STARTED, _now_ms())
+        doing = f"enter the folder {cwd!r}"
+        os.chdir(cwd)
+        doing = f"run {argv[0]!r}"
+        _execute(argv, environment)
+    except OSError as error:
+        message = f"Could not {doing}: {error.strerror}."
+        status.write_error(message)
+        os.write(2, f"sublet: {message}\n".encode(errors="replace"))
+        return 127 if error.errno == errno.ENOENT else 126
+    return 126
+
+
+def _execute(argv: list[str], environment: dict[str, str]) -> None:
+    try:
+        os.execvpe(argv[0], argv, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # As in a shell, a script without a #! line is a shell script.
+    os.execve("/bin/sh", ["sh", "-c", '"$@"', "sh", *argv], environment)
+
+
+class _Output:
+    """Copies both streams to one log, in order. A record is a line: the stream, base64 and a full stop."""
+
+    def __init__(self, folder: str, log: str) -> None:
+        self._log = os.open(log, os.O_WRONLY | os.O_APPEND)
+        self.streams = {os.open(f"{folder}/{n}", os.O_RDWR | os.O_NONBLOCK): b"%d" % n for n in (1, 2)}
+
+    def copy(self) -> None:
+        for fifo, stream in self.streams.items():
+            for _ in range(_PIPE_CHUNKS_MAX):
+                try:
+                    data = os.read(fifo, _CHUNK_BYTES)
+                    os.write(self._log, b"\n%s%s.\n" % (stream, binascii.b2a_base64(data, newline=False)))
+                except OSError:
+                    # The FIFO is empty, or the disk is full. Losing output is better than stalling work.
+                    break
+
+
+class _Input:
+    """Feeds the command from the file in which the agent spools its input."""
+
+    def __init__(self, status: Status, log: str, pipe: int) -> None:
+        self._status = status
+        self._log = log
+        self._offset = 0
+        self.pipe: int | None = pipe
+        os.set_blocking(pipe, False)
+
+    def feed(self) -> bool:
+        """Write all that there is. Returns whether the pipe is what holds it up."""
+        while self.pipe is not None:
+            is_complete = os.path.exists(self._log + INPUT_END_SUFFIX)
+            try:
+                if data := self._unread():
+                    self._offset += os.write(self.pipe, data)
+                    self._status.write(INPUT_READ, self._offset)
+                    continue
+            except BlockingIOError:
+                return True
+            except BrokenPipeError:
+                is_complete = True
+            if not is_complete:
+                break
+            os.close(self.pipe)
+            self.pipe = None
+        return False
+
+    def _unread(self) -> bytes:
+        try:
+            with open(self._log + INPUT_SUFFIX, "rb", buffering=0) as spool:
+                return os.pread(spool.fileno(), _CHUNK_BYTES, self._offset)
+        except FileNotFoundError:
+            return b""
+
+
+def _supervise(status: Status, output: _Output, feed: _Input, child: int, woken: int) -> None:
+    """Until the last descendant has ended. Orphans become this process's children, so none is missed."""
+    while True:
+        try:
+            pid, wait_status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return output.copy()
+        if pid == child:
+            code = os.waitstatus_to_exitcode(wait_status)
+            output.copy()
+            if code or status.read(STARTED)[0]:
+                status.write(EXITED, _now_ms(), code if code >= 0 else 128 - code)
+                status.ring()
+        elif pid == 0:
+            blocked = [feed.pipe] if feed.feed() and feed.pipe is not None else []
+            if woken in select.select([woken, *output.streams], blocked, [])[0]:
+                os.read(woken, _CHUNK_BYTES)
+            output.copy()
+
+
+def _take_over(status: Status, output: _Output) -> None:
+    """The command is no child of this process, so its end can be seen but not its exit code."""
+    pid, ticks = status.read(COMMAND)
+    try:
+        ended = os.pidfd_open(pid)
+    except ProcessLookupError:
+        pass
+    else:
+        while start_ticks(pid) == ticks:
+            select.select([ended, *output.streams], [], [])
+            output.copy()
+    output.copy()
+    status.write(EXITED, _now_ms(), UNKNOWN_EXIT)
+
+
+def main(folder: str, log: str, bell: str, spec: str = "", *cgroups: str) -> None:
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    for number in (*_IGNORED, signal.SIGCHLD, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)
+    status, output = Status(folder, bell), _Output(folder, log)
+    status.write(SUPERVISOR, os.getpid(), start_ticks(os.getpid()))
+    if not spec:
+        return _take_over(status, output)
+    os.set_inheritable(int(spec), False)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    stdin, pipe = os.pipe()
+    child = os.fork()
+    if child == 0:
+        code = 126
+        try:
+            code = _become_command(status, folder, int(spec), list(cgroups), stdin)
+        finally:
+            os._exit(code)
+    os.close(stdin)
+    os.close(int(spec))
+    return _supervise(status, output, _Input(status, log, pipe), child, woken)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""What crosses a wire: orders to hosts, their reports, and the messages of the HTTP API."""

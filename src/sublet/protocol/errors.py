@@ -1,0 +1,32 @@
+"""Errors as they cross the wire, or are printed for programs."""
+
+from typing import TYPE_CHECKING
+
+from sublet.model.errors import BadInput, NotFound, Refused, SubletError, Unavailable
+from sublet.model.times import parse_stamp, stamp
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import ErrorView, Slot
+
+_STATUS: dict[type[SubletError], int] = {NotFound: 404, BadInput: 400, Refused: 409, Unavailable: 503}
+
+
+def slot(start_ms: int, end_ms: int) -> "Slot":
+    return {"start": stamp(start_ms), "end": stamp(end_ms)}
+
+
+def error_view(error: SubletError) -> "ErrorView":
+    alternatives = [slot(*each) for each in error.alternatives]
+    return {"error": {"code": error.code, "message": error.message, "alternatives": alternatives}}
+
+
+def status_of(error: SubletError) -> int:
+    return next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
+
+
+def error_from(status: int, view: "ErrorView") -> SubletError:
+    other = BadInput if status < 500 else SubletError
+    kind = next((kind for kind, its in _STATUS.items() if its == status), other)
+    error = view["error"]
+    alternatives = [(parse_stamp(each["start"]), parse_stamp(each["end"])) for each in error["alternatives"]]
+    return kind(error["message"], code=error["code"], alternatives=alternatives)

@@ -1,0 +1,91 @@
+"""Where a personal server keeps its files, which is also how its clients find it."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from sublet.model.errors import BadInput, Unavailable
+
+_NETWORK_FILE_SYSTEMS = {
+    "9p", "afs", "beegfs", "ceph", "cifs", "fuse.ceph-fuse", "fuse.glusterfs", "fuse.rclone", "fuse.s3fs",
+    "fuse.sshfs", "gfs2", "glusterfs", "gpfs", "lustre", "nfs", "nfs4", "ocfs2", "panfs", "smb3", "wekafs",
+}  # fmt: skip
+
+
+class Home(NamedTuple):
+    folder: Path
+
+    @classmethod
+    def find(cls) -> "Home":
+        """SUBLET_HOME, or else a folder for this host's name, since machines may share a home folder."""
+        if chosen := os.environ.get("SUBLET_HOME"):
+            return cls(Path(chosen).expanduser().absolute())
+        from platformdirs import user_state_path
+
+        return cls(user_state_path("sublet") / socket.gethostname())
+
+    @property
+    def settings(self) -> Path:
+        return self.folder / "sublet.toml"
+
+    @property
+    def socket(self) -> Path:
+        return self.folder / "sublet.sock"
+
+    @property
+    def store(self) -> Path:
+        return self.folder / "sublet.db"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "server.log"
+
+    @property
+    def server_lock(self) -> Path:
+        """Locked by the server for as long as it lives."""
+        return self.folder / "server.lock"
+
+    @property
+    def start_lock(self) -> Path:
+        """Locked by the client that is starting a server."""
+        return self.folder / "start.lock"
+
+    @property
+    def agent(self) -> Path:
+        return self.folder / "host"
+
+    def create(self) -> None:
+        try:
+            kind = file_system_of(self.folder, Path("/proc/self/mounts").read_text(errors="surrogateescape"))
+            if kind in _NETWORK_FILE_SYSTEMS:
+                raise BadInput(
+                    f"{self.folder} is on a network file system ({kind}), where locks and SQLite are not "
+                    "safe. Set SUBLET_HOME to a folder on a local disk, such as one under /var/tmp."
+                )
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise Unavailable(f"Cannot make {self.folder}: {error.strerror}. Check SUBLET_HOME.") from None
+
+
+def file_system_of(folder: Path, mounts: str) -> str:
+    """The type of the innermost and latest mount that holds a folder, from the text of /proc/self/mounts."""
+    folder = folder.resolve()
+    depth, found = 0, ""
+    for _, place, kind, *_ in map(str.split, mounts.splitlines()):
+        mount_point = Path(place.replace("\\040", " "))
+        if folder.is_relative_to(mount_point) and len(mount_point.parts) >= depth:
+            depth, found = len(mount_point.parts), kind
+    return found
+
+
+@contextmanager
+def socket_address(path: Path) -> Iterator[str]:
+    """A name for a socket that fits the kernel's 108 bytes, however deep its folder lies."""
+    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)

@@ -1,0 +1,29 @@
+"""The only way in which a server reaches a host, whether the agent is in its own process or not."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from sublet.protocol.orders import Desired
+from sublet.protocol.reports import Hello
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+    next_offset: int
+
+
+class Link(Protocol):
+    def hello(self) -> Hello: ...
+
+    def desire(self, desired: Desired) -> None: ...
+
+    async def read_output(self, lease: int, step: str, offset: int, *, wait: bool) -> list[Output]:
+        """Some of what a step wrote from an offset on. With `wait`, it returns only once there is any."""
+
+    async def write_input(self, lease: int, step: str, offset: int, data: bytes) -> None:
+        """Add to a step's input, once it has read most of what it has. It is safe to repeat."""
+
+    def discard_input(self, lease: int) -> None:
+        """The lease has ended, so no further attempt will read its input."""

@@ -1,0 +1,51 @@
+"""What the controller tells a host: never what to do next, but the whole of what should be."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sublet.model.plan import Runs
+from sublet.model.shape import Part
+from sublet.model.stack import Stack
+
+
+class Attempt(NamedTuple):
+    lease: int
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.lease}.{self.number}"
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """A part of a lease, in one of the host's cells."""
+
+    number: int
+    cell: int
+    part: Part
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """One attempt of a lease on one host. The host's own timer starts, freezes, thaws and ends it."""
+
+    attempt: Attempt
+    shares: tuple[Share, ...]
+    hosts: tuple[str, ...]
+    stack: Stack
+    runs: Runs
+    stop_ms: int
+    """When TERM is due."""
+    kill_ms: int
+    owed_ms: int = 0
+    """Running time that it should have had by TERM. A start that was a little late is made up for."""
+    is_booking: bool = False
+    limits_memory: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Desired:
+    """Everything that a host should hold. It kills what is not listed, and then forgets it."""
+
+    revision: int
+    assignments: tuple[Assignment, ...]

@@ -1,0 +1,122 @@
+"""The bodies of API answers. Times are RFC 3339 in UTC, also inside messages."""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+Certainty = Literal["guaranteed", "estimated", "actual"]
+
+
+class Slot(TypedDict):
+    start: str
+    end: str
+
+
+class Error(TypedDict):
+    code: str
+    message: str
+    alternatives: list[Slot]
+
+
+class ErrorView(TypedDict):
+    error: Error
+
+
+class PartView(TypedDict):
+    """Its host once it is placed, and its CPUs and GPUs once it has started."""
+
+    host: str | None
+    cpus: str | None
+    gpus: list[int]
+
+
+class ShapeView(TypedDict):
+    cpus: int
+    dedicated: bool
+    memory_bytes: int
+    gpus: int
+    parts: int
+
+
+class StepView(TypedDict):
+    state: str
+    exit_code: NotRequired[int]
+
+
+class LeaseView(TypedDict):
+    id: int
+    name: str | None
+    owner: str
+    kind: str
+    state: str
+    start: str | None
+    end: str | None
+    parts: list[PartView]
+    exit_code: int | None
+    reason: str | None
+    steps: dict[str, StepView]
+    start_is: Certainty | None
+    submitted: str
+    started: str | None
+    pauses: list[Slot]
+    attempt: int
+    shape: ShapeView
+    limits_memory: bool
+    duration_ms: int
+    open_ended: bool
+    grace_ms: int
+    on_preempt: str
+    command: list[str] | None
+
+
+class ExecView(TypedDict):
+    step: str
+    lease: LeaseView
+
+
+class WhyView(TypedDict):
+    id: int
+    state: str
+    reason: str
+    start: str | None
+    start_is: Certainty | None
+    blockers: list[int]
+
+
+class Amounts(TypedDict):
+    cpus: int
+    memory_bytes: int
+    gpus: int
+
+
+class HostView(Amounts):
+    name: str
+    state: Literal["up", "unknown"]
+    cores: int
+    labels: dict[str, str]
+    used: Amounts
+    dedicated_cpus: str
+    leases: list[int]
+
+
+class ConfigView(TypedDict):
+    file: str
+    is_current: bool
+    settings: dict[str, object]
+
+
+class ServerView(TypedDict):
+    pid: int
+    version: str
+    home: str
+    started: str
+
+
+class OutputEvent(TypedDict, total=False):
+    """One line of an output stream: some output in base64, or the lease as it now stands, or the end."""
+
+    stream: Literal["stdout", "stderr"]
+    data: str
+    offset: int
+    lease: LeaseView
+    end: Literal["over", "stopping"]

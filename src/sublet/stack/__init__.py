@@ -1,0 +1,1 @@
+"""How a lease's steps move from one state to the next."""

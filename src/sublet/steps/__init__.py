@@ -1,0 +1,1 @@
+"""Step types: what a host does to bring a step up."""
