@@ -1,0 +1,3 @@
+from sublet.cli.main import main
+
+main()

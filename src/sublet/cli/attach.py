@@ -1,0 +1,146 @@
+"""Standing in for a command that runs in a lease: its input, its output, Ctrl-C and its exit code."""
+
+from __future__ import annotations
+
+import binascii
+import os
+import select
+import signal
+import stat
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from sublet.cli import output, wording
+from sublet.client import Client
+from sublet.model.errors import SubletError, WrongState
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import LeaseView, OutputEvent
+
+TIME_LIMIT, CANCELLED = 124, 130
+_CODES = {"done": 0, "expired": TIME_LIMIT, "cancelled": CANCELLED}
+_INPUT_CHUNK_BYTES = 1 << 20
+
+
+def has_input() -> bool:
+    try:
+        mine = os.fstat(0)
+    except OSError:
+        return False
+    return not (stat.S_ISCHR(mine.st_mode) and mine.st_rdev == os.stat(os.devnull).st_rdev)
+
+
+class Interrupts:
+    """Gives each Ctrl-C to the next of some actions, once there are any. After the last, Ctrl-C leaves."""
+
+    def __init__(self) -> None:
+        self._actions: list[Callable[[], object]] | None = None
+        self._is_pending = False
+        signal.signal(signal.SIGINT, lambda *_: self._act())
+
+    def use(self, *actions: Callable[[], object]) -> None:
+        self._actions = list(actions)
+        if self._is_pending:
+            self._act()
+
+    def _act(self) -> None:
+        if self._actions is None and not self._is_pending:
+            self._is_pending = True
+        elif not self._actions:
+            raise KeyboardInterrupt
+        else:
+            with suppress(WrongState):
+                self._actions.pop(0)()
+
+
+def attach(client: Client, lease: LeaseView, step: str, *, forward_input: bool) -> LeaseView:
+    """Relay a step until it is over, and return its lease as it stands then."""
+    if forward_input:
+        # A job in the background that reads its terminal then gets an error, instead of being stopped.
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+        threading.Thread(target=_forward_input, args=(client, lease["id"], step), daemon=True).start()
+    try:
+        for news in relay(client.output(lease["id"], step, follow=True, attach=forward_input)):
+            _tell_change(lease, news)
+            lease = news
+    except BrokenPipeError:
+        output.note(
+            f"The output was closed. Lease {lease['id']} goes on; `sublet cancel {lease['id']}` ends it."
+        )
+        raise SystemExit(128 + signal.SIGPIPE) from None
+    return lease
+
+
+def relay(events: Iterable[OutputEvent]) -> Iterable[LeaseView]:
+    """Write the output among some events, and yield the rest. JSON needs standard output to itself."""
+    for event in events:
+        if "data" in event:
+            _write(1 if event["stream"] == "stdout" and not output.wants_json else 2, event["data"])
+        elif "lease" in event:
+            yield event["lease"]
+
+
+def _write(descriptor: int, encoded: str) -> None:
+    data = memoryview(binascii.a2b_base64(encoded))
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+
+
+def _tell_change(old: LeaseView, new: LeaseView) -> None:
+    change = (old["state"], new["state"])
+    if change == ("paused", "running"):
+        output.note(f"Lease {new['id']} has resumed.")
+    elif new["state"] == "paused" and old["state"] != "paused":
+        output.note(wording.standing(new))
+    elif new["reason"] not in (None, old["reason"]) and new["state"] in ("queued", "starting", "running"):
+        output.note(f"Lease {new['id']}: {new['reason']}")
+
+
+def _forward_input(client: Client, lease: int, step: str) -> None:
+    offset = 0
+    try:
+        while data := _read_input():
+            client.write_input(lease, step, offset, data)
+            offset += len(data)
+        client.close_input(lease, step)
+    except WrongState:
+        return
+    except SubletError as error:
+        # A command that saw its input end here would take a part for the whole.
+        output.note(f"{error.message} The command is stopped, as it cannot get all of its input.")
+        with suppress(SubletError):
+            client.signal(lease, step, "KILL")
+
+
+def _read_input() -> bytes:
+    while True:
+        try:
+            return os.read(0, _INPUT_CHUNK_BYTES)
+        except BlockingIOError:
+            select.select([0], [], [])
+        except OSError:
+            return b""
+
+
+def exit_code(lease: LeaseView) -> int:
+    """The code that stands for a lease that is over. Says why, unless its command just exited."""
+    code = _CODES.get(lease["state"], lease["exit_code"] or output.OWN_ERROR)
+    if code and lease["reason"] != f"Its command exited with code {code}.":
+        output.note(f"Lease {lease['id']}: {lease['reason']}")
+    return code
+
+
+def step_exit_code(lease: LeaseView, step: str) -> int:
+    """A step's own code, unless it was the end of its lease that stopped it."""
+    code = lease["steps"][step].get("exit_code") if step in lease["steps"] else None
+    is_over = lease["state"] in (*_CODES, "failed")
+    if code is not None and not (is_over and code > 128):
+        return code
+    output.note(f"Lease {lease['id']} ended before the command did. {lease['reason'] or ''}".strip())
+    by_the_clock = lease["state"] == "expired" or (lease["state"] == "done" and not lease["command"])
+    return TIME_LIMIT if by_the_clock else CANCELLED if lease["state"] == "cancelled" else output.OWN_ERROR

@@ -1,0 +1,96 @@
+"""Commands that change a lease: cancel, extend, move, pause and resume."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from sublet.cli import options, output, wording
+from sublet.model.errors import BadInput, SubletError
+from sublet.model.units import parse_duration
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import LeaseView
+
+
+def _report(lease: LeaseView) -> None:
+    output.result(lease, lambda: output.say(wording.standing(lease)))
+
+
+@click.command()
+@click.argument("leases", metavar="ID...", type=options.NUMBER, nargs=-1, required=True)
+@output.json_option
+def cancel(leases: tuple[int, ...]) -> None:
+    """End leases. Running work gets TERM, and KILL after its grace period."""
+    client = options.connect()
+    # An unknown id changes nothing. Waiting leases go first, or the room that others leave would start them.
+    known = sorted(map(client.lease, dict.fromkeys(leases)), key=lambda lease: lease["started"] is not None)
+    cancelled, failures = [], []
+    for lease in known:
+        try:
+            cancelled.append(client.cancel(lease["id"]))
+        except SubletError as error:
+            failures.append(error)
+    cancelled.sort(key=lambda lease: leases.index(lease["id"]))
+    for lease in [] if output.wants_json else cancelled:
+        output.say(wording.standing(lease))
+    if failures:
+        raise SubletError(" ".join(error.message for error in failures), code=failures[0].code)
+    output.result(cancelled)
+
+
+def _signed_duration(text: str) -> int:
+    if text.startswith("--"):
+        raise BadInput(f"There is no option {text}.")
+    return -parse_duration(text[1:]) if text.startswith("-") else parse_duration(text.removeprefix("+"))
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@options.lease_argument
+@click.argument(
+    "by_ms", metavar="[+1h|-30m]", type=options.Parsed("duration", _signed_duration), required=False
+)
+@click.option("--max", "to_max", is_flag=True, help="By as much as fits.")
+@options.key_option
+@output.json_option
+def extend(lease: int, by_ms: int | None, to_max: bool, key: str | None) -> None:
+    """Make a lease longer or shorter.
+
+    \b
+      sublet extend 7 +1h
+      sublet extend 7 -30m
+    """
+    if to_max == (by_ms is not None):
+        raise click.UsageError("Give either a change, such as +1h or -30m, or --max.")
+    extended = options.connect().extend(lease, "max" if by_ms is None else by_ms, key)
+    output.result(
+        extended, lambda: output.say(f"{wording.standing(extended)} Its time is {wording.term(extended)}.")
+    )
+
+
+@click.command()
+@options.lease_argument
+@click.option("--at", type=options.TIME, required=True, help="The new start.")
+@options.key_option
+@output.json_option
+def move(lease: int, at: str, key: str | None) -> None:
+    """Move a booking that has not started."""
+    _report(options.connect().move(lease, at, key))
+
+
+@click.command()
+@options.lease_argument
+@click.option("--for", "for_ms", type=options.DURATION, help="When to resume by itself (after 1h).")
+@output.json_option
+def pause(lease: int, for_ms: int | None) -> None:
+    """Freeze a running lease for a while. It keeps its memory and GPUs."""
+    _report(options.connect().pause(lease, for_ms))
+
+
+@click.command()
+@options.lease_argument
+@output.json_option
+def resume(lease: int) -> None:
+    """Thaw a lease that you paused, as soon as there is room."""
+    _report(options.connect().resume(lease))

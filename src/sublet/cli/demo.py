@@ -1,0 +1,119 @@
+"""`sublet demo`."""
+
+from __future__ import annotations
+
+import binascii
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+import click
+
+from sublet.cli import options, output
+from sublet.client import Client, launcher
+from sublet.model.clock import now_ms
+from sublet.model.errors import SubletError
+from sublet.model.times import parse_stamp
+from sublet.model.units import SECOND, counted
+from sublet.protocol.home import Home
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import LeaseView, OutputEvent
+
+_COUNT = 'for n in 1 2 3 4 5 6 7 8 9 10; do echo "step $n of 10, in process $$"; sleep 0.5; done'
+_MEASURE = 'for n in 1 2 3; do echo "measuring, alone on CPUs $SUBLET_CPUS"; sleep 0.7; done'
+_ON_TIME_MS = 250
+_COLOURS = {"job": "green", "booking": "cyan"}
+_WORTH_TELLING = {
+    ("job", "paused"): "frozen: the booking has its cores",
+    ("job", "done"): "finished, with no work lost",
+    ("booking", "done"): "finished, and gives the cores back",
+}
+
+
+@click.command()
+@output.json_option
+def demo() -> None:
+    """Watch a booking pause a real job, in a throwaway pool."""
+    with _throwaway_pool() as client:
+        cpus = client.hosts()[0]["cpus"]
+        _tell(f"A throwaway pool has this machine's {counted(cpus, 'CPU')}. A job takes them all:")
+        _tell(f"  $ sublet run -d -c {cpus} -- ./job", bold=True)
+        job = client.submit(_request("job", _COUNT, {"cpus": cpus}))
+        _tell("Then someone books the whole machine:")
+        _tell(f"  $ sublet book --at +2s -t 3s --dedicated -c {cpus} -- ./measure\n", bold=True)
+        term = {"kind": "at", "at": "+2200ms", "duration_ms": 3 * SECOND}
+        booking = client.submit(_request("booking", _MEASURE, {"cpus": cpus, "dedicated": True}) | term)
+        _narrate(client, [job, booking])
+        job, booking = client.lease(job["id"]), client.lease(booking["id"])
+    for lease in (job, booking):
+        if lease["state"] != "done":
+            raise SubletError(f"The demo's {lease['name']} is {lease['state']}. {lease['reason']}")
+    late_ms = parse_stamp(booking["started"] or "") - parse_stamp(booking["start"] or "")
+    punctuality = "on time" if late_ms <= _ON_TIME_MS else f"{late_ms} ms late"
+    _tell(f"\nThe booking started {punctuality}, and the job went on in the same process.")
+    _tell("The pool is gone. To use your own: sublet run -- echo hi")
+    output.result({"job": job, "booking": booking})
+
+
+def _request(name: str, script: str, shape: dict[str, object]) -> dict[str, object]:
+    return {"name": name, "shape": shape, "command": options.command_request(("sh", "-c", script), "/")}
+
+
+def _tell(text: str, *, bold: bool = False, colour: str | None = None) -> None:
+    click.secho(text, err=output.wants_json, bold=bold, fg=colour)
+
+
+@contextmanager
+def _throwaway_pool() -> Iterator[Client]:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    with tempfile.TemporaryDirectory(prefix="sublet-demo-") as folder:
+        client = Client(Home(Path(folder)))
+        try:
+            launcher.start_server(client.home)
+            yield client
+        finally:
+            with suppress(SubletError):
+                _dismantle(client)
+
+
+def _dismantle(client: Client) -> None:
+    for lease in client.leases():
+        with suppress(SubletError):
+            client.cancel(lease["id"])
+        client.wait(lease["id"])
+    client.stop_server()
+
+
+def _narrate(client: Client, leases: list[LeaseView]) -> None:
+    news: SimpleQueue[tuple[str, OutputEvent | None]] = SimpleQueue()
+
+    def follow(lease: LeaseView) -> None:
+        with suppress(SubletError):
+            for event in client.output(lease["id"], "main", follow=True):
+                news.put((lease["name"] or "", event))
+        news.put(("", None))
+
+    for lease in leases:
+        threading.Thread(target=follow, args=(lease,), daemon=True).start()
+    began_ms, following, states = now_ms(), len(leases), dict.fromkeys(_COLOURS, "")
+    while following:
+        name, event = news.get()
+        if event is None:
+            following -= 1
+            continue
+        prefix = f"{(now_ms() - began_ms) / SECOND:5.1f}s  {name:8}"
+        for line in binascii.a2b_base64(event.get("data", "")).decode().splitlines():
+            _tell(f"{prefix} {line}", colour=_COLOURS[name])
+        if "lease" in event and (state := event["lease"]["state"]) != states[name]:
+            remark = "thawed" if states[name] == "paused" else _WORTH_TELLING.get((name, state))
+            if remark:
+                _tell(f"{prefix} [{remark}]", bold=True)
+            states[name] = state

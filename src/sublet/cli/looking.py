@@ -1,0 +1,120 @@
+"""Commands that look at leases: ls, show, why, logs and wait."""
+
+from __future__ import annotations
+
+import binascii
+import shlex
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import click
+
+from sublet.cli import attach, options, output, wording
+from sublet.model.units import format_duration
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import LeaseView, OutputEvent, PartView
+
+
+@click.command()
+@click.option("-a", "--all", "ended", is_flag=True, help="Include leases that are over.")
+@output.json_option
+def ls(ended: bool) -> None:
+    """List the live leases."""
+    leases = options.connect().leases(ended=ended)
+    headings = ("ID", "NAME", "STATE", "CPUS", "START", "START IS", "TIME")
+    output.result(leases, lambda: output.table(headings, [_row(lease) for lease in leases]))
+
+
+def _row(lease: LeaseView) -> tuple[object, ...]:
+    shape = lease["shape"]
+    cpus = f"{shape['cpus'] * shape['parts']}{' ded.' if shape['dedicated'] else ''}"
+    certainty = lease["start_is"] or ("too far back to estimate" if lease["state"] == "queued" else None)
+    time = format_duration(lease["duration_ms"]) + ("+" if lease["open_ended"] else "")
+    return lease["id"], lease["name"], lease["state"], cpus, lease["start"], certainty, time
+
+
+@click.command()
+@options.lease_argument
+@output.json_option
+def show(lease: int) -> None:
+    """Show all about a lease."""
+    client = options.connect()
+    found = client.lease(lease)
+    output.result(found, lambda: _describe(found, client.why(lease)["reason"]))
+
+
+def _describe(lease: LeaseView, why: str) -> None:
+    output.fields(
+        [
+            ("Lease", f"{lease['id']} ({lease['name']})" if lease["name"] else lease["id"]),
+            ("Owner", lease["owner"]),
+            ("State", lease["state"]),
+            ("Why", why),
+            ("Command", shlex.join(lease["command"] or ())),
+            ("Exit code", lease["exit_code"]),
+            ("Shape", wording.shape(lease)),
+            (
+                "Term",
+                "; ".join(filter(None, (lease["kind"], wording.term(lease), wording.if_in_the_way(lease)))),
+            ),
+            ("Submitted", lease["submitted"]),
+            ("Start", lease["start"] and f"{lease['start']} ({lease['start_is']})"),
+            *(("Pause", f"{pause['start']} to {pause['end']}") for pause in lease["pauses"]),
+            ("End", lease["end"]),
+            *((f"Part {number}", _place(part)) for number, part in enumerate(lease["parts"])),
+            ("Steps", ", ".join(f"{name} is {step['state']}" for name, step in lease["steps"].items())),
+        ]
+    )
+
+
+def _place(part: PartView) -> str:
+    gpus = ",".join(map(str, part["gpus"]))
+    return ", ".join(
+        filter(None, (part["host"], part["cpus"] and f"CPUs {part['cpus']}", gpus and f"GPUs {gpus}"))
+    )
+
+
+@click.command()
+@options.lease_argument
+@output.json_option
+def why(lease: int) -> None:
+    """Explain why a lease waits, is paused or has ended."""
+    answer = options.connect().why(lease)
+    output.result(answer, lambda: output.say(f"Lease {lease} is {answer['state']}. {answer['reason']}"))
+
+
+@click.command()
+@click.option("-f", "--follow", is_flag=True, help="Go on until the lease is over.")
+@click.option("--step", help="Another step than the lease's own command, as named by `show`.")
+@options.lease_argument
+@output.json_option
+def logs(lease: int, follow: bool, step: str | None) -> None:
+    """Print what a lease's command wrote, each stream to its own."""
+    client = options.connect()
+    steps = client.lease(lease)["steps"]
+    names = [step] if step else ["main"] if "main" in steps else list(steps)
+    events = (event for name in names for event in client.output(lease, name, follow=follow))
+    if output.wants_json:
+        output.result(_collected(events))
+    else:
+        for _ in attach.relay(events):
+            pass
+
+
+def _collected(events: Iterable[OutputEvent]) -> dict[str, str]:
+    streams = {"stdout": bytearray(), "stderr": bytearray()}
+    for event in events:
+        if "data" in event:
+            streams[event["stream"]] += binascii.a2b_base64(event["data"])
+    return {name: data.decode(errors="replace") for name, data in streams.items()}
+
+
+@click.command()
+@options.lease_argument
+@output.json_option
+def wait(lease: int) -> int:
+    """Wait for a lease to end, and return its command's exit code."""
+    ended = options.connect().wait(lease)
+    output.result(ended)
+    return attach.exit_code(ended)

@@ -1,0 +1,98 @@
+"""The entry point: it finds a command, loads only that, and turns any error into a sentence and a code."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from sublet import __version__
+from sublet.cli import output
+from sublet.model.errors import BadInput, SubletError
+
+_SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
+    "Get resources": {"leasing": ("run", "book", "when", "exec")},
+    "Look": {"looking": ("ls", "show", "why", "logs", "wait")},
+    "Change": {"changing": ("cancel", "extend", "move", "pause", "resume")},
+    "The pool": {"pool": ("hosts", "config"), "doctor": ("doctor",), "server": ("server",)},
+    "Try things": {"demo": ("demo",), "simulate": ("simulate",)},
+}
+_MODULE_OF = {
+    name: module for section in _SECTIONS.values() for module, names in section.items() for name in names
+}
+
+# These pass on their command's exit code, so Sublet's own errors need a code that commands rarely use.
+_PASSING_ON = ("run", "exec", "wait")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULE_OF)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in _MODULE_OF:
+            from difflib import get_close_matches
+
+            hint = "".join(f" Did you mean {name}?" for name in get_close_matches(cmd_name, _MODULE_OF, n=1))
+            raise click.UsageError(f"There is no command {cmd_name!r}.{hint}", ctx)
+        commands = vars(import_module(f"sublet.cli.{_MODULE_OF[cmd_name]}")).values()
+        return next(each for each in commands if isinstance(each, click.Command) and each.name == cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in _SECTIONS.items():
+            names = [name for names in section.values() for name in names]
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{name:8}", self.get_command(ctx, name).get_short_help_str(70)) for name in names]
+                )
+
+
+@click.group("sublet", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="sublet %(version)s")
+@output.json_option
+def sublet() -> None:
+    """Book cores, memory and GPUs for a set time, and run queued work on them until then."""
+
+
+def main() -> NoReturn:
+    arguments = sys.argv[1:]
+    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    passes_on = next((each for each in own if not each.startswith("-")), None) in _PASSING_ON
+    try:
+        code = sublet.main(arguments, prog_name="sublet", standalone_mode=False)
+        sys.stdout.flush()
+        sys.exit(code or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+        sys.exit(2)
+    except click.ClickException as error:
+        output.wants_json = "--json" in own
+        _fail(_as_bad_input(error), passes_on=passes_on)
+    except SubletError as error:
+        _fail(error, passes_on=passes_on)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(128 + signal.SIGINT)
+    except OSError as error:
+        # Python flushes again as it exits, and must then find somewhere to write.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            sys.exit(128 + signal.SIGPIPE)
+        output.wants_json = False
+        _fail(
+            SubletError(f"Cannot use {error.filename or 'the output'}: {error.strerror}."),
+            passes_on=passes_on,
+        )
+
+
+def _as_bad_input(error: click.ClickException) -> BadInput:
+    if isinstance(error.__cause__, BadInput):
+        return BadInput(error.format_message())
+    context = error.ctx if isinstance(error, click.UsageError) else None
+    return BadInput(f"{error.format_message()} See `{context.command_path if context else 'sublet'} --help`.")
+
+
+def _fail(error: SubletError, *, passes_on: bool) -> NoReturn:
+    output.error(error)
+    sys.exit(output.OWN_ERROR if passes_on else 2 if isinstance(error, BadInput) else 1)

@@ -1,0 +1,91 @@
+"""Results go to standard output, as JSON or for people. Notes and errors go to standard error."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import click
+
+from sublet.model.errors import SubletError
+from sublet.model.text import printable
+from sublet.model.times import localised
+from sublet.protocol.errors import error_view
+
+OWN_ERROR = 125
+
+wants_json = False
+
+_STYLES = {"running": "green", "paused": "yellow", "planned": "cyan", "failed": "red", "expired": "red"}
+
+
+def _choose_json(_context: click.Context, _option: click.Parameter, is_given: bool) -> None:
+    global wants_json
+    wants_json = wants_json or is_given
+
+
+json_option = click.option(
+    "--json",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_choose_json,
+    help="Print one JSON value.",
+)
+
+
+def result(value: object, for_people: Callable[[], object] = lambda: None) -> None:
+    if wants_json:
+        print(json.dumps(value))
+    else:
+        for_people()
+
+
+def readable(text: str, *, exact: bool = False) -> str:
+    """In local time, and with nothing that a terminal would act on."""
+    return printable(localised(text, exact=exact))
+
+
+def say(text: str) -> None:
+    click.echo(readable(text))
+
+
+def note(text: str, *, exact: bool = False) -> None:
+    with suppress(OSError):
+        click.echo(f"sublet: {readable(text, exact=exact)}", err=True)
+
+
+def error(failure: SubletError) -> None:
+    result(error_view(failure), lambda: note(failure.message, exact=True))
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[object]], *, exact: bool = False) -> None:
+    cells = [["-" if cell is None else readable(str(cell), exact=exact) for cell in row] for row in rows]
+    if sys.stdout.isatty():
+        _styled_table(headings, cells)
+        return
+    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in [headings, *cells]))
+
+
+def _styled_table(headings: Sequence[str], rows: list[list[str]]) -> None:
+    # rich takes longer to import than the rest of a command takes to run, so pipes do without it.
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    styled = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    for row in rows:
+        pairs = zip(headings, row, strict=True)
+        styled.add_row(
+            *(Text(cell, _STYLES.get(cell, "") if name == "STATE" else "") for name, cell in pairs)
+        )
+    Console().print(styled)
+
+
+def fields(pairs: Sequence[tuple[str, object]]) -> None:
+    """A label and a value on each line, leaving out those that have none."""
+    shown = [(label, value) for label, value in pairs if value not in (None, "")]
+    width = max(len(label) for label, _ in shown)
+    for label, value in shown:
+        say(f"{label:{width}}  {value}")

@@ -1,0 +1,71 @@
+"""The application: its routes, its limit on size, and one form for every error."""
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sublet import __version__
+from sublet.model.errors import BadInput, SubletError
+from sublet.model.units import format_size
+from sublet.protocol.errors import error_view, status_of
+from sublet.protocol.requests import BODY_MAX_BYTES
+from sublet.protocol.views import ErrorView
+from sublet.server.api import leases, pool, steps
+from sublet.server.api.context import Context, Json
+
+_TOO_LARGE = f"A request is at most {format_size(BODY_MAX_BYTES)}, with its command and environment."
+_CODES = {404: "not_found", 413: "too_large"}
+
+
+def create_app(context: Context) -> FastAPI:
+    app = FastAPI(
+        title="Sublet",
+        version=__version__,
+        summary="Book cores, memory and GPUs, and run queued work on them until then.",
+        openapi_url="/v1/openapi.json",
+        docs_url=None,
+        redoc_url=None,
+        responses={"4XX": {"model": ErrorView}, "5XX": {"model": ErrorView}},
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.context = context
+    for routes in (leases, steps, pool):
+        app.include_router(routes.router, prefix="/v1")
+    for kind in (SubletError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _explain)
+    app.add_middleware(_BodyLimit)
+    return app
+
+
+async def _explain(_request: Request, failure: Exception) -> Json:
+    if isinstance(failure, HTTPException):
+        error = BadInput(f"{failure.detail.rstrip('.')}.", code=_CODES.get(failure.status_code))
+        return Json(error_view(error), failure.status_code, failure.headers)
+    if isinstance(failure, RequestValidationError):
+        first = failure.errors()[0]
+        field = ".".join(str(name)[:40] for name in first["loc"][1:]) or "the request"
+        failure = BadInput(f"Bad value for {field}: {first['msg'].removeprefix('Value error, ')}.")
+    if not isinstance(failure, SubletError):
+        failure = SubletError("The server met a fault of its own. Its log has the details.")
+    return Json(error_view(failure), status_of(failure))
+
+
+class _BodyLimit:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        announced, received = int(Headers(scope=scope).get("content-length", 0)), 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if max(announced, received) > BODY_MAX_BYTES:
+                raise HTTPException(413, _TOO_LARGE)
+            return message
+
+        await self._app(scope, receive_within_limit, send)

@@ -1,0 +1,121 @@
+"""Routes that make, show and change leases."""
+
+import asyncio
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+
+from sublet.model.errors import WrongState
+from sublet.model.lease import State
+from sublet.protocol.requests import ExtendRequest, LeaseRequest, MoveRequest, PauseRequest
+from sublet.protocol.views import LeaseView, WhyView
+from sublet.server.api.context import Context, IdempotencyKey, Json, Server
+from sublet.server.api.waiting import while_connected
+from sublet.server.control.events import Cancel, Change, Resume, Submit
+from sublet.server.control.views import Views
+
+PAGE_MAX = 1000
+_STARTING_PATIENCE_S = 5.0
+_ENDING_PATIENCE_S = 0.5
+
+router = APIRouter(prefix="/leases", tags=["leases"])
+
+
+@router.post("", response_model=LeaseView, status_code=201)
+async def submit(server: Server, asked: LeaseRequest, idempotency_key: IdempotencyKey = None) -> Json:
+    """Queue a lease, or book it. A refusal lists slots that would be accepted."""
+    done = await server.writer.call(Submit(asked, server.owner, server.key(idempotency_key, "submit", asked)))
+    return Json(await server.writer.show(done.lease, Views.lease), status_code=201)
+
+
+@router.get("", response_model=list[LeaseView])
+async def list_leases(
+    server: Server,
+    ended: Annotated[bool, Query(description="Whether to include leases that are over.")] = False,
+    after: Annotated[int, Query(ge=0, lt=2**63, description="The last id of the previous page.")] = 0,
+    limit: Annotated[int, Query(ge=1, le=PAGE_MAX)] = PAGE_MAX,
+) -> Json:
+    """A page of leases, by id."""
+    async with server.writer.reading() as controller:
+        live = controller.pool.leases
+        if ended:
+            leases = await server.writer.history(after, limit)
+        else:
+            leases = [live[lease] for lease in sorted(lease for lease in live if lease > after)[:limit]]
+        return Json([server.writer.views(controller).lease(lease) for lease in leases])
+
+
+@router.get("/{lease}", response_model=LeaseView)
+async def show(server: Server, lease: int) -> Json:
+    return Json(await server.writer.show(lease, Views.lease))
+
+
+@router.get("/{lease}/why", response_model=WhyView)
+async def why(server: Server, lease: int) -> Json:
+    """Why the lease is in its state, and what comes next."""
+    return Json(await server.writer.show(lease, Views.why))
+
+
+@router.get("/{lease}/wait", response_model=LeaseView)
+async def wait(server: Server, request: Request, lease: int) -> Json:
+    """Answers when the lease is over."""
+    await while_connected(request, server.writer.until(lease, lambda each: each.state.is_final))
+    return await show(server, lease)
+
+
+@router.post("/{lease}/cancel", response_model=LeaseView)
+async def cancel(server: Server, lease: int) -> Json:
+    """Most work stops at once. Work that uses its grace period is still `ending` in the answer."""
+    try:
+        await server.writer.call(Change(lease, Cancel()))
+    except WrongState:
+        if (await server.writer.lease(lease)).state is not State.CANCELLED:
+            raise
+    await past(server, lease, State.ENDING, _ENDING_PATIENCE_S)
+    return await show(server, lease)
+
+
+@router.post("/{lease}/extend", response_model=LeaseView)
+async def extend(
+    server: Server, lease: int, asked: ExtendRequest, idempotency_key: IdempotencyKey = None
+) -> Json:
+    """Make the lease longer or shorter. A running lease's host has the change before this answers."""
+    await server.writer.call(Change(lease, asked, server.key(idempotency_key, "extend", lease, asked)))
+    view = await server.writer.show(lease, Views.lease)
+    if view["state"] in (State.ENDING, State.EXPIRED):
+        raise WrongState(f"It is too late: lease {lease} began to end before its host had the change.")
+    return Json(view)
+
+
+@router.post("/{lease}/move", response_model=LeaseView)
+async def move(
+    server: Server, lease: int, asked: MoveRequest, idempotency_key: IdempotencyKey = None
+) -> Json:
+    await server.writer.call(Change(lease, asked, server.key(idempotency_key, "move", lease, asked)))
+    return await show(server, lease)
+
+
+@router.post("/{lease}/pause", response_model=LeaseView)
+async def pause(
+    server: Server, lease: int, asked: PauseRequest, idempotency_key: IdempotencyKey = None
+) -> Json:
+    await past(server, lease, State.STARTING)
+    await server.writer.call(Change(lease, asked, server.key(idempotency_key, "pause", lease, asked)))
+    return await show(server, lease)
+
+
+@router.post("/{lease}/resume", response_model=LeaseView)
+async def resume(server: Server, lease: int) -> Json:
+    """End the owner's pause. If its cores are in use, the lease resumes as soon as they are free."""
+    await server.writer.call(Change(lease, Resume()))
+    return await show(server, lease)
+
+
+async def past(server: Context, lease: int, state: State, patience_s: float = _STARTING_PATIENCE_S) -> None:
+    """Give a lease a moment to leave a state that it normally only passes through."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(patience_s):
+            await server.writer.until(
+                lease, lambda each: each.state is not state or server.writer.is_stopping
+            )

@@ -1,0 +1,58 @@
+"""Routes about the pool as a whole, and about the server itself."""
+
+import os
+
+from fastapi import APIRouter
+
+from sublet import __version__
+from sublet.model.term import Kind, Term
+from sublet.model.times import parse_exact_time, stamp
+from sublet.protocol.errors import slot
+from sublet.protocol.requests import WhenRequest
+from sublet.protocol.views import ConfigView, HostView, ServerView, Slot
+from sublet.server.api.context import Json, Server
+from sublet.server.control import rules
+from sublet.server.settings import read_settings
+
+router = APIRouter(tags=["pool"])
+
+
+@router.post("/when", response_model=list[Slot])
+async def when(server: Server, asked: WhenRequest) -> Json:
+    """The earliest slots at which a booking would be accepted."""
+    async with server.writer.reading() as controller:
+        pool = controller.pool
+        shape = rules.shape_of(pool.rules, pool.hosts, asked.shape)
+        after = max(parse_exact_time(asked.after).resolve(pool.now), pool.now)
+        rules.check_term(Term(Kind.AT, asked.duration_ms, after), pool.rules.defaults_for(shape))
+        return Json([slot(*each) for each in pool.planner.when(shape, asked.duration_ms, after)])
+
+
+@router.get("/hosts", response_model=list[HostView])
+async def hosts(server: Server) -> Json:
+    async with server.writer.reading() as controller:
+        views = server.writer.views(controller)
+        return Json(
+            [views.host(host, is_up=host.name in server.writer.links) for host in controller.pool.hosts]
+        )
+
+
+@router.get("/config", response_model=ConfigView)
+def config(server: Server) -> Json:
+    """The settings in force. A file that has been edited since, and is now invalid, is an error."""
+    in_force = server.settings.in_force()
+    is_current = read_settings(server.home.settings).in_force() == in_force
+    return Json({"file": str(server.home.settings), "is_current": is_current, "settings": in_force})
+
+
+@router.get("/server", response_model=ServerView)
+async def status(server: Server) -> Json:
+    home, started = str(server.home.folder), stamp(server.started_ms)
+    return Json({"pid": os.getpid(), "version": __version__, "home": home, "started": started})
+
+
+@router.post("/server/stop", response_model=ServerView)
+async def stop(server: Server) -> Json:
+    """Workloads go on running, and the next server adopts them."""
+    server.stop()
+    return await status(server)

@@ -1,0 +1,111 @@
+"""One round: all waiting events in, one planning pass, and one transaction and its orders out."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from sublet.model.errors import BadInput, SubletError
+from sublet.model.records import Changes, Receipt, Snapshot
+from sublet.planner.alarms import Alarms
+from sublet.planner.timeline import FOREVER
+from sublet.protocol.orders import Assignment, Desired
+from sublet.protocol.reports import Hello
+from sublet.server.control import calls, news, timers
+from sublet.server.control.assignments import assignment
+from sublet.server.control.events import Call, Done, News, Round
+from sublet.server.control.pool import Pool
+from sublet.server.control.rules import Rules
+
+
+@dataclass(slots=True)
+class Connection:
+    """How far a host that has said hello has been told, and has followed."""
+
+    sent: int
+    carried_out: int
+    assignments: tuple[Assignment, ...] | None = None
+
+
+class Controller:
+    """If a round cannot be committed, throw the controller away and build another from the store."""
+
+    def __init__(self, rules: Rules, snapshot: Snapshot, now: int) -> None:
+        self.pool = Pool(rules, snapshot, now)
+        self.connections: dict[str, Connection] = {}
+        self._alarms = Alarms()
+        for lease in self.pool.leases:
+            self._alarms.set(lease, now)
+
+    def step(
+        self, now: int, heard: Iterable[News] = (), asked: Sequence[Call] = (), known: Iterable[Receipt] = ()
+    ) -> Round:
+        """`known` are the stored receipts for the idempotency keys of the calls."""
+        pool = self.pool
+        pool.at(now)
+        for each in heard:
+            self._hear(each)
+        due = self._alarms.pop_due(pool.now)
+        for lease in due:
+            if lease in pool.leases:
+                timers.extend_if_due(pool, pool.leases[lease])
+        receipts = {(each.key.owner, each.key.text): each for each in known}
+        issued: list[Receipt] = []
+        answers = [self._answer(call, receipts, issued) for call in asked]
+        self._take_decisions(due)
+        changes = Changes(tuple(pool.changed.values()), tuple(pool.changed_hosts.values()), tuple(issued))
+        pool.changed, pool.changed_hosts = {}, {}
+        return Round(changes, answers, self._orders())
+
+    def next_wake_ms(self) -> int | None:
+        wake = min(self._alarms.next_ms(), self.pool.planner.next_wake_ms() or FOREVER)
+        return wake if wake < FOREVER else None
+
+    def _hear(self, heard: News) -> None:
+        if isinstance(heard, Hello):
+            self.connections[heard.host.name] = Connection(heard.revision, heard.revision)
+            news.greet(self.pool, heard)
+        elif connection := self.connections.get(heard.host):
+            connection.carried_out = max(connection.carried_out, heard.revision)
+            for progress in heard.changed:
+                news.hear(self.pool, progress)
+
+    def _answer(
+        self, call: Call, receipts: dict[tuple[str, str], Receipt], issued: list[Receipt]
+    ) -> Done | SubletError:
+        key = call.key
+        if key and (receipt := receipts.get((key.owner, key.text))):
+            if receipt.key == key:
+                return Done(receipt.lease, receipt.step)
+            return BadInput(
+                "That idempotency key was used for another request. Use a new key.", code="key_reused"
+            )
+        try:
+            done = calls.perform(self.pool, call)
+        except SubletError as error:
+            return error
+        if key:
+            issued.append(Receipt(key, done.lease, done.step, self.pool.now))
+            receipts[key.owner, key.text] = issued[-1]
+        return done
+
+    def _take_decisions(self, due: list[int]) -> None:
+        pool = self.pool
+        for lease, plan in pool.planner.advance():
+            pool.put(replace(pool.leases[lease], plan=plan))
+        for lease in dict.fromkeys([*due, *pool.changed]):
+            if lease in pool.leases:
+                pool.put(timers.dispatched(pool.leases[lease], pool.now))
+                self._alarms.set(lease, timers.next_due_ms(pool, pool.leases[lease]))
+            else:
+                self._alarms.set(lease, None)
+
+    def _orders(self) -> dict[str, Desired]:
+        orders = {}
+        for host in sorted(self.pool.stale_hosts & self.connections.keys()):
+            connection = self.connections[host]
+            assignments = tuple(assignment(lease, host) for _, lease in sorted(self.pool.sent[host].items()))
+            if assignments != connection.assignments:
+                connection.sent += 1
+                connection.assignments = assignments
+                orders[host] = Desired(connection.sent, assignments)
+        self.pool.stale_hosts.clear()
+        return orders

@@ -1,0 +1,209 @@
+"""Leases and hosts as the API shows them."""
+
+from functools import cached_property
+from itertools import pairwise
+
+from sublet.model.cpuset import format_cpus, parse_cpus
+from sublet.model.host import Host
+from sublet.model.lease import Lease, State
+from sublet.model.plan import Plan
+from sublet.model.stack import MAIN, Step
+from sublet.model.times import stamp
+from sublet.model.units import counted
+from sublet.planner import Forecast
+from sublet.planner.explain import FORECAST_DEPTH
+from sublet.protocol.errors import slot
+from sublet.protocol.views import Certainty, HostView, LeaseView, PartView, Slot, StepView, WhyView
+from sublet.server.control.assignments import stop_ms
+from sublet.server.control.pool import Pool
+
+_NO_ESTIMATE = f"There is no estimate of its start while {FORECAST_DEPTH} or more leases are ahead of it."
+
+
+class Views:
+    """Good until the pool next changes."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    @cached_property
+    def _estimates(self) -> dict[int, Plan]:
+        return self._pool.planner.estimates()
+
+    def _plan(self, lease: Lease) -> Plan | None:
+        if lease.state is State.QUEUED and self._pool.planner.has_estimate(lease.id):
+            return self._estimates[lease.id]
+        return lease.plan
+
+    def lease(self, lease: Lease) -> LeaseView:
+        plan, request, main = self._plan(lease), lease.request, lease.step(MAIN)
+        part = request.shape.parts[0]
+        start, certainty = _start(lease, plan)
+        return {
+            "id": lease.id,
+            "name": request.name or None,
+            "owner": request.owner,
+            "kind": lease.term.kind.value,
+            "state": lease.state.value,
+            "start": start,
+            "end": _stamp(_end_ms(lease, plan)),
+            "parts": [_part(lease, number) for number in range(len(request.shape.parts))],
+            "exit_code": lease.exit_code,
+            "reason": self._reason(lease, plan),
+            "steps": {step.name: _step(step) for step in lease.stack},
+            "start_is": certainty,
+            "submitted": stamp(lease.submitted_ms),
+            "started": _stamp(lease.started_ms),
+            "pauses": _pauses(lease),
+            "attempt": lease.attempt,
+            "shape": {
+                "cpus": part.cpus,
+                "dedicated": part.dedicated,
+                "memory_bytes": part.memory_bytes,
+                "gpus": part.gpus,
+                "parts": len(request.shape.parts),
+            },
+            "limits_memory": lease.limits_memory,
+            "duration_ms": lease.term.duration_ms,
+            "open_ended": lease.term.open_ended,
+            "grace_ms": lease.term.grace_ms,
+            "on_preempt": request.on_preempt.value,
+            "command": list(main.command.argv) if main else None,
+        }
+
+    def _reason(self, lease: Lease, plan: Plan | None) -> str | None:
+        if lease.state is State.PAUSED:
+            return self._pause(lease, self._pool.now).reason
+        if lease.state is State.QUEUED and plan is None:
+            return _NO_ESTIMATE
+        return lease.reason
+
+    def why(self, lease: Lease) -> WhyView:
+        plan = self._plan(lease)
+        forecast = self._forecast(lease, plan)
+        start, certainty = _start(lease, plan)
+        return {
+            "id": lease.id,
+            "state": lease.state.value,
+            "reason": " ".join(filter(None, (lease.reason, forecast.reason))) or "It ran to its end.",
+            "start": start,
+            "start_is": certainty,
+            "blockers": list(forecast.blockers),
+        }
+
+    def _forecast(self, lease: Lease, plan: Plan | None) -> Forecast:
+        if lease.state.is_final:
+            return Forecast("")
+        if lease.state is State.QUEUED or plan is None:
+            return self._wait(lease, plan)
+        if lease.state is State.PLANNED:
+            return Forecast(f"It is booked, and its start at {stamp(plan.start_ms)} is guaranteed.")
+        if lease.state is State.STARTING:
+            return Forecast("Its host is starting it, as soon as its cores and memory are clear.")
+        if lease.state is State.PAUSED:
+            return self._pause(lease, self._pool.now)
+        if lease.state is State.ENDING:
+            return Forecast(f"It is being stopped, and will be gone by {stamp(plan.end_ms)}.")
+        return self._run(lease, plan)
+
+    def _wait(self, lease: Lease, plan: Plan | None) -> Forecast:
+        planner = self._pool.planner
+        cause, ahead = planner.why_waiting(lease.id), planner.ahead_of(lease.id)
+        place = f"with {counted(ahead, 'lease')} ahead of it" if ahead else "first in the queue"
+        estimate = f"Its start is estimated at {stamp(plan.start_ms)}." if plan else _NO_ESTIMATE
+        return Forecast(f"It waits, {place}, because {cause.reason}. {estimate}", cause.blockers)
+
+    def _run(self, lease: Lease, plan: Plan) -> Forecast:
+        run = plan.run_at(self._pool.now) or plan.runs[-1]
+        if run != plan.runs[-1]:
+            pause = self._pause(lease, run[1])
+            return Forecast(f"It is running until {stamp(run[1])}. {pause.reason}", pause.blockers)
+        running = f"It is running until {stamp(plan.end_ms if lease.term.is_booking else stop_ms(lease))}"
+        if plan.cut_ms:
+            cause = self._pool.planner.why_paused(lease.id, plan.end_ms)
+            return Forecast(f"{running}, and will then be requeued, because {cause.reason}.", cause.blockers)
+        return Forecast(
+            f"{running}, or longer while there is room." if lease.term.open_ended else f"{running}."
+        )
+
+    def _pause(self, lease: Lease, at_ms: int) -> Forecast:
+        plan = lease.plan
+        assert plan is not None
+        resume = None if plan.run_at(at_ms) else plan.next_change(at_ms)
+        if resume is None:
+            return Forecast("It resumes as soon as its cores are clear.")
+        if plan.paused_until_ms > at_ms:
+            return Forecast(f"Its owner paused it, and it resumes at {stamp(resume)}.")
+        cause = self._pool.planner.why_paused(lease.id, at_ms)
+        tense = "It is paused" if at_ms <= self._pool.now else "Then it is paused"
+        return Forecast(f"{tense} until {stamp(resume)}, because {cause.reason}.", cause.blockers)
+
+    def host(self, host: Host, *, is_up: bool) -> HostView:
+        leases = [lease for lease in self._pool.sent[host.name].values() if lease.grants]
+        held = [
+            (lease, lease.request.shape.parts[each.part], each) for lease in leases for each in lease.grants
+        ]
+        running = [(part, grant) for lease, part, grant in held if lease.state is not State.PAUSED]
+        dedicated = parse_cpus(",".join(grant.cpus for part, grant in running if part.dedicated))
+        return {
+            "name": host.name,
+            "state": "up" if is_up else "unknown",
+            "cpus": host.cpus,
+            "cores": sum(cell.cores for cell in host.cells),
+            "memory_bytes": host.memory_bytes,
+            "gpus": host.gpus,
+            "labels": dict(host.labels),
+            "used": {
+                "cpus": len(dedicated) + sum(part.cpus for part, _ in running if not part.dedicated),
+                "memory_bytes": sum(part.memory_bytes for _, part, _ in held),
+                "gpus": sum(part.gpus for _, part, _ in held),
+            },
+            "dedicated_cpus": format_cpus(dedicated),
+            "leases": sorted(lease.id for lease in leases),
+        }
+
+
+def _stamp(instant_ms: int | None) -> str | None:
+    return None if instant_ms is None else stamp(instant_ms)
+
+
+def _start(lease: Lease, plan: Plan | None) -> tuple[str | None, Certainty | None]:
+    """A booking's start is always its promise."""
+    if lease.term.start_ms is not None:
+        return stamp(lease.term.start_ms), "guaranteed"
+    if lease.started_ms is not None:
+        return stamp(lease.started_ms), "actual"
+    if plan is None or lease.state.is_final:
+        return None, None
+    return stamp(plan.start_ms), "estimated"
+
+
+def _end_ms(lease: Lease, plan: Plan | None) -> int | None:
+    if lease.ended_ms is not None or plan is None:
+        return lease.ended_ms
+    is_to_the_kill = lease.term.is_booking or lease.state is State.ENDING
+    return plan.end_ms if is_to_the_kill else plan.stop_ms(lease.term.grace_ms)
+
+
+def _part(lease: Lease, number: int) -> PartView:
+    grant = next((grant for grant in lease.grants if grant.part == number), None)
+    return {
+        "host": lease.plan.cells[number].host if lease.plan else None,
+        "cpus": grant.cpus if grant else None,
+        "gpus": list(grant.gpus) if grant else [],
+    }
+
+
+def _step(step: Step) -> StepView:
+    if step.exit_code is None:
+        return {"state": step.state.value}
+    return {"state": step.state.value, "exit_code": step.exit_code}
+
+
+def _pauses(lease: Lease) -> list[Slot]:
+    """Past and planned. A lease that has ended never had those that were still ahead."""
+    gaps = (
+        (paused, resumed) for (_, paused), (resumed, _) in pairwise(lease.plan.runs if lease.plan else ())
+    )
+    ended = lease.ended_ms
+    return [slot(start, min(end, ended or end)) for start, end in gaps if ended is None or start < ended]
