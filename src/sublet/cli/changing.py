@@ -46,7 +46,8 @@ def _signed_duration(text: str) -> int:
     return -parse_duration(text[1:]) if text.startswith("-") else parse_duration(text.removeprefix("+"))
 
 
-@click.command(context_settings={"ignore_unknown_options": True})
+# `-2h` is a duration here, and must not be read as the options -2 and -h.
+@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @options.lease_argument
 @click.argument(
     "by_ms", metavar="[+1h|-30m]", type=options.Parsed("duration", _signed_duration), required=False

@@ -40,6 +40,12 @@ class _Commands(click.Group):
         commands = vars(import_module(f"sublet.cli.{_MODULE_OF[cmd_name]}")).values()
         return next(each for each in commands if isinstance(each, click.Command) and each.name == cmd_name)
 
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            _leave_quietly()
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in _SECTIONS.items():
             names = [name for names in section.values() for name in names]
@@ -74,16 +80,25 @@ def main() -> NoReturn:
         _fail(error, passes_on=passes_on)
     except (click.Abort, KeyboardInterrupt):
         sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        _leave_quietly()
     except OSError as error:
-        # Python flushes again as it exits, and must then find somewhere to write.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        if isinstance(error, BrokenPipeError):
-            sys.exit(128 + signal.SIGPIPE)
+        _discard_output()
         output.wants_json = False
         _fail(
             SubletError(f"Cannot use {error.filename or 'the output'}: {error.strerror}."),
             passes_on=passes_on,
         )
+
+
+def _leave_quietly() -> NoReturn:
+    _discard_output()
+    sys.exit(128 + signal.SIGPIPE)
+
+
+def _discard_output() -> None:
+    """Python flushes again as it exits, and must then find somewhere to write."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _as_bad_input(error: click.ClickException) -> BadInput:

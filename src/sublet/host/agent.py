@@ -42,9 +42,8 @@ class Agent:
         self._journal = Journal(folder / "journal")
         self._events: deque[events.Event] = deque()
         self._alarm = Alarm(lambda: self._tell(events.Tick()))
-        pool = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:8]
         self._around = Surroundings(
-            self._journal, self._streams, folder / "bell", f"sublet-{pool}", self._tell
+            self._journal, self._streams, folder / "bell", cgroup_prefix(folder), self._tell
         )
         self._bell = _opened_fifo(self._around.bell)
         asyncio.get_running_loop().add_reader(self._bell, self._answer_bell)
@@ -155,6 +154,11 @@ class Agent:
             self._journal.erase(attempt)
         else:
             self._sandboxes[attempt].carry_out(instruction)
+
+
+def cgroup_prefix(folder: Path) -> str:
+    """Tells this agent's cgroups from those of another pool on the same machine."""
+    return f"sublet-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:8]}"
 
 
 def _opened_fifo(path: Path) -> int:

@@ -87,5 +87,11 @@ def format_size(size_bytes: int) -> str:
     return f"{size_bytes}B"
 
 
+def exact_size(size_bytes: int) -> str:
+    """In the largest unit that loses nothing, so that `parse_size` reads it back."""
+    units = ((TIB, "T"), (GIB, "G"), (MIB, "M"), (KIB, "K"), (1, "B"))
+    return next(f"{size_bytes // unit}{name}" for unit, name in units if size_bytes % unit == 0)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -23,15 +23,16 @@ class Admission:
     """One booking's attempt to get some runs. If `admit` fails, only holds may have been moved."""
 
     def __init__(
-        self, calendar: Calendar, entry: Entry, runs: Runs, only: Placement | None = None, notice_ms: int = 0
+        self, calendar: Calendar, entry: Entry, runs: Runs, *, extends: Plan | None = None, notice_ms: int = 0
     ) -> None:
+        """One that `extends` a plan stays in that plan's place, and needs room only after its end."""
         assert entry.plan is None
         self._calendar = calendar
         self._runs = runs
-        self._only = only
+        self._only = extends and entry.demand.at(extends.cells)
         self._notice_ms = notice_ms
         self.entry = entry
-        self.start = max(runs[0][0], calendar.now)
+        self.start = max(extends.end_ms if extends else runs[0][0], calendar.now)
         self.end = runs[-1][1]
         self.stranded: Entry | None = None
         """The first victim for which no new plan could be found."""

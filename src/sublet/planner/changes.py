@@ -58,16 +58,17 @@ def resize(calendar: Calendar, entry: Entry, duration_ms: int) -> None:
             entry.set_term(term)
             return
         cause = obstacle()
-    old_ms, plan = entry.request.term.duration_ms, entry.planned
-    most_ms = longest(calendar, entry, duration_ms)
+    refusal = f"There is no room to extend {entry.request}: {cause}."
+    old_ms, most_ms = entry.request.term.duration_ms, longest(calendar, entry, duration_ms)
+    if most_ms == old_ms:
+        raise Refused(f"{refusal} Not even a shorter extension fits.")
     with calendar.trial():
-        _resize(calendar, entry, replace(term, duration_ms=most_ms))
-        end = entry.planned.end_ms if entry.is_booking else entry.planned.stop_ms(term.grace_ms)
-    way_out = f"The most that fits is +{format_duration(most_ms - old_ms)}."
+        term = replace(term, duration_ms=most_ms)
+        _resize(calendar, entry, term)
+        plan = entry.planned
     raise Refused(
-        f"There is no room to extend {entry.request}: {cause}. "
-        + (way_out if most_ms > old_ms else "Not even a shorter extension fits."),
-        alternatives=[(plan.start_ms, end)] if most_ms > old_ms else [],
+        f"{refusal} The most that fits is +{format_duration(most_ms - old_ms)}.",
+        alternatives=[(plan.start_ms, plan.end_ms if entry.is_booking else plan.stop_ms(term.grace_ms))],
     )
 
 
@@ -93,17 +94,28 @@ def _resize(calendar: Calendar, entry: Entry, term: Term) -> Callable[[], str] |
     calendar.assign(entry, None)
     if entry.waiting or old is None:
         return None
+    more_ms = term.claimed_ms - entry.work_ms
     if entry.is_booking:
-        end = old.start_ms + term.duration_ms
-        *earlier, (last_start, _) = old.runs_before(end)
-        placement = entry.demand.at(old.cells)
-        admission = Admission(calendar, entry, (*earlier, (last_start, end)), only=placement)
-        return None if admission.admit() else lambda: explain.refusal(calendar, admission, placement.draws)
-    work_ms = old.left_ms(now) + old.cut_ms + term.claimed_ms - entry.work_ms
-    if old.cut_ms and work_ms > old.left_ms(now):
-        calendar.assign(entry, old._replace(cut_ms=work_ms - old.left_ms(now)))
-        return None
-    return _continue(calendar, entry, old, work_ms)
+        return _resize_booking(calendar, entry, old, old.end_ms + more_ms)
+    if old.cut_ms and old.cut_ms + more_ms > 0:
+        calendar.assign(entry, old._replace(cut_ms=old.cut_ms + more_ms))
+    elif more_ms <= 0:
+        end = old.stop_ms(-more_ms - old.cut_ms)
+        calendar.assign(entry, old._replace(runs=old.runs_before(end), cut_ms=0))
+    else:
+        return _continue(calendar, entry, old, old.left_ms(now) + more_ms)
+    return None
+
+
+def _resize_booking(calendar: Calendar, entry: Entry, old: Plan, end: int) -> Callable[[], str] | None:
+    *earlier, (last_start, _) = old.runs_before(end)
+    runs = (*earlier, (last_start, end))
+    if end > old.end_ms:
+        admission = Admission(calendar, entry, runs, extends=old)
+        if not admission.admit():
+            return lambda: explain.refusal(calendar, admission, entry.demand.at(old.cells).draws)
+    calendar.assign(entry, old._replace(runs=runs))
+    return None
 
 
 def _continue(calendar: Calendar, entry: Entry, plan: Plan, work_ms: int) -> Callable[[], str] | None:
@@ -145,15 +157,14 @@ def pause(calendar: Calendar, entry: Entry, until: int) -> None:
 def stop(calendar: Calendar, entry: Entry) -> None:
     """Leave a started lease only its grace period, or as much of it as its cores are free for."""
     old, now = entry.planned, calendar.now
-    if entry.is_stopping(now) and old.run_at(now) == old.runs[-1]:
+    end = now + min(entry.request.term.grace_ms, old.left_ms(now))
+    if run := old.run_at(now):
+        calendar.assign(entry, Plan(old.cells, old.runs_before(min(end, run[1]))))
         return
     with holds_aside(calendar):
         calendar.assign(entry, None)
-        end = now + min(entry.request.term.grace_ms, old.left_ms(now))
-        last_run = Plan(old.cells, old.continued(now, ((now, end),)).runs)
-        calendar.assign(
-            entry, last_run._replace(runs=last_run.runs_before(first_conflict(entry, last_run, now)))
-        )
+        thawed = Plan(old.cells, old.continued(now, ((now, end),)).runs)
+        calendar.assign(entry, thawed._replace(runs=thawed.runs_before(first_conflict(entry, thawed, now))))
 
 
 def correct(calendar: Calendar, entry: Entry, work_ms: int, *, running: bool) -> None:

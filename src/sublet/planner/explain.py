@@ -87,14 +87,11 @@ def refusal(calendar: Calendar, admission: Admission, only: Draws | None = None)
 
 
 def obstacles(calendar: Calendar, needs: Iterable[Draws], window: Interval) -> Forecast:
-    """Who holds what is lacking of these needs in a window."""
+    """Who holds each thing that is needed, at the first instant in a window when it is lacking."""
     start, end = window
-    short = {each for draws in needs for each, amount in draws if each.free_until(amount, start, end) < end}
-    holders = {
-        entry: held
-        for entry in calendar.entries.values()
-        if entry.plan is not None and (held := short & _held(entry, entry.plan, window))
-    }
+    lacking = {each: each.free_until(amount, start, end) for draws in needs for each, amount in draws}
+    short = {resource: instant for resource, instant in lacking.items() if instant < end}
+    holders = {entry: held for entry in calendar.entries.values() if (held := _held(entry, short))}
     if not holders:
         return Forecast("a lease that has ended is still being cleared away")
     first = sorted(holders, key=lambda entry: (entry.waiting, entry.planned.start_ms, entry.id))
@@ -104,12 +101,19 @@ def obstacles(calendar: Calendar, needs: Iterable[Draws], window: Interval) -> F
     return Forecast("; ".join(clauses), tuple(entry.id for entry in first))
 
 
-def _held(entry: Entry, plan: Plan, window: Interval) -> set[Resource]:
-    start, end = window
-    if plan.end_ms <= start or end <= plan.start_ms:
+def _held(entry: Entry, short: dict[Resource, int]) -> set[Resource]:
+    plan = entry.plan
+    if plan is None:
         return set()
-    has_cores = entry.is_booking or plan.left_ms(start) > plan.left_ms(end)
-    return {resource for resource, _ in (entry.placement.draws if has_cores else entry.placement.kept)}
+    placement = entry.placement
+    span = ((plan.start_ms, plan.end_ms),)
+    claims = ((placement.kept, span), (placement.cores, span if entry.is_booking else plan.runs))
+    return {
+        resource
+        for draws, runs in claims
+        for resource, _ in draws
+        if resource in short and any(start <= short[resource] < end for start, end in runs)
+    }
 
 
 def _holding(entry: Entry, resources: set[Resource]) -> str:

@@ -157,6 +157,9 @@ class Planner:
 
     # Asking
 
+    def __contains__(self, lease: int) -> bool:
+        return lease in self._entries
+
     def plan(self, lease: int) -> Plan | None:
         entry = self._entries[lease]
         return None if entry.waiting else entry.plan

@@ -1,6 +1,7 @@
 """`sublet.toml`: its one schema, and reading it."""
 
 import difflib
+import io
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,16 @@ from sublet.model.errors import BadInput
 from sublet.model.lease import OnPreempt
 from sublet.model.policy import EASY, Backfill, Policy, parse_backfill
 from sublet.model.text import encoding_of
-from sublet.model.units import DAY, HOUR, SECOND, format_duration, format_size, parse_duration, parse_size
+from sublet.model.units import (
+    DAY,
+    HOUR,
+    SECOND,
+    exact_size,
+    format_duration,
+    format_size,
+    parse_duration,
+    parse_size,
+)
 from sublet.server.control.rules import Defaults, Rules
 
 SETTINGS_MAX_BYTES = 1 << 20
@@ -37,7 +47,7 @@ def _read_by(parse: Callable[[str], _Value], *, may_be_nothing: bool = False) ->
 
 Duration = Annotated[int, _read_by(parse_duration), PlainSerializer(format_duration)]
 GracePeriod = Annotated[int, _read_by(parse_duration, may_be_nothing=True), PlainSerializer(format_duration)]
-Size = Annotated[int, _read_by(parse_size), PlainSerializer(format_size)]
+Size = Annotated[int, _read_by(parse_size), PlainSerializer(exact_size)]
 Cpus = Annotated[CpuSet, _read_by(parse_cpus), PlainSerializer(format_cpus)]
 
 
@@ -113,7 +123,7 @@ def read_settings(path: Path) -> Settings:
             raise BadInput(
                 f"{path} is larger than {format_size(SETTINGS_MAX_BYTES)}, the most that it may be."
             )
-        text = "\n".join(data.decode(encoding_of(data)).splitlines())
+        text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
         return Settings.model_validate(tomllib.loads(text))
     except FileNotFoundError:
         return Settings()

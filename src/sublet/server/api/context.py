@@ -16,7 +16,7 @@ from sublet.protocol.home import Home
 from sublet.server.settings import Settings
 from sublet.server.writer import Writer
 
-_ENVIRONMENTS: IncEx = {"environment": True, "command": {"environment": True}}
+_ENVIRONMENTS: dict[str, IncEx | bool] = {"environment": True, "command": {"environment"}}
 
 
 @dataclass(frozen=True, slots=True)
