@@ -1,0 +1,106 @@
+"""A model of the calendar that looks at every tick, and shares no code with the planner."""
+
+from collections import Counter
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain, combinations
+from math import ceil
+
+
+@dataclass(frozen=True)
+class Use:
+    """The ticks at which a lease has its cores, and those at which it has its memory and GPUs."""
+
+    request: object
+    cells: tuple
+    cores: frozenset
+    kept: frozenset
+
+
+def use_of(request, plan):
+    span = frozenset(range(plan.start_ms, plan.end_ms))
+    runs = frozenset(tick for start, end in plan.runs for tick in range(start, end))
+    return Use(request, plan.cells, span if request.term.is_booking else runs, span)
+
+
+def is_overbooked(hosts, uses, tick):
+    def parts(field):
+        return [
+            pair
+            for use in uses
+            if tick in getattr(use, field)
+            for pair in zip(use.cells, use.request.shape.parts, strict=True)
+        ]
+
+    running, present = parts("cores"), parts("kept")
+    for host in hosts:
+        gpus = Counter(cell.host for cell, part in present for _ in range(part.gpus))
+        if gpus[host.name] > host.gpus:
+            return True
+        for number, cell in enumerate(host.cells):
+            here = [part for where, part in running if where == (host.name, number)]
+            threads = cell.threads_per_core
+            dedicated = sum(ceil(part.cpus / threads) for part in here if part.dedicated)
+            shared = [part.cpus for part in here if not part.dedicated]
+            pool = max([sum(shared) / Fraction(*cell.ratio), *shared])
+            memory = sum(part.memory_bytes for where, part in present if where == (host.name, number))
+            if dedicated + ceil(Fraction(pool) / threads) > cell.cores or memory > cell.memory_bytes:
+                return True
+    return False
+
+
+def could_book(hosts, requests, plans, booking, now):
+    """Whether the booking fits with any set of victims, each planned again at its earliest fit in turn."""
+    pausable = [
+        lease
+        for lease, plan in sorted(plans.items())
+        if not requests[lease].term.is_booking
+        and requests[lease].on_preempt != "never"
+        and plan.left_ms(now) > requests[lease].term.grace_ms
+    ]
+    sets = chain.from_iterable(combinations(pausable, size) for size in range(len(pausable) + 1))
+    return any(_fits_with(victims, hosts, requests, plans, booking, now) for victims in sets)
+
+
+def _fits_with(victims, hosts, requests, plans, booking, now):
+    start = min(booking.cores)
+    uses = {lease: use_of(requests[lease], plan) for lease, plan in plans.items()} | {None: booking}
+    for lease in victims:
+        use = uses[lease]
+        before = frozenset(tick for tick in use.cores if tick < start)
+        uses[lease] = Use(
+            use.request, use.cells, before, use.kept if use.request.on_preempt == "freeze" else before
+        )
+    if any(is_overbooked(hosts, uses.values(), tick) for tick in booking.cores):
+        return False
+    for lease in victims:
+        replan = _resumed if requests[lease].on_preempt == "freeze" else _evicted
+        old = uses.pop(lease)
+        uses[lease] = replan(hosts, list(uses.values()), old, plans[lease], start, now)
+        if uses[lease] is None:
+            return False
+    return True
+
+
+def _resumed(hosts, others, use, plan, start, now):
+    cores, tick = set(use.cores), max(start, plan.paused_until_ms)
+    for _ in range(plan.left_ms(start)):
+        while is_overbooked(hosts, [*others, Use(use.request, use.cells, {tick}, ())], tick):
+            tick += 1
+        cores.add(tick)
+        tick += 1
+    new = Use(use.request, use.cells, frozenset(cores), frozenset(range(plan.start_ms, max(cores) + 1)))
+    return (
+        None if any(is_overbooked(hosts, [*others, new], tick) for tick in new.kept if tick >= now) else new
+    )
+
+
+def _evicted(hosts, others, use, plan, start, now):
+    ticks, whole_end = set(use.cores), plan.end_ms + plan.cut_ms
+    for tick in range(start, whole_end if start < plan.end_ms else start):
+        if is_overbooked(hosts, [*others, Use(use.request, use.cells, {tick}, {tick})], tick):
+            if tick - now < use.request.term.grace_ms:
+                return None
+            break
+        ticks.add(tick)
+    return Use(use.request, use.cells, frozenset(ticks), frozenset(ticks))

@@ -1,0 +1,145 @@
+import pytest
+
+from sublet.model.errors import BadInput, Refused
+from sublet.model.host import Cell, Host, Ratio
+from sublet.model.units import DAY, GIB, HOUR, MINUTE, SECOND
+from tests.planner.bench import Bench, host, shape
+
+ALL = shape(4)
+
+
+def test_bookings_may_touch_and_an_overlap_is_refused_naming_the_other():
+    bench = Bench()
+    first = bench.book(10 * HOUR, 2 * HOUR, ALL)
+
+    with pytest.raises(Refused, match=f"lease {first} has booked the CPUs") as refused:
+        bench.book(12 * HOUR - SECOND, 2 * HOUR, ALL)
+
+    assert refused.value.alternatives[0] == (12 * HOUR, 14 * HOUR)
+    assert bench.runs(bench.book(12 * HOUR, 2 * HOUR, ALL)) == [(12 * HOUR, 14 * HOUR)]
+
+
+def test_twenty_four_hours_fill_a_day_exactly():
+    bench = Bench()
+
+    leases = [bench.book(hour * HOUR, HOUR, ALL) for hour in reversed(range(24))]
+
+    assert sum(end - start for lease in leases for start, end in bench.runs(lease)) == 86_400 * SECOND
+    assert bench.planner.when(shape(1), 1, 0)[0] == (DAY, DAY + 1)
+
+
+def test_an_extension_into_the_next_booking_is_refused_with_the_most_that_fits():
+    bench = Bench()
+    first = bench.book(10 * HOUR, 2 * HOUR, ALL)
+    second = bench.book(13 * HOUR, HOUR, ALL)
+    before = dict(bench.plans)
+
+    with pytest.raises(Refused, match=rf"lease {second} has booked.* is \+1h\.") as refused:
+        bench.do("resize", first, 4 * HOUR)
+
+    assert refused.value.alternatives == ((10 * HOUR, 13 * HOUR),)
+    assert bench.plans == before
+    bench.do("resize", first, 3 * HOUR)
+    assert bench.runs(first) == [(10 * HOUR, 13 * HOUR)]
+
+
+def test_a_booking_may_move_onto_its_own_time_but_not_onto_anothers():
+    bench = Bench()
+    lease = bench.book(10, 10, ALL)
+    bench.book(25, 10, ALL)
+
+    bench.do("move", lease, 15)
+    with pytest.raises(Refused):
+        bench.do("move", lease, 16)
+
+    assert bench.runs(lease) == [(15, 25)]
+    bench.do("resize", lease, 5)
+    assert bench.runs(lease) == [(15, 20)]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "cause"),
+    [
+        (shape(host="h9"), "no host 'h9'. The pool has h1"),
+        (shape(gpus=9), "No host has 9 GPUs"),
+        (shape(5), "No host has 5 CPUs"),
+        (shape(3, parts=2, pack=True), "even when it is empty"),
+    ],
+)
+def test_what_could_never_fit_is_refused_at_once_and_does_not_wait(wanted, cause):
+    with pytest.raises(BadInput, match=cause):
+        Bench(host(gpus=8)).queue(HOUR, wanted)
+
+
+def test_a_dedicated_count_is_rounded_up_to_whole_cores():
+    bench = Bench(host(2, threads_per_core=2))
+    bench.book(0, 10, shape(1, dedicated=True))
+    bench.book(0, 10, shape(2))
+
+    with pytest.raises(Refused):
+        bench.book(0, 10, shape(1))
+
+
+def test_an_oversubscribed_pool_stays_as_wide_as_its_widest_lease():
+    bench = Bench(host(8, ratio=Ratio(4, 1)))
+    wide = bench.book(0, 10, shape(6))
+
+    with pytest.raises(Refused, match=f"lease {wide}"):
+        bench.book(0, 10, shape(3, dedicated=True))
+
+    bench.book(0, 10, shape(2, dedicated=True))
+    bench.do("release", wide)
+    assert bench.runs(bench.book(0, 10, shape(6, dedicated=True))) == [(0, 10)]
+
+
+def test_a_ratio_is_exact():
+    bench = Bench(host(45, ratio=Ratio(7, 5)))
+    for _ in range(63):
+        bench.book(0, 10, shape(1))
+
+    with pytest.raises(Refused):
+        bench.book(0, 10, shape(1))
+
+
+def test_a_part_must_fit_in_one_cell_and_gpus_are_counted_over_the_host():
+    bench = Bench(Host("h1", (Cell(2, memory_bytes=GIB),) * 2, (("gpu", 1),)))
+    first = bench.book(0, 10, shape(1, gpus=1))
+
+    with pytest.raises(Refused, match="GPUs"):
+        bench.book(0, 10, shape(1, gpus=1))
+
+    second = bench.book(0, 10, shape(2))
+    assert bench.plans[first].cells != bench.plans[second].cells
+
+
+def test_parts_start_together_each_on_its_own_host():
+    bench = Bench(host(name="h1"), host(name="h2"))
+    bench.book(0, 10, shape(4, host="h2"))
+
+    lease = bench.queue(10, shape(1, parts=2))
+    bench.go_to(10)
+
+    assert (bench.runs(lease), bench.plans[lease].hosts) == ([(10, 20)], ("h1", "h2"))
+
+
+def test_when_offers_slots_that_pause_work_but_none_that_firm_claims_cover():
+    bench = Bench()
+    bench.queue(10 * HOUR, ALL)
+    bench.book(90 * MINUTE, HOUR, ALL)
+
+    starts = [start for start, _ in bench.planner.when(ALL, HOUR, 0)]
+
+    assert starts == [0, 150 * MINUTE, 210 * MINUTE]
+
+
+def test_a_lease_that_outlasts_its_plan_keeps_its_room_until_it_is_released():
+    bench = Bench()
+    slow = bench.queue(10, ALL)
+    following = bench.queue(10, ALL)
+
+    for instant in (10, 5000):
+        bench.planner.at(instant)
+        assert bench.planner.advance() == []
+
+    bench.do("release", slow)
+    assert bench.runs(following) == [(5000, 5010)]

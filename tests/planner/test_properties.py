@@ -1,0 +1,247 @@
+"""The planner against a brute-force model, under seeded random histories."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sublet.model.errors import BadInput, Refused
+from sublet.model.host import Cell, CellId, Host, Ratio
+from sublet.model.lease import OnPreempt, Request
+from sublet.model.plan import Plan
+from sublet.model.policy import CONSERVATIVE, EASY, OFF, Backfill
+from sublet.model.term import Grace, Kind, Term
+from sublet.planner.timeline import Timeline
+from tests.planner.bench import Bench, shape
+from tests.planner.brute_force import could_book, is_overbooked, use_of
+
+STEPS = 70
+QUEUED_MAX = 7
+
+
+class History:
+    def __init__(self, seed, hosts, cells):
+        self.random = choose = random.Random(seed)
+        ratios = [Ratio(1, 1), Ratio(1, 1), Ratio(3, 2), Ratio(3, 1)]
+        self.hosts = [
+            Host(
+                f"h{n}",
+                tuple(
+                    Cell(choose.randint(2, 4), choose.randint(1, 2), 12, choose.choice(ratios))
+                    for _ in range(cells)
+                ),
+                (("gpu", 2),),
+            )
+            for n in range(hosts)
+        ]
+        self.is_one_cell = hosts == cells == 1
+        self.bench = Bench(*self.hosts, backfill=choose.choice([OFF, EASY, Backfill(2), CONSERVATIVE]))
+        self.requests = {}
+        self.stopped = set()
+        self.seen = Counter()
+
+    @property
+    def live(self):
+        return [lease for lease in self.requests if lease in self.bench.planner]
+
+    def step(self):
+        actions = [self.queue] * 4 + [self.book] * 4 + [self.pass_time] * 3
+        if self.live:
+            actions += [
+                self.end_early,
+                self.cancel,
+                self.extend,
+                self.extend,
+                self.move,
+                self.pause,
+                self.take_offer,
+            ]
+        before, action = dict(self.bench.plans), self.random.choice(actions)
+        try:
+            target = action()
+        except (Refused, BadInput):
+            self.seen["refusals"] += 1
+            assert self.bench.plans == before
+        else:
+            self.check_promises(before, target, time_passed=action == self.pass_time)
+        self.check_capacity()
+
+    def any_shape(self):
+        choose = self.random
+        return shape(
+            choose.randint(1, 4),
+            dedicated=choose.random() < 0.4,
+            memory=choose.choice([0, 1, 2, 3, 7]),
+            gpus=int(choose.random() < 0.2),
+            parts=1 if self.is_one_cell else choose.choice([1, 1, 2]),
+            pack=choose.random() < 0.5,
+        )
+
+    def submit(self, term, on_preempt="never", wanted=None):
+        request = Request(len(self.requests) + 1, wanted or self.any_shape(), term, OnPreempt(on_preempt))
+        self.requests[request.id] = request
+        self.expecting_room(request, lambda: self.bench.do("submit", request))
+
+    def expecting_room(self, request, change):
+        """A booking may be refused only if the model finds no way either."""
+        try:
+            change()
+        except Refused:
+            if self.is_one_cell and request.term.is_booking:
+                now, term = self.bench.now, request.term
+                wanted = Plan(
+                    (CellId("h0", 0),), ((max(term.start_ms, now), term.start_ms + term.duration_ms),)
+                )
+                others = {lease: plan for lease, plan in self.bench.plans.items() if lease != request.id}
+                assert not could_book(self.hosts, self.requests, others, use_of(request, wanted), now)
+                self.seen["refusals checked"] += 1
+            raise
+
+    def queue(self):
+        if sum(not self.requests[lease].term.is_booking for lease in self.live) < QUEUED_MAX:
+            term = Term(Kind.QUEUED, self.random.randint(1, 30), None, Grace(self.random.choice([0, 0, 3])))
+            self.submit(term, self.random.choice(["freeze", "freeze", "freeze", "requeue", "never"]))
+
+    def book(self):
+        self.submit(Term(Kind.AT, self.random.randint(1, 12), self.bench.now + self.random.randint(0, 25)))
+
+    def take_offer(self):
+        wanted, duration = self.any_shape(), self.random.randint(1, 12)
+        start, _ = self.random.choice(self.bench.planner.when(wanted, duration, self.bench.now))
+        if start < self.bench.now + 200:
+            try:
+                self.submit(Term(Kind.AT, duration, start), wanted=wanted)
+            except Refused as refusal:
+                pytest.fail(f"an offered slot was refused: {refusal}")
+
+    def pass_time(self):
+        self.bench.go_to(self.bench.now + self.random.randint(1, 6))
+
+    def end_early(self):
+        lease = self.random.choice(self.live)
+        self.bench.do("release", lease)
+        return lease
+
+    def cancel(self):
+        lease = self.random.choice(self.live)
+        has_started = lease in self.bench.plans and self.bench.plans[lease].start_ms <= self.bench.now
+        if has_started:
+            self.bench.do("stop", lease)
+            self.stopped.add(lease)
+        else:
+            self.bench.do("release", lease)
+        return lease
+
+    def changeable(self, condition=lambda request, plan: True):
+        def qualifies(lease):
+            plan, request = self.bench.plans.get(lease), self.requests[lease]
+            has_time = plan is None or plan.left_ms(self.bench.now) > request.term.grace_ms
+            return has_time and condition(request, plan)
+
+        found = [lease for lease in self.live if qualifies(lease)]
+        return self.requests[self.random.choice(found)] if found else None
+
+    def extend(self):
+        if request := self.changeable():
+            plan = self.bench.plans.get(request.id)
+            spare = (
+                plan.left_ms(self.bench.now) - request.term.grace_ms if plan else request.term.duration_ms
+            ) - 1
+            duration = request.term.duration_ms + self.random.randint(-min(spare, 3), 10)
+            new = replace(request, term=replace(request.term, duration_ms=duration))
+            self.expecting_room(new, lambda: self.bench.do("resize", request.id, duration))
+            self.requests[request.id] = new
+            return request.id
+        return None
+
+    def move(self):
+        if request := self.changeable(lambda request, plan: plan and plan.start_ms > self.bench.now):
+            start = self.bench.now + self.random.randint(0, 25)
+            new = replace(request, term=replace(request.term, start_ms=start))
+            self.bench.do("move", request.id, start)
+            self.requests[request.id] = new
+            return request.id
+        return None
+
+    def pause(self):
+        if request := self.changeable(lambda request, plan: plan and request.on_preempt == "freeze"):
+            self.bench.do("pause", request.id, self.bench.now + self.random.randint(0, 10))
+            return request.id
+        return None
+
+    def check_capacity(self):
+        uses = [use_of(self.requests[lease], plan) for lease, plan in self.bench.plans.items()]
+        changes = {tick for plan in self.bench.plans.values() for run in plan.runs for tick in run}
+        for tick in {max(tick, self.bench.now) for tick in changes}:
+            assert not is_overbooked(self.hosts, uses, tick)
+
+    def check_promises(self, before, target, *, time_passed):
+        now = self.bench.now
+        for lease, plan in self.bench.plans.items():
+            request, old = self.requests[lease], before.get(lease)
+            term = request.term
+            self.seen["pauses"] += len(plan.runs) > 1
+            self.seen["evictions"] += plan.cut_ms > 0
+            if lease in self.stopped:
+                continue
+            assert plan.left_ms(0) + plan.cut_ms == term.claimed_ms
+            assert not plan.cut_ms or request.on_preempt == "requeue"
+            assert len(plan.runs) == 1 or request.on_preempt == "freeze"
+            if term.is_booking:
+                assert plan.runs == ((term.start_ms, term.start_ms + term.duration_ms),)
+            elif old and not time_passed and not self.was_evicted_at_once(lease):
+                assert (plan.cells, plan.runs_before(now)) == (old.cells, old.runs_before(now))
+                if plan.end_ms < old.end_ms and lease != target:
+                    assert plan.left_ms(now) >= term.grace_ms
+        if not time_passed:
+            gone = set(before) - {target} - set(self.bench.plans)
+            assert all(self.was_evicted_at_once(lease) for lease in gone)
+
+    def was_evicted_at_once(self, lease):
+        request, plan = self.requests[lease], self.bench.plans.get(lease)
+        is_another_attempt = plan is None or plan.start_ms == self.bench.now
+        return is_another_attempt and request.on_preempt == "requeue" and not request.term.grace_ms
+
+
+@pytest.mark.parametrize(("hosts", "cells"), [(1, 1), (1, 2), (3, 1)])
+@pytest.mark.parametrize("batch", range(4))
+def test_nothing_is_overbooked_no_promise_is_broken_and_no_refusal_is_needless(hosts, cells, batch):
+    seen = Counter()
+    for seed in range(batch * 40, batch * 40 + 40):
+        history = History(seed, hosts, cells)
+        try:
+            for _ in range(STEPS):
+                history.step()
+            history.bench.go_to(history.bench.now + 2000)
+            assert history.live == []
+        except AssertionError as failure:
+            failure.add_note(f"The seed is {seed}.")
+            raise
+        seen += history.seen
+
+    assert min(seen["refusals"], seen["pauses"], seen["evictions"]) > 0
+    assert seen["refusals checked"] > 50 or not history.is_one_cell
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 30), st.integers(1, 10), st.integers(-3, 5)), max_size=12),
+    st.tuples(st.integers(1, 6), st.integers(0, 45), st.integers(1, 10)),
+)
+def test_a_timeline_answers_as_a_list_of_ticks_would(claims, query):
+    timeline, free = Timeline("x", 6), [6] * 80
+    for start, length, amount in claims:
+        timeline.take(start, start + length, amount)
+        for tick in range(start, start + length):
+            free[tick] -= amount
+    amount, after, duration = query
+    timeline.forget(after)
+
+    assert timeline.earliest(amount, after, duration) == next(
+        t for t in range(after, 70) if min(free[t : t + duration]) >= amount
+    )
+    assert timeline.free_until(amount, after, 70) == next(
+        (t for t in range(after, 70) if free[t] < amount), 70
+    )

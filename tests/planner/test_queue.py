@@ -1,0 +1,107 @@
+import pytest
+
+from sublet.model.policy import CONSERVATIVE, EASY, OFF, Backfill
+from sublet.planner.explain import FORECAST_DEPTH
+from tests.planner.bench import Bench, host, shape
+
+
+@pytest.mark.parametrize(
+    ("backfill", "starts"),
+    [
+        (OFF, [10, 20, 30, 30]),
+        (EASY, [10, 25, 0, 35]),
+        (Backfill(2), [10, 20, 30, 0]),
+        (CONSERVATIVE, [10, 20, 30, 0]),
+    ],
+    ids=str,
+)
+def test_each_way_of_backfilling_protects_as_many_leases_as_it_says(backfill, starts):
+    bench = Bench(backfill=backfill)
+    bench.queue(10, shape(3), "never")
+
+    wanted = [(10, 3), (10, 4), (25, 1), (10, 1)]
+    leases = [bench.queue(duration, shape(cpus), "never") for duration, cpus in wanted]
+    bench.go_to(100)
+
+    assert [bench.runs(lease)[0][0] for lease in leases] == starts
+
+
+@pytest.mark.parametrize("backfill", [EASY, Backfill(3), CONSERVATIVE], ids=str)
+@pytest.mark.parametrize("on_preempt", ["never", "freeze"])
+def test_a_wide_lease_amid_endless_narrow_ones_starts_by_its_first_estimate(backfill, on_preempt):
+    bench = Bench(
+        host(16, gpus=8, labels=(("gpu", "a"),)),
+        host(16, name="h2", gpus=1, labels=(("gpu", "b"),)),
+        backfill=backfill,
+    )
+    narrow = shape(gpus=1, labels=(("gpu", "a"),))
+    for instant in range(8):
+        bench.go_to(instant)
+        bench.queue(20, narrow, on_preempt)
+    wide = bench.queue(10, shape(gpus=8), on_preempt)
+    first_estimate = bench.planner.estimates()[wide].start_ms
+
+    for instant in range(8, 60):
+        bench.go_to(instant)
+        bench.queue(20, narrow, on_preempt)
+        other_model = bench.queue(1, shape(gpus=1, labels=(("gpu", "b"),)), on_preempt)
+        assert bench.runs(other_model) == [(instant, instant + 1)]
+
+    assert bench.runs(wide)[0][0] <= first_estimate
+
+
+@pytest.mark.parametrize("backfill", [OFF, EASY, CONSERVATIVE], ids=str)
+def test_a_booking_displaces_holds_and_an_early_end_brings_them_forward(backfill):
+    bench = Bench(backfill=backfill)
+    first = bench.queue(10, shape(4), "never")
+    second = bench.queue(10, shape(4), "never")
+
+    bench.book(15, 10, shape(1))
+    assert bench.planner.estimates()[second].start_ms == 25
+
+    bench.go_to(5)
+    bench.do("release", first)
+    assert bench.runs(second) == [(5, 15)]
+
+
+def test_a_requeued_lease_gets_its_old_place_back():
+    bench = Bench()
+    evicted = bench.queue(100, shape(4), "requeue")
+    later = bench.queue(100, shape(4), "never")
+    bench.book(10, 10, shape(4))
+
+    bench.go_to(20)
+
+    assert (bench.runs(evicted), bench.runs(later)) == ([(20, 120)], None)
+
+
+def test_the_front_of_the_queue_has_estimates_and_asking_changes_nothing():
+    bench = Bench()
+    leases = [bench.queue(10, shape(4)) for _ in range(FORECAST_DEPTH + 2)]
+
+    estimates = bench.planner.estimates()
+
+    assert [estimates[lease].start_ms for lease in leases[1:4]] == [10, 20, 30]
+    assert [bench.planner.has_estimate(lease) for lease in leases[-2:]] == [True, False]
+    assert bench.planner.advance() == []
+
+
+def test_why_names_whatever_is_really_in_the_way():
+    bench = Bench(host(memory=10))
+    running = bench.queue(10, shape(1, memory=8), "never")
+    booking = bench.book(30, 10, shape(4))
+    for_memory = bench.queue(10, shape(4, memory=5), "never")
+    behind_a_hold = bench.queue(15, shape(1), "never")
+
+    assert bench.planner.why_waiting(for_memory).blockers == (running,)
+    assert f"lease {for_memory} is ahead in the queue" in bench.planner.why_waiting(behind_a_hold).reason
+    bench.do("release", for_memory)
+    assert bench.planner.why_waiting(bench.queue(31, shape(1), "never")).blockers == (booking,)
+
+
+def test_why_says_so_when_only_the_order_holds_a_lease_back():
+    bench = Bench(backfill=OFF)
+    bench.queue(10, shape(3), "never")
+    bench.queue(10, shape(4), "never")
+
+    assert "backfilling is off" in bench.planner.why_waiting(bench.queue(1, shape(1))).reason

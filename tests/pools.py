@@ -1,0 +1,206 @@
+"""A real pool in a folder of its own, driven through the real command."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from sublet.client import Client
+from sublet.host.agent import cgroup_prefix
+from sublet.host.cgroups import find_roots
+from sublet.host.processes import Process
+from sublet.host.supervisor import start_ticks
+from sublet.model.clock import now_ms
+from sublet.model.times import parse_stamp
+from sublet.protocol.home import Home
+
+NOBODY = 65534
+
+# Reading is the one privilege kept, since Python and the checkout may lie in a folder that only root opens.
+AS_NOBODY = [
+    *("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"),
+    *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
+]
+
+
+def until(condition, timeout_s=30):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout_s} s in vain"
+        time.sleep(0.01)
+    return value
+
+
+def until_clock_passes(stamp, by_ms=0):
+    until(lambda: now_ms() > parse_stamp(stamp) + by_ms)
+
+
+def is_alive(pid):
+    return start_ticks(pid) > 0
+
+
+def wait_for(file):
+    """A line of shell that waits until a file exists."""
+    return f"until [ -e {file} ]; do sleep 0.02; done"
+
+
+class Pool:
+    def __init__(self, settings="", *, prefix=(), owner=None):
+        self.folder = Path(tempfile.mkdtemp(prefix="sublet-test-"))
+        self.home = Home(self.folder / "home")
+        self.home.folder.mkdir()
+        self.home.settings.write_text(settings)
+        if owner is not None:
+            for path in (self.folder, self.home.folder, self.home.settings):
+                os.chown(path, owner, owner)
+        self.prefix = list(prefix)
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("SUBLET_")}
+        self.environment = inherited | {"SUBLET_HOME": str(self.home.folder), "TZ": "UTC"}
+        self.client = Client(self.home)
+        self._children = []
+
+    def spawn(self, *arguments, env=None, **streams):
+        streams = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        } | streams
+        child = subprocess.Popen(
+            [
+                *self.prefix,
+                sys.executable,
+                "-m",
+                "sublet",
+                *(a if isinstance(a, bytes) else str(a) for a in arguments),
+            ],
+            cwd=self.folder,
+            env=self.environment | (env or {}),
+            **streams,
+        )
+        self._children.append(child)
+        return child
+
+    def sublet(self, *arguments, code=0, data=None, env=None):
+        """Run a command, and check its exit code. Its output is text, unless `data` is bytes."""
+        stdin = subprocess.DEVNULL if data is None else subprocess.PIPE
+        child = self.spawn(*arguments, env=env, stdin=stdin, text=not isinstance(data, bytes))
+        stdout, stderr = child.communicate(data, timeout=90)
+        assert child.returncode == code, stderr
+        assert "Traceback" not in str(stderr)
+        return subprocess.CompletedProcess(arguments, code, stdout, stderr)
+
+    def json(self, command, *arguments, code=0):
+        return json.loads(self.sublet("--json", command, *arguments, code=code).stdout)
+
+    def refusal(self, *arguments, code=1):
+        return self.json(*arguments, code=code)["error"]
+
+    def queue(self, script, *options):
+        return self.json("run", "-d", *options, "--", "sh", "-c", script)["id"]
+
+    def start(self, script, *options):
+        lease = self.queue(script, *options)
+        self.until_state(lease, "running")
+        return lease
+
+    def book(self, at, time, *options, script=None):
+        command = ("--", "sh", "-c", script) if script else ()
+        return self.json("book", "--at", at, "-t", time, *options, *command)
+
+    def show(self, lease):
+        self.ensure_server()
+        return self.client.lease(lease)
+
+    def until_state(self, lease, *states):
+        return until(lambda: (found := self.show(lease))["state"] in states and found)
+
+    def ended(self, lease):
+        return self.until_state(lease, "done", "failed", "expired", "cancelled")
+
+    def logs(self, lease):
+        return self.sublet("logs", lease).stdout
+
+    @property
+    def cpus(self):
+        return self.json("hosts")[0]["cpus"]
+
+    def read(self, name):
+        """A file that a workload writes, once it holds a whole line."""
+        file = self.folder / name
+        return until(lambda: file.exists() and (text := file.read_text()).endswith("\n") and text.strip())
+
+    def pid(self, name="pid"):
+        return int(self.read(name))
+
+    def touch(self, name):
+        (self.folder / name).touch()
+
+    def ensure_server(self):
+        """Through the command, so that the server gets the pool's own account."""
+        if not self._answers():
+            self.sublet("hosts")
+
+    def _answers(self):
+        with suppress(Exception):
+            return self.client.server()
+        return None
+
+    def kill_server(self):
+        pid = self.client.server()["pid"]
+        os.kill(pid, signal.SIGKILL)
+        until(lambda: not is_alive(pid))
+
+    def processes(self):
+        """Servers, supervisors, clients and workloads, which all have this pool in their environment."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("SUBLET_HOME") == str(self.home.folder):
+                    found.append(process)
+        return found
+
+    def cgroups(self):
+        pattern = f"{cgroup_prefix(self.home.agent)}-*"
+        return [cgroup for root in find_roots().folders for cgroup in root.glob(pattern)]
+
+    def assert_idle(self):
+        """Nothing is left of any lease."""
+        until(lambda: not list((self.home.agent / "journal").glob("*")))
+        assert self.cgroups() == []
+        server = self._answers()
+        until(lambda: {each.pid for each in self.processes()} <= {server and server["pid"]})
+
+    def close(self):
+        try:
+            for child in self._children:
+                with child:
+                    child.kill()
+            if self.home.store.exists():
+                self._wind_down()
+        finally:
+            for process in self.processes():
+                Process(process.pid, start_ticks(process.pid)).send(signal.SIGKILL)
+            for cgroup in self.cgroups():
+                until(lambda cgroup=cgroup: not (cgroup / "cgroup.procs").read_text())
+                cgroup.rmdir()
+            shutil.rmtree(self.folder)
+
+    def _wind_down(self):
+        self.ensure_server()
+        for lease in reversed(self.client.leases()):
+            with suppress(Exception):
+                self.client.cancel(lease["id"])
+        until(lambda: not self.client.leases(), timeout_s=45)
+        self.assert_idle()
+        self.client.stop_server()
+        if self.home.log.exists():
+            assert "Traceback" not in self.home.log.read_text(), self.home.log.read_text()

@@ -1,0 +1,295 @@
+"""The controller's decisions, with a real store and a host that the test plays."""
+
+from dataclasses import replace
+
+import pytest
+
+from sublet.model.errors import BadInput, Refused, SubletError, WrongState
+from sublet.model.lease import Grant
+from sublet.model.records import Key
+from sublet.model.times import parse_stamp, stamp
+from sublet.model.units import DAY, GIB, HOUR, MINUTE, SECOND
+from sublet.protocol.orders import Attempt
+from sublet.protocol.reports import Cause, Hello, Phase, Progress, Report, StepProgress
+from sublet.protocol.requests import ExtendRequest, LeaseRequest, MoveRequest, PauseRequest
+from sublet.server.control.controller import Controller
+from sublet.server.control.events import Cancel, Change, Done, Submit
+from sublet.server.control.views import Views
+from sublet.server.settings import Settings
+from sublet.store.store import Store
+from tests.planner.bench import host
+
+NOON = parse_stamp("2027-01-05T12:00:00Z")
+HOST = host(4, memory=64 * GIB, gpus=1)
+
+
+def job(cpus=4, **more):
+    return Submit(LeaseRequest(**{"shape": {"cpus": cpus}, "command": {"argv": ["work"]}} | more), "lab1")
+
+
+def booking(at, duration_ms, cpus=4, **more):
+    return job(cpus, kind="at", at=at, duration_ms=duration_ms, **more)
+
+
+class Site:
+    def __init__(self, folder, settings=None):
+        self.store, self.now = Store(folder / "store.db"), NOON
+        self.rules = Settings.model_validate(settings or {}).rules
+        self.restart()
+
+    def restart(self, *attempts, boot_id="boot"):
+        self.controller = Controller(self.rules, self.store.snapshot(), self.now)
+        self.step(heard=[Hello(HOST, boot_id, 0, attempts)])
+
+    def step(self, *calls, heard=()):
+        known = self.store.receipts([call.key for call in calls if call.key])
+        outcome = self.controller.step(self.now, heard, calls, known)
+        self.store.commit(outcome.changes)
+        if "h1" in outcome.orders:
+            self.orders = {each.attempt.lease: each for each in outcome.orders["h1"].assignments}
+        return outcome
+
+    def call(self, call):
+        (answer,) = self.step(call).answers
+        if isinstance(answer, SubletError):
+            raise answer
+        return answer.lease
+
+    def go_to(self, instant):
+        while self.now < instant:
+            self.now = min(self.controller.next_wake_ms() or instant, instant)
+            self.step()
+
+    def progress(self, lease, phase=Phase.RUNNING, **more):
+        started = self.orders[lease].runs[0][0]
+        facts = {"started_ms": started, "worked_ms": self.now - started, "grants": (Grant(0, "0-3"),)}
+        return Progress(self.orders[lease].attempt, phase, self.now, **facts | more)
+
+    def report(self, *changed):
+        return self.step(heard=[Report("h1", 0, changed)])
+
+    def start(self, call):
+        lease = self.call(call)
+        self.report(self.progress(lease))
+        return lease
+
+    def view(self, lease):
+        return Views(self.controller.pool).lease(self.store.lease(lease))
+
+
+@pytest.fixture
+def site(tmp_path):
+    site = Site(tmp_path)
+    yield site
+    site.store.close()
+
+
+def test_a_batch_is_one_transaction_and_one_order_and_the_first_to_ask_wins(site):
+    outcome = site.step(*[booking("+5s", HOUR, cpus=1)] * 20)
+
+    assert outcome.answers[:4] == [Done(1), Done(2), Done(3), Done(4)]
+    assert all(isinstance(answer, Refused) for answer in outcome.answers[4:])
+    assert (len(outcome.changes.leases), len(outcome.orders["h1"].assignments)) == (4, 4)
+
+
+def test_only_what_changed_is_written_and_an_idle_round_writes_nothing(site):
+    for _ in range(50):
+        site.call(job())
+
+    assert [lease.id for lease in site.step(job()).changes.leases] == [51]
+    assert not site.step().changes
+
+
+def test_a_start_of_yesterday_is_refused_and_one_that_has_just_passed_means_now(site):
+    with pytest.raises(BadInput, match="in the past"):
+        site.call(booking(stamp(NOON - DAY), HOUR))
+
+    lease = site.view(site.call(booking(stamp(NOON - 2 * SECOND), HOUR)))
+
+    assert (lease["start"], lease["end"]) == (stamp(NOON), stamp(NOON + HOUR))
+
+
+def test_an_offered_slot_that_begins_now_can_still_be_booked_a_moment_later(site):
+    site.call(booking("+1h", HOUR))
+    site.now += 5 * SECOND
+
+    lease = site.view(site.call(booking(stamp(NOON), HOUR)))
+
+    assert lease["end"] == stamp(NOON + HOUR)
+    assert "had passed by 5s" in lease["reason"]
+
+
+def test_a_booking_and_its_pause_reach_the_host_ahead_of_time(site):
+    running = site.start(job(duration_ms=HOUR))
+    booked = site.call(booking("+10m", MINUTE))
+    assert booked not in site.orders
+    assert site.orders[running].runs[0] == (NOON, NOON + 10 * MINUTE)
+
+    site.go_to(NOON + 10 * MINUTE - 5 * SECOND)
+
+    assert site.orders[booked].runs == ((NOON + 10 * MINUTE, NOON + 11 * MINUTE),)
+
+
+def test_grace_lies_inside_a_booking_and_after_queued_work_and_is_at_most_a_tenth(site):
+    booked, queued = site.call(booking("now", MINUTE, cpus=1)), site.call(job(1, duration_ms=HOUR))
+
+    assert (site.orders[booked].stop_ms, site.orders[booked].runs[0][1]) == (
+        NOON + 54 * SECOND,
+        NOON + MINUTE,
+    )
+    assert (site.orders[queued].stop_ms, site.orders[queued].runs[0][1]) == (
+        NOON + HOUR,
+        NOON + HOUR + 30 * SECOND,
+    )
+
+
+def test_by_default_a_full_host_claims_half_its_memory_and_gpu_leases_have_their_own_defaults(tmp_path):
+    site = Site(tmp_path, {"defaults": {"time": "2h", "gpu": {"on_preempt": "requeue", "mem_per_cpu": "1G"}}})
+
+    plain, with_gpu = site.view(site.call(job())), site.view(site.call(job(shape={"gpus": 1})))
+
+    assert (plain["shape"]["memory_bytes"], plain["on_preempt"]) == (32 * GIB, "freeze")
+    assert (with_gpu["shape"]["memory_bytes"], with_gpu["on_preempt"], with_gpu["duration_ms"]) == (
+        GIB,
+        "requeue",
+        2 * HOUR,
+    )
+
+
+def test_an_open_ended_job_is_extended_until_a_booking_needs_its_room(site):
+    lease = site.start(job(on_preempt="never"))
+    site.call(booking("+150m", HOUR))
+
+    site.go_to(NOON + 149 * MINUTE + 30 * SECOND)
+    site.report(
+        site.progress(lease, Phase.RELEASED, cause=Cause.TIME, steps=(StepProgress("main", True, 143),))
+    )
+
+    assert site.view(lease)["state"] == "expired"
+    assert "could not be extended past 2h29m30s" in site.view(lease)["reason"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ExtendRequest(by_ms=2 * HOUR),
+        ExtendRequest(by_ms=-HOUR),
+        ExtendRequest(by_ms=40 * DAY),
+        MoveRequest(at="+150m"),
+        MoveRequest(at=stamp(NOON - DAY)),
+        PauseRequest(),
+    ],
+    ids=str,
+)
+def test_an_invalid_edit_leaves_every_lease_and_the_calendar_as_they_were(site, edit):
+    running = site.start(job(duration_ms=9 * HOUR))
+    lease = site.call(booking("+1h", HOUR))
+    site.call(booking("+3h", HOUR))
+    shape = site.store.lease(lease).request.shape
+    slots, plan = (
+        site.controller.pool.planner.when(shape, HOUR, NOON),
+        site.controller.pool.planner.plan(running),
+    )
+
+    outcome = site.step(Change(lease, edit))
+
+    assert isinstance(outcome.answers[0], SubletError)
+    assert not outcome.changes
+    assert not outcome.orders
+    assert (
+        site.controller.pool.planner.when(shape, HOUR, NOON),
+        site.controller.pool.planner.plan(running),
+    ) == (slots, plan)
+
+
+def test_extending_as_far_as_possible_stops_at_the_next_booking(site):
+    lease = site.call(booking("+1h", HOUR))
+    site.call(booking("+5h", HOUR))
+
+    site.call(Change(lease, ExtendRequest(by_ms="max")))
+
+    assert site.view(lease)["end"] == stamp(NOON + 5 * HOUR)
+    with pytest.raises(Refused, match="Not even a shorter"):
+        site.call(Change(lease, ExtendRequest(by_ms="max")))
+
+
+def test_a_move_withdraws_a_start_that_was_sent_but_not_one_that_is_upon_the_host(site):
+    lease = site.call(booking("+5s", HOUR))
+
+    site.call(Change(lease, MoveRequest(at="+6s")))
+    assert site.orders[lease].attempt == Attempt(lease, 2)
+
+    site.go_to(NOON + 5900)
+    with pytest.raises(WrongState, match="too late"):
+        site.call(Change(lease, MoveRequest(at="+1h")))
+
+
+def test_a_cancelled_lease_keeps_its_cores_until_its_host_has_released_them(site):
+    first, second = site.start(job()), site.call(job())
+
+    site.call(Change(first, Cancel()))
+    site.go_to(NOON + MINUTE)
+    assert (site.view(first)["state"], site.view(second)["state"]) == ("ending", "queued")
+
+    site.report(site.progress(first, Phase.RELEASED, cause=Cause.TIME))
+    assert (site.view(first)["state"], site.view(second)["state"]) == ("cancelled", "starting")
+
+
+def test_a_late_report_of_an_earlier_attempt_settles_nothing(site):
+    lease = site.start(job(on_preempt="requeue"))
+    stale = site.progress(lease, Phase.RELEASED, cause=Cause.EXIT, steps=(StepProgress("main", True, 0),))
+    site.restart(boot_id="another boot")
+    assert site.orders[lease].attempt == Attempt(lease, 2)
+
+    assert not site.report(stale).changes
+    site.report(replace(stale, attempt=Attempt(lease, 2)))
+    assert site.view(lease)["state"] == "done"
+    assert not site.report(replace(stale, attempt=Attempt(lease, 2))).changes
+
+
+def test_a_rebuilt_controller_has_the_same_calendar_and_gives_the_same_orders(site):
+    running = site.start(job(duration_ms=5 * HOUR))
+    leases = [
+        running,
+        site.call(booking("+1h", HOUR)),
+        site.call(job(duration_ms=HOUR)),
+        site.call(booking("+3s", MINUTE)),
+    ]
+    views, orders = [site.view(lease) for lease in leases], site.orders
+
+    site.restart(site.progress(running))
+
+    assert ([site.view(lease) for lease in leases], site.orders) == (views, orders)
+
+
+def test_an_open_ended_job_is_not_killed_for_having_outlived_the_server(site):
+    lease = site.start(job())
+    site.now += 5 * HOUR
+
+    site.restart(site.progress(lease))
+
+    assert site.orders[lease].stop_ms == site.now + HOUR
+
+
+def test_a_job_whose_start_never_reached_its_host_gets_all_its_time_later(site):
+    lease = site.call(job(duration_ms=HOUR))
+    site.now += 30 * MINUTE
+
+    site.restart()
+
+    assert site.orders[lease].stop_ms == site.now + HOUR
+
+
+def test_a_key_repeated_within_one_batch_has_one_effect(site):
+    call = replace(job(), key=Key("lab1", "k", "digest"))
+
+    assert site.step(call, call).answers == [Done(1), Done(1)]
+    assert site.step(call).answers == [Done(1)]
+
+
+def test_a_clock_that_steps_back_breaks_nothing(site):
+    site.call(booking("now", HOUR))
+    site.now -= DAY
+
+    with pytest.raises(Refused):
+        site.call(booking("now", HOUR))

@@ -1,0 +1,57 @@
+import pytest
+
+from sublet.model.errors import BadInput
+from sublet.server.settings import Settings, read_settings
+
+CLEAN = '# Zürich\n[planner]\nbackfill = "Conservative"\n\n[host]\nmemory = "1234M"\n'
+
+
+def read(tmp_path, data):
+    (tmp_path / "sublet.toml").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return read_settings(tmp_path / "sublet.toml")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+    ],
+    ids=range(5),
+)
+def test_a_file_gives_the_same_settings_however_it_was_saved(tmp_path, data):
+    in_force = read(tmp_path, data).in_force()
+
+    assert (in_force["planner"]["backfill"], in_force["host"]["memory"]) == ("conservative", "1234M")
+
+
+def test_no_file_means_the_defaults(tmp_path):
+    assert read_settings(tmp_path / "absent.toml") == Settings()
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("[planer]", "line 1: there is no setting planer. Did you mean planner?"),
+        (
+            "[defaults]\ntime = '1h'\n[defaults.gpu]\ntime = 60",
+            "line 4: defaults.gpu.time: '60' is not a duration",
+        ),
+        ("[defaults]\ntime = '0s'", "may not be zero"),
+        ("[host]\ncpus = '3-1'", "line 2: host.cpus: '3-1' is not a CPU"),
+        ("[host]\ngpus = -1", "host.gpus"),
+        ("host = 3", "line 1: host"),
+        ("[host\n", "line 1"),
+        ("a = " + "[" * 100_000, "nested too deeply"),
+        ("#" * 2_000_000, "larger than 1M"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, data, cause):
+    with pytest.raises(BadInput) as refused:
+        read(tmp_path, data)
+
+    assert cause in refused.value.message

@@ -1,0 +1,82 @@
+"""Sublet as a new user meets it."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests import needs
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def a_wheel(folder):
+    run(sys.executable, "-m", "build", "--outdir", folder, CHECKOUT)
+    return next(folder.glob("*.whl"))
+
+
+def a_git_url(folder):
+    needs.program("git", "git")
+    shutil.copytree(CHECKOUT / "src", folder / "src")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(CHECKOUT / name, folder)
+    run("git", "init", folder)
+    run("git", "add", ".", cwd=folder)
+    run(
+        "git",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.invalid",
+        "commit",
+        "-m",
+        "all",
+        cwd=folder,
+    )
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("source", [a_wheel, a_git_url])
+def test_an_installed_copy_runs_a_command(source, tmp_path, pool):
+    venv = tmp_path / "venv"
+    run(sys.executable, "-m", "venv", venv)
+    run(
+        venv / "bin/pip", "install", "--constraint", CHECKOUT / "constraints.txt", source(tmp_path / "source")
+    )
+
+    printed = run(venv / "bin/sublet", "run", "--", "echo", "hi", cwd="/", env=pool.environment, input="")
+
+    assert printed == "hi\n"
+    assert psutil.Process(pool.client.server()["pid"]).cmdline()[0].startswith(str(venv))
+
+
+def test_the_demo_pauses_and_resumes_a_job_and_leaves_nothing_behind(pool):
+    with tempfile.TemporaryDirectory() as scratch:
+        told = pool.sublet("demo", env={"TMPDIR": scratch}).stdout
+
+        assert list(Path(scratch).iterdir()) == []
+    assert told.index("step 1 of") < told.index("[frozen") < told.index("[thawed]") < told.index("step 10 of")
+    assert told.count("measuring") == 3
+    assert not pool.home.store.exists()
+
+
+def test_listing_leases_loads_nothing_that_is_slow_to_import(pool):
+    pool.ensure_server()
+
+    imported = pool.sublet("ls", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+
+    assert "sublet.client" in imported
+    assert not [
+        slow for slow in ("rich", "pydantic", "fastapi", "sqlalchemy", "asyncio") if f" {slow}" in imported
+    ]
