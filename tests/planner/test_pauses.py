@@ -229,10 +229,46 @@ def test_a_stopped_lease_keeps_only_as_much_grace_as_is_free():
 def test_work_that_lost_time_is_planned_for_as_much_of_it_as_fits():
     bench = Bench(host(memory=10))
     job = bench.queue(50, shape(memory=5))
-    bench.book(70, 10, shape(memory=10))
+    booking = bench.book(70, 10, shape(memory=10))
     bench.go_to(40)
 
     bench.do("correct", job, Term(Kind.QUEUED, 50), 30, running=True)
     assert bench.runs(job) == [(0, 60)]
     bench.do("correct", job, Term(Kind.QUEUED, 50), 0, running=True)
-    assert bench.runs(job) == [(0, 70)]
+    assert (bench.runs(job), bench.plans[job].cut_ms) == ([(0, 70)], 20)
+    bench.do("release", booking)
+    assert (bench.runs(job), bench.plans[job].cut_ms) == ([(0, 90)], 0)
+
+
+def test_a_lease_frozen_in_its_grace_period_goes_on_when_the_booking_goes():
+    bench = Bench()
+    job = bench.queue(10, ALL, grace=10)
+    booking = bench.book(15, 100, ALL)
+    bench.go_to(17)
+
+    bench.do("release", booking)
+
+    assert bench.runs(job) == [(0, 15), (17, 22)]
+
+
+def test_a_requeue_job_that_is_paused_anyway_only_resumes_later():
+    bench = Bench()
+    job = bench.queue(50, ALL, "requeue", grace=5)
+    bench.go_to(10)
+    bench.do("pause", job, 15)
+    booking = bench.book(10, 10, ALL)
+
+    bench.do("resize", booking, 20)
+
+    assert bench.runs(job) == [(0, 10), (30, 75)]
+
+
+def test_a_paused_booking_that_is_shortened_stays_paused():
+    bench = Bench()
+    booking = bench.book(0, 50, ALL)
+    bench.go_to(10)
+    bench.do("pause", booking, 40)
+
+    bench.do("resize", booking, 30)
+
+    assert bench.runs(booking) == [(0, 10), (30, 30)]

@@ -194,7 +194,7 @@ class History:
                 assert plan.runs == ((term.start_ms, term.start_ms + term.duration_ms),)
             elif old and not time_passed and not self.was_evicted_at_once(lease):
                 assert (plan.cells, plan.runs_before(now)) == (old.cells, old.runs_before(now))
-                if plan.end_ms < old.end_ms and lease != target:
+                if plan.cut_ms > old.cut_ms and lease != target:
                     assert plan.left_ms(now) >= term.grace_ms
         if not time_passed:
             gone = set(before) - {target} - set(self.bench.plans)

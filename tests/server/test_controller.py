@@ -271,6 +271,34 @@ def test_an_open_ended_job_is_not_killed_for_having_outlived_the_server(site):
     assert site.orders[lease].stop_ms == site.now + HOUR
 
 
+def test_an_outage_does_not_undo_an_extension(site):
+    lease = site.start(job())
+    site.call(Change(lease, ExtendRequest(by_ms=10 * HOUR)))
+    site.now += HOUR
+
+    site.restart(site.progress(lease, worked_ms=MINUTE))
+
+    assert site.view(lease)["duration_ms"] == 11 * HOUR
+
+
+def test_a_running_booking_cannot_be_shortened_into_its_grace_period(site):
+    lease = site.start(booking("now", MINUTE, grace_ms=20 * SECOND))
+    site.go_to(NOON + 2 * SECOND)
+
+    with pytest.raises(BadInput, match="no time"):
+        site.call(Change(lease, ExtendRequest(by_ms=-39 * SECOND)))
+
+
+def test_an_open_ended_requeue_job_that_meets_a_booking_is_requeued(site):
+    lease = site.start(job(on_preempt="requeue"))
+    site.call(booking("+150m", HOUR))
+
+    site.go_to(NOON + 149 * MINUTE + 30 * SECOND)
+    site.report(site.progress(lease, Phase.RELEASED, cause=Cause.TIME))
+
+    assert site.view(lease)["state"] == "queued"
+
+
 def test_a_job_whose_start_never_reached_its_host_gets_all_its_time_later(site):
     lease = site.call(job(duration_ms=HOUR))
     site.now += 30 * MINUTE

@@ -197,6 +197,16 @@ def test_an_environment_is_erased_when_its_lease_ends(pool):
     assert not [path for path in files if b"hunter2" in path.read_bytes()]
 
 
+def test_a_pipe_that_closes_ends_the_command_as_it_would_in_a_shell(pool):
+    client = pool.spawn("run", "--", "sh", "-c", "while :; do echo y; sleep 0.01; done")
+    assert client.stdout.readline() == b"y\n"
+
+    client.stdout.close()
+
+    assert client.wait(30) == 128 + signal.SIGPIPE
+    assert pool.ended(1)["state"] == "cancelled"
+
+
 def test_a_closed_pipe_is_no_error_to_report(pool):
     pool.sublet("run", "--", "seq", "100000")
     reader, writer = os.pipe()

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import socket
 import stat
 import subprocess
@@ -45,6 +46,16 @@ def test_status_starts_nothing_and_a_second_server_is_refused(pool):
     pool.ensure_server()
 
     assert "already runs" in pool.sublet("server", "run", code=1).stderr
+
+
+def test_a_server_started_from_a_pinned_shell_still_has_the_whole_machine(pool):
+    needs.program("taskset", "util-linux")
+    lease = pool.book("+1h", "1h", "-c", pool.cpus)
+    pool.kill_server()
+
+    pool.prefix = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+
+    assert pool.json("ls") == [lease]
 
 
 def test_only_its_owner_can_open_the_socket(pool):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import binascii
+import errno
 import os
 import select
 import signal
 import stat
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 TIME_LIMIT, CANCELLED = 124, 130
 _CODES = {"done": 0, "expired": TIME_LIMIT, "cancelled": CANCELLED}
+_IN_THE_BACKGROUND_S = 0.2
 _INPUT_CHUNK_BYTES = 1 << 20
 
 
@@ -66,10 +69,10 @@ def attach(client: Client, lease: LeaseView, step: str, *, forward_input: bool) 
             _tell_change(lease, news)
             lease = news
     except BrokenPipeError:
-        output.note(
-            f"The output was closed. Lease {lease['id']} goes on; `sublet cancel {lease['id']}` ends it."
-        )
-        raise SystemExit(128 + signal.SIGPIPE) from None
+        # In a pipeline the command would get SIGPIPE. Left alone, it might write to its log for ever.
+        with suppress(WrongState):
+            client.cancel(lease["id"]) if step == "main" else client.signal(lease["id"], step, "TERM")
+        raise
     return lease
 
 
@@ -123,8 +126,10 @@ def _read_input() -> bytes:
             return os.read(0, _INPUT_CHUNK_BYTES)
         except BlockingIOError:
             select.select([0], [], [])
-        except OSError:
-            return b""
+        except OSError as error:
+            if error.errno != errno.EIO or not os.isatty(0):
+                return b""
+            time.sleep(_IN_THE_BACKGROUND_S)
 
 
 def exit_code(lease: LeaseView) -> int:

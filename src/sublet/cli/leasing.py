@@ -6,6 +6,7 @@ import click
 
 from sublet.cli import attach, options, output, wording
 from sublet.cli.options import DURATION, TIME
+from sublet.client import Client
 
 _COMMAND_LAST = {"allow_interspersed_args": False}
 
@@ -42,7 +43,7 @@ def run(
     client.server(start=True)
     interrupts = attach.Interrupts()
     lease = client.submit(asked, key)
-    interrupts.use(lambda: client.cancel(lease["id"]))
+    interrupts.use(lambda: _cancel(client, lease["id"]))
     output.note(wording.submitted(lease))
     ended = attach.attach(client, lease, "main", forward_input=has_input)
     output.result(ended)
@@ -69,6 +70,12 @@ def book(command: tuple[str, ...], chdir: str | None, key: str | None, **asked: 
     """
     asked |= {"kind": "at", "command": options.command_request(command, chdir) if command else None}
     return _announce(options.connect().submit(asked, key))
+
+
+def _cancel(client: Client, lease: int) -> None:
+    cancelled = client.cancel(lease)
+    if cancelled["state"] == "ending":
+        output.note(f"{wording.standing(cancelled)} Press Ctrl-C again to stop waiting for it.")
 
 
 def _announce(lease: Any) -> int:

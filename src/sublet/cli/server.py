@@ -28,7 +28,7 @@ def run_server(pipe: int | None) -> None:
     if pipe is not None and os.fork():
         os._exit(0)
     from sublet.client.launcher import READY
-    from sublet.server.process import serve
+    from sublet.server.process import serve, shed_inheritance
 
     def answer(text: str) -> None:
         """The client that started this server may be gone by now."""
@@ -45,6 +45,7 @@ def run_server(pipe: int | None) -> None:
     home = Home.find()
     if pipe is not None:
         os.set_inheritable(pipe, False)
+        shed_inheritance()
     try:
         serve(home, on_ready=lambda: answer(READY))
     except SubletError as error:

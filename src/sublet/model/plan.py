@@ -25,7 +25,7 @@ class Plan(NamedTuple):
     runs: Runs
     """Past runs too. Together they last for the duration and the grace period."""
     cut_ms: int = 0
-    """The work that an eviction leaves undone. If there is any, the lease will be requeued."""
+    """The work that it has no room for: after an eviction, or after an outage that cost it time."""
     paused_until_ms: int = 0
     """The end of a pause that the owner asked for. Nothing resumes the lease earlier."""
 

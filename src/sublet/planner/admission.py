@@ -114,7 +114,7 @@ class Admission:
             calendar.assign(self.entry, Plan(placement.cells, self._runs))
             for entry, old in plans.items():
                 calendar.assign(entry, None)
-                new = replanned(calendar, entry, old, self.start, self._notice_ms)
+                new = replanned(calendar, entry, old, self.start, notice_ms=self._notice_ms)
                 if new is None:
                     self.stranded = self.stranded or entry
                     return False

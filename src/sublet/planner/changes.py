@@ -96,7 +96,7 @@ def _resize(calendar: Calendar, entry: Entry, term: Term) -> Callable[[], str] |
         return None
     more_ms = term.claimed_ms - entry.work_ms
     if entry.is_booking:
-        return _resize_booking(calendar, entry, old, old.end_ms + more_ms)
+        return _resize_booking(calendar, entry, old, old.end_ms + more_ms, term.grace_ms)
     if old.cut_ms and old.cut_ms + more_ms > 0:
         calendar.assign(entry, old._replace(cut_ms=old.cut_ms + more_ms))
     elif more_ms <= 0:
@@ -107,8 +107,14 @@ def _resize(calendar: Calendar, entry: Entry, term: Term) -> Callable[[], str] |
     return None
 
 
-def _resize_booking(calendar: Calendar, entry: Entry, old: Plan, end: int) -> Callable[[], str] | None:
-    *earlier, (last_start, _) = old.runs_before(end)
+def _resize_booking(
+    calendar: Calendar, entry: Entry, old: Plan, end: int, grace_ms: int
+) -> Callable[[], str] | None:
+    """If its owner has paused it past its new TERM, it resumes only for that."""
+    *earlier, (last_start, _) = old.runs
+    if old.paused_until_ms > calendar.now:
+        last_start = min(last_start, max(end - grace_ms, calendar.now))
+        old = old._replace(paused_until_ms=last_start)
     runs = (*earlier, (last_start, end))
     if end > old.end_ms:
         admission = Admission(calendar, entry, runs, extends=old)
@@ -173,10 +179,12 @@ def correct(calendar: Calendar, entry: Entry, work_ms: int, *, running: bool) ->
     if running and old.end_ms <= now:
         old = old.continued(now, ((now, now + 1),))
 
-    def plan_for(length_ms: int) -> Plan | None:
-        return replanned(calendar, entry, old._replace(cut_ms=length_ms - old.left_ms(now)), now)
-
     with holds_aside(calendar):
         calendar.assign(entry, None)
-        most_ms = _most(0, work_ms, lambda length_ms: plan_for(length_ms) is None)
-        calendar.assign(entry, plan_for(most_ms) or old.continued(now, ()))
+        plan = replanned(calendar, entry, old, now, work_ms=work_ms)
+        if plan is None:
+            most_ms = _most(
+                0, work_ms, lambda ms: not fits(entry, continuation(calendar, entry, old, now, ms), now)
+            )
+            plan = continuation(calendar, entry, old, now, most_ms)._replace(cut_ms=work_ms - most_ms)
+        calendar.assign(entry, plan)

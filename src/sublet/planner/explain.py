@@ -70,6 +70,8 @@ def _excess(part: Part, hosts: Sequence[Host]) -> str | None:
 def refusal(calendar: Calendar, admission: Admission, only: Draws | None = None) -> str:
     """What stands in the way of a booking that was not admitted."""
     victim = admission.stranded
+    if victim is not None and not victim.freezes and not victim.planned.run_at(admission.start - 1):
+        return f"{victim.request} is paused by its owner, and keeps its memory and GPUs"
     if victim is not None and not victim.freezes:
         grace = format_duration(victim.request.term.grace_ms)
         return f"{victim.request} needs {grace} to stop before it is requeued"

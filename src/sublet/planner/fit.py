@@ -39,7 +39,8 @@ def continuation(calendar: Calendar, entry: Entry, plan: Plan, since: int, work_
     """
     placement = entry.demand.at(plan.cells)
     after = max(since, plan.paused_until_ms)
-    running = after == since and plan.run_at(since) is not None
+    run = plan.run_at(since)
+    running = after == since and run is not None and (run[0] < since or since == calendar.now)
     if entry.freezes:
         runs = _in_gaps(calendar, placement, after, work_ms, running=running)
     else:

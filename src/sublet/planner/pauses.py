@@ -16,12 +16,22 @@ def give_way(calendar: Calendar, entry: Entry, since: int) -> None:
         calendar.assign(entry, plan._replace(runs=plan.runs_before(since) + anchor))
 
 
-def replanned(calendar: Calendar, entry: Entry, plan: Plan, since: int, notice_ms: int = 0) -> Plan | None:
+def replanned(
+    calendar: Calendar,
+    entry: Entry,
+    plan: Plan,
+    since: int,
+    *,
+    work_ms: int | None = None,
+    notice_ms: int = 0,
+) -> Plan | None:
     """The rest of a plan at its earliest fit, pausing as late as possible. Its claims must be lifted.
 
     An eviction needs the lease's whole grace period, beginning at least `notice_ms` from now.
     """
-    whole = continuation(calendar, entry, plan, since, plan.left_ms(since) + plan.cut_ms)
+    if work_ms is None:
+        work_ms = plan.left_ms(since) + plan.cut_ms
+    whole = continuation(calendar, entry, plan, since, work_ms)
     if fits(entry, whole, calendar.now):
         return whole
     if entry.request.on_preempt is not OnPreempt.REQUEUE:
@@ -35,7 +45,8 @@ def shorten_pauses(calendar: Calendar) -> None:
     now = calendar.now
     for entry in list(calendar.interrupted.values()):
         plan = entry.planned
-        if entry.is_stopping(now) or not (plan.cut_ms or plan.runs[-1][0] > now):
+        can_be_bettered = not entry.is_stopping(now) if plan.cut_ms else plan.runs[-1][0] > now
+        if not can_be_bettered:
             del calendar.interrupted[entry.id]
     if not calendar.interrupted:
         return

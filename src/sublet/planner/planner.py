@@ -86,6 +86,8 @@ class Planner:
         if entry.is_booking:
             changes.book(self._calendar, entry)
             self._disturbed = True
+            # A resume that it has pushed later may leave room for another lease to go on.
+            self._freed = self._freed or bool(self._calendar.interrupted)
         else:
             self._queue.add(entry)
         self._entries[entry.id] = entry

@@ -8,7 +8,7 @@ import pwd
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 
 import uvicorn
 import uvloop
@@ -42,6 +42,18 @@ def serve(home: Home, on_ready: Callable[[], None]) -> None:
         raise Unavailable(
             f"The server cannot use {error.filename or home.folder}: {error.strerror}."
         ) from None
+
+
+def shed_inheritance() -> None:
+    """A server outlives the command that happens to start it, so it must not keep that command's limits.
+
+    Under `taskset` it would otherwise find a smaller machine, and fail the leases that no longer fit.
+    """
+    os.chdir("/")
+    with suppress(OSError):
+        os.sched_setaffinity(0, os.sched_getaffinity(0) | os.sched_getaffinity(1))
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, 0)
 
 
 @contextmanager

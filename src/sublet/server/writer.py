@@ -106,14 +106,19 @@ class Writer:
 
     async def _decide_and_commit(self, calls: list[Call]) -> Round:
         keys = [call.key for call in calls if call.key]
-        known = await asyncio.to_thread(self._store.receipts, keys) if keys else []
         controller = await self._current()
         heard, self._heard = self._heard, []
         heard += [link.hello() for host, link in self.links.items() if host not in controller.connections]
         self._views = None
-        outcome = controller.step(now_ms(), heard, calls, known)
-        if outcome.changes:
-            await asyncio.to_thread(self._store.commit, outcome.changes)
+
+        def decide_and_commit() -> Round:
+            outcome = controller.step(now_ms(), heard, calls, self._store.receipts(keys) if keys else [])
+            if outcome.changes:
+                self._store.commit(outcome.changes)
+            return outcome
+
+        # The loop also runs the embedded agent's timer, which neither a long plan nor a slow disk may delay.
+        outcome = await asyncio.to_thread(decide_and_commit)
         self._alarm.set(controller.next_wake_ms())
         return outcome
 

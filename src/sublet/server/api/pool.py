@@ -1,5 +1,6 @@
 """Routes about the pool as a whole, and about the server itself."""
 
+import asyncio
 import os
 
 from fastapi import APIRouter
@@ -25,7 +26,8 @@ async def when(server: Server, asked: WhenRequest) -> Json:
         shape = rules.shape_of(pool.rules, pool.hosts, asked.shape)
         after = max(parse_exact_time(asked.after).resolve(pool.now), pool.now)
         rules.check_term(Term(Kind.AT, asked.duration_ms, after), pool.rules.defaults_for(shape))
-        return Json([slot(*each) for each in pool.planner.when(shape, asked.duration_ms, after)])
+        slots = await asyncio.to_thread(pool.planner.when, shape, asked.duration_ms, after)
+    return Json([slot(*each) for each in slots])
 
 
 @router.get("/hosts", response_model=list[HostView])

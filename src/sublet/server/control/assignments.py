@@ -30,6 +30,6 @@ def assignment(lease: Lease, host: str) -> Assignment:
 def stop_ms(lease: Lease) -> int:
     """When TERM is due. A booking with nothing to stop is held to its very end."""
     assert lease.plan is not None
-    if lease.term.is_booking and not lease.cancelled and all(step.is_over for step in lease.stack):
+    if lease.term.is_booking and not lease.cancelled and not lease.stack:
         return lease.plan.end_ms
     return lease.plan.stop_ms(lease.term.grace_ms)

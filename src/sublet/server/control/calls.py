@@ -99,7 +99,9 @@ def _extend(pool: Pool, lease: Lease, asked: ExtendRequest) -> Lease:
     else:
         duration_ms = old.duration_ms + asked.by_ms
     term = replace(old, duration_ms=duration_ms, open_ended=old.open_ended and duration_ms > old.duration_ms)
-    if duration_ms <= _used_ms(pool, lease) + (term.grace_ms if term.is_booking and term.grace.scales else 0):
+    if duration_ms <= _used_ms(pool, lease) + (
+        term.grace_ms if term.is_booking and lease.plan and lease.plan.start_ms <= pool.now else 0
+    ):
         raise BadInput(
             f"That would leave {lease.request} no time. To end it, use `sublet cancel {lease.id}`."
         )
@@ -131,6 +133,7 @@ def _move(pool: Pool, lease: Lease, to: Moment) -> Lease:
 def _pause(pool: Pool, lease: Lease, for_ms: int) -> Lease:
     _require(lease, "paused", State.RUNNING, State.PAUSED)
     _require_time_left(pool, lease, "paused", grace=True)
+    rules.check_length(for_ms, pool.rules.defaults_for(lease.request.shape))
     pool.planner.pause(lease.id, pool.now + for_ms)
     return lease
 

@@ -93,7 +93,9 @@ def _without_drift(pool: Pool, lease: Lease, progress: Progress) -> Lease:
         return lease
     if term.open_ended:
         defaults = pool.rules.defaults_for(lease.request.shape)
-        term = replace(term, duration_ms=min(worked_ms + defaults.time_ms, defaults.max_time_ms))
+        term = replace(
+            term, duration_ms=max(term.duration_ms, min(worked_ms + defaults.time_ms, defaults.max_time_ms))
+        )
     pool.planner.correct(lease.id, term, worked_ms, running=running)
     return lease.with_term(term)
 
@@ -133,7 +135,11 @@ def _timed_out(pool: Pool, lease: Lease, progress: Progress) -> None:
     term = lease.term
     ended_ms = min(pool.now, lease.plan.end_ms) if term.is_booking else pool.now
     was_cut_short = not term.is_booking and progress.worked_ms < term.duration_ms - _DRIFT_MAX_MS
-    if was_cut_short or lease.plan.cut_ms > term.grace_ms:
+    may_go_on = (
+        term.open_ended and term.duration_ms < pool.rules.defaults_for(lease.request.shape).max_time_ms
+    )
+    prefers_to_restart = may_go_on and not term.is_booking and lease.request.on_preempt is OnPreempt.REQUEUE
+    if was_cut_short or prefers_to_restart or lease.plan.cut_ms > term.grace_ms:
         _interrupted(pool, lease, f"Stopped at {stamp(progress.at_ms)} to make room for a booking.")
     elif lease.step(MAIN) is None:
         pool.finish(lease, State.DONE, lease.reason, ended_ms)

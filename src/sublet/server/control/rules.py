@@ -89,13 +89,17 @@ def start_of(moment: Moment, now: int) -> int:
     return max(start, now)
 
 
-def check_term(term: Term, defaults: Defaults) -> None:
-    if max(term.duration_ms, term.grace_ms) > defaults.max_time_ms:
+def check_length(length_ms: int, defaults: Defaults) -> None:
+    if length_ms > defaults.max_time_ms:
         raise BadInput(
-            f"{format_duration(max(term.duration_ms, term.grace_ms))} is longer than this pool's maximum of "
+            f"{format_duration(length_ms)} is longer than this pool's maximum of "
             f"{format_duration(defaults.max_time_ms)}, which is defaults.max_time in sublet.toml.",
             code="too_long",
         )
+
+
+def check_term(term: Term, defaults: Defaults) -> None:
+    check_length(max(term.duration_ms, term.grace_ms), defaults)
     if term.is_booking and term.grace_ms >= term.duration_ms:
         raise BadInput(
             f"A booking's grace period lies inside its term, so {format_duration(term.grace_ms)} of grace "

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from sublet.model.cpuset import format_cpus, parse_cpus
 from sublet.model.host import Host
-from sublet.model.lease import Lease, State
+from sublet.model.lease import Lease, OnPreempt, State
 from sublet.model.plan import Plan
 from sublet.model.stack import MAIN, Step
 from sublet.model.times import stamp
@@ -76,7 +76,19 @@ class Views:
             return self._pause(lease, self._pool.now).reason
         if lease.state is State.QUEUED and plan is None:
             return _NO_ESTIMATE
-        return lease.reason
+        return self._cut(lease) or lease.reason
+
+    def _cut(self, lease: Lease) -> str | None:
+        plan = lease.plan
+        if plan is None or not plan.cut_ms or lease.state is State.ENDING or lease.state.is_final:
+            return None
+        fate = (
+            "requeued"
+            if lease.request.on_preempt is OnPreempt.REQUEUE
+            else "stopped, for time lost in an outage,"
+        )
+        cause = self._pool.planner.why_paused(lease.id, plan.end_ms).reason
+        return f"It will be {fate} at {stamp(stop_ms(lease))}, because {cause}."
 
     def why(self, lease: Lease) -> WhyView:
         plan = self._plan(lease)
@@ -85,7 +97,8 @@ class Views:
         return {
             "id": lease.id,
             "state": lease.state.value,
-            "reason": " ".join(filter(None, (lease.reason, forecast.reason))) or "It ran to its end.",
+            "reason": " ".join(filter(None, (lease.reason, forecast.reason, self._cut(lease))))
+            or "It ran to its end.",
             "start": start,
             "start_is": certainty,
             "blockers": list(forecast.blockers),
@@ -119,9 +132,6 @@ class Views:
             pause = self._pause(lease, run[1])
             return Forecast(f"It is running until {stamp(run[1])}. {pause.reason}", pause.blockers)
         running = f"It is running until {stamp(plan.end_ms if lease.term.is_booking else stop_ms(lease))}"
-        if plan.cut_ms:
-            cause = self._pool.planner.why_paused(lease.id, plan.end_ms)
-            return Forecast(f"{running}, and will then be requeued, because {cause.reason}.", cause.blockers)
         return Forecast(
             f"{running}, or longer while there is room." if lease.term.open_ended else f"{running}."
         )
