@@ -30,7 +30,9 @@ def test_a_command_runs_in_the_callers_folder_and_environment(pool):
 def test_a_command_starts_with_no_signal_ignored_and_no_descriptor_left_open(pool):
     done = pool.sublet("run", "--", "sh", "-c", "grep -E 'Sig(Ign|Blk)' /proc/self/status; ls /proc/$$/fd")
 
-    assert done.stdout.split() == ["SigBlk:", "0" * 16, "SigIgn:", "0" * 16, "0", "1", "2"]
+    _, blocked, _, ignored, *descriptors = done.stdout.split()
+    # Signals 32 and 33 are the C library's own, and it lets nobody reset them.
+    assert (int(blocked, 16), int(ignored, 16) & ~(0b11 << 31), descriptors) == (0, 0, ["0", "1", "2"])
 
 
 def test_many_megabytes_of_any_bytes_pass_through_unchanged(pool):
