@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from sublet.client import Client
-from sublet.host.agent import cgroup_prefix
 from sublet.host.cgroups import find_roots
+from sublet.host.premises import cgroup_prefix
 from sublet.host.processes import Process
 from sublet.host.supervisor import start_ticks
 from sublet.model.clock import now_ms
@@ -116,6 +116,26 @@ class Pool:
         command = ("--", "sh", "-c", script) if script else ()
         return self.json("book", "--at", at, "-t", time, *options, *command)
 
+    def apply(self, steps, *options, code=0, **top):
+        """JSON is YAML too."""
+        (self.folder / "stack.yaml").write_text(json.dumps(top | {"steps": steps}))
+        return self.json("apply", "stack.yaml", *options, code=code)
+
+    def enter(self, holder):
+        """Run every command, and so the server, in the mount namespace of a process."""
+        self.prefix = ["nsenter", f"--target={holder}", "--mount", f"--wdns={self.folder}"]
+
+    def reboot(self):
+        """As a power cut leaves things: no process, no cgroup, and a journal from another boot."""
+        self.kill_server()
+        while processes := self.processes():
+            for process in sorted(processes, key=lambda each: each.pid):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.remove_cgroups()
+        for page in self.home.agent.glob("journal/*/page.json"):
+            page.write_text(json.dumps(json.loads(page.read_text()) | {"boot_id": "an earlier boot"}))
+
     def show(self, lease):
         self.ensure_server()
         return self.client.lease(lease)
@@ -172,6 +192,12 @@ class Pool:
         pattern = f"{cgroup_prefix(self.home.agent)}-*"
         return [cgroup for root in find_roots().folders for cgroup in root.glob(pattern)]
 
+    def remove_cgroups(self):
+        for root in self.cgroups():
+            for cgroup, _, _ in os.walk(root, topdown=False):
+                until(lambda cgroup=cgroup: not Path(cgroup, "cgroup.procs").read_text())
+                os.rmdir(cgroup)
+
     def assert_idle(self):
         """Nothing is left of any lease."""
         until(lambda: not list((self.home.agent / "journal").glob("*")))
@@ -189,16 +215,14 @@ class Pool:
         finally:
             for process in self.processes():
                 Process(process.pid, start_ticks(process.pid)).send(signal.SIGKILL)
-            for cgroup in self.cgroups():
-                until(lambda cgroup=cgroup: not (cgroup / "cgroup.procs").read_text())
-                cgroup.rmdir()
+            self.remove_cgroups()
             shutil.rmtree(self.folder)
 
     def _wind_down(self):
         self.ensure_server()
         for lease in reversed(self.client.leases()):
             with suppress(Exception):
-                self.client.cancel(lease["id"])
+                self.client.cancel(lease["id"], force=True)
         until(lambda: not self.client.leases(), timeout_s=45)
         self.assert_idle()
         self.client.stop_server()

@@ -3,40 +3,56 @@
 import pytest
 
 from sublet.host.logic.cores import Machine
-from sublet.host.logic.events import Cleared, Exited, Launch, Pin, Prepare, Ready, Record, Tick
+from sublet.host.logic.events import (
+    Cleared,
+    Cue,
+    Drained,
+    Drop,
+    Finished,
+    Pin,
+    Prepare,
+    Ready,
+    Record,
+    Steer,
+    Tick,
+)
 from sublet.host.logic.state import HostState
-from sublet.host.logic.workload import TaskId
 from sublet.model.host import Cell, Host
 from sublet.model.shape import Part
-from sublet.model.stack import Command, Step
+from sublet.model.stack import Action, Caller, Operation, OperationId, Result, Spec
 from sublet.protocol.orders import Assignment, Attempt, Desired, Share
 
 SIBLINGS = (frozenset({0, 2}), frozenset({1, 3}))
 MACHINE = Machine(Host("h1", (Cell(2, 2, 10),), (("gpu", 1),)), (SIBLINGS,))
 GPU = (("gpu", 1),)
-MAIN = TaskId("main", 0)
+MAIN = Operation(OperationId("main", 1, Action.UP), Spec("main", "command", {}), 0, Caller())
 
 
-def assigned(lease, part, *runs, grace=0, **more):
+def assigned(lease, part, *runs, grace=0, spared=(), **more):
     end = runs[-1][1]
-    stack = (Step("main", Command(("true",))),)
-    return Assignment(Attempt(lease, 1), (Share(0, 0, part),), ("h1",), stack, runs, end - grace, end, **more)
+    shares = (Share(0, 0, part),)
+    return Assignment(Attempt(lease, 1), shares, ("h1",), (MAIN,), spared, runs, end - grace, end, **more)
 
 
 class Agent:
-    """Supervisors are ready at once. Each call returns what the host would do, in words."""
+    """Operations are ready at once. Each call returns what the host would do, in words."""
 
     def __init__(self):
         self.state, self.now, self.revision = HostState(MACHINE, "boot"), 0, 0
+        self.launched = set()
 
     def hear(self, event):
         acts = []
         for act in self.state.handle(event, self.now):
             if isinstance(act, Prepare):
-                acts += self.hear(Ready(act.attempt, act.task))
-            elif not isinstance(act, Record):
-                cpus = f" on {self.cpus(act.attempt.lease)}" if isinstance(act, Pin | Launch) else ""
-                acts.append(f"{type(act).__name__.lower()} {act.attempt.lease}{cpus}")
+                acts += self.hear(Ready(act.attempt, act.operation.id))
+            elif isinstance(act, Cue):
+                acts.append(f"launch {act.attempt.lease} on {self.cpus(act.attempt.lease)}")
+                self.launched.add(act.attempt)
+            elif isinstance(act, Pin) and act.attempt in self.launched:
+                acts.append(f"pin {act.attempt.lease} on {act.grants[0].cpus}")
+            elif not isinstance(act, Record | Pin | Steer | Drop):
+                acts.append(f"{type(act).__name__.lower()} {act.attempt.lease}")
         return acts
 
     def cpus(self, lease):
@@ -98,7 +114,7 @@ def test_a_repeated_or_late_release_leaves_the_next_owner_alone(agent):
     agent.hear(Cleared(first.attempt))
 
     for _ in range(2):
-        assert agent.hear(Cleared(first.attempt)) + agent.hear(Exited(first.attempt, MAIN, 10, 0)) == []
+        assert agent.hear(Cleared(first.attempt)) + agent.hear(Finished(first.attempt, Result(MAIN.id))) == []
         assert agent.desire(second) in (["forget 1"], [])
 
     assert agent.cpus(2) == "0-3"
@@ -125,6 +141,14 @@ def test_a_slightly_late_start_gets_its_time_back_from_the_grace_period(agent):
 
     assert agent.at(1000) == []
     assert agent.at(1030) == ["terminate 1"]
+
+
+def test_term_goes_out_again_as_steps_stop_being_spared_and_the_release_follows_the_last(agent):
+    agent.desire(assigned(1, Part(1), (0, 99), grace=50, spared=("db",)))
+
+    assert agent.at(49) == ["terminate 1"]
+    assert agent.desire(assigned(1, Part(1), (0, 99), grace=50)) == ["terminate 1"]
+    assert agent.hear(Drained(Attempt(1, 1))) == ["kill 1"]
 
 
 def test_a_change_is_reported_once(agent):

@@ -1,5 +1,6 @@
 """A planner with a clock, for tests that read as stories. Times are counted from 0."""
 
+from dataclasses import replace
 from itertools import count
 
 from sublet.model.host import Cell, Host
@@ -25,33 +26,44 @@ class Bench:
         self.now = 0
         self.plans = {}
         self.history = {}
+        self.requests = {}
         self._ids = count(1)
 
     def queue(self, duration, wanted, on_preempt="freeze", grace=0):
         return self._submit(wanted, Term(Kind.QUEUED, duration, None, Grace(grace)), on_preempt)
 
-    def book(self, start, duration, wanted):
-        return self._submit(wanted, Term(Kind.AT, duration, start), "never")
+    def book(self, start, duration, wanted, **more):
+        return self._submit(wanted, Term(Kind.AT, duration, start), "never", **more)
 
-    def _submit(self, wanted, term, on_preempt):
+    def _submit(self, wanted, term, on_preempt, **more):
         lease = next(self._ids)
-        self.do("submit", Request(lease, wanted, term, OnPreempt(on_preempt)))
+        self.do("submit", Request(lease, wanted, term, OnPreempt(on_preempt), **more))
         return lease
 
     def do(self, verb, *arguments, **options):
         try:
             getattr(self.planner, verb)(*arguments, **options)
-            if verb in ("release", "requeue"):
-                self.plans.pop(arguments[0], None)
+            self._note(verb, *arguments)
         finally:
             self.advance()
+
+    def _note(self, verb, subject, *more):
+        if verb == "release":
+            self.plans.pop(subject, None)
+        elif verb == "submit":
+            self.requests[subject.id] = subject
+        elif verb == "resize":
+            request = self.requests[subject]
+            self.requests[subject] = replace(request, term=replace(request.term, duration_ms=more[0]))
 
     def advance(self):
         """As a host would, it ends each lease whose plan is over. Every lease uses all of its plan."""
         while True:
             for lease, plan in list(self.plans.items()):
                 if plan.end_ms <= self.now:
-                    (self.planner.requeue if plan.cut_ms else self.planner.release)(lease)
+                    self.planner.release(lease)
+                    if plan.cut_ms:
+                        self.planner.requeue(self.requests[lease])
                     del self.plans[lease]
             decisions = dict(self.planner.advance())
             if not decisions:

@@ -143,3 +143,23 @@ def test_a_lease_that_outlasts_its_plan_keeps_its_room_until_it_is_released():
 
     bench.do("release", slow)
     assert bench.runs(following) == [(5000, 5010)]
+
+
+def test_steps_that_run_ahead_claim_memory_before_the_start_and_no_cores():
+    bench = Bench(host(memory=10))
+    bench.book(100, 10, shape(4, memory=4), ahead_ms=20)
+
+    bench.book(80, 20, shape(4, memory=6))
+    bench.do("release", 2)
+    with pytest.raises(Refused, match="lease 1 has booked the memory"):
+        bench.book(75, 10, shape(1, memory=7))
+
+
+def test_a_booking_is_refused_if_there_is_no_memory_for_what_it_runs_ahead():
+    bench = Bench(host(memory=10))
+    bench.book(50, 50, shape(memory=10))
+
+    with pytest.raises(Refused, match="run ahead need memory, and lease 1") as refused:
+        bench.book(100, 10, shape(memory=4), ahead_ms=20)
+
+    assert refused.value.alternatives[0] == (120, 130)

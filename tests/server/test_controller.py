@@ -5,15 +5,16 @@ from dataclasses import replace
 import pytest
 
 from sublet.model.errors import BadInput, Refused, SubletError, WrongState
-from sublet.model.lease import Grant
+from sublet.model.lease import Cause, Grant
 from sublet.model.records import Key
+from sublet.model.stack import Action, Exit, Result
 from sublet.model.times import parse_stamp, stamp
 from sublet.model.units import DAY, GIB, HOUR, MINUTE, SECOND
 from sublet.protocol.orders import Attempt
-from sublet.protocol.reports import Cause, Hello, Phase, Progress, Report, StepProgress
-from sublet.protocol.requests import ExtendRequest, LeaseRequest, MoveRequest, PauseRequest
+from sublet.protocol.reports import Hello, Phase, Progress, Report
+from sublet.protocol.requests import CancelRequest, ExtendRequest, LeaseRequest, MoveRequest, PauseRequest
 from sublet.server.control.controller import Controller
-from sublet.server.control.events import Cancel, Change, Done, Submit
+from sublet.server.control.events import Change, Done, Submit
 from sublet.server.control.views import Views
 from sublet.server.settings import Settings
 from sublet.store.store import Store
@@ -70,8 +71,24 @@ class Site:
 
     def start(self, call):
         lease = self.call(call)
-        self.report(self.progress(lease))
+        self.finish_operations(lease)
         return lease
+
+    def finish_operations(self, lease, phase=Phase.RUNNING, code=None, **more):
+        """Each that is in flight succeeds. With a code, the programs that are watched end too."""
+        results = [
+            Result(each.id, exit=Exit(self.now, code) if each.id.action is Action.WATCH else None)
+            for each in self.orders[lease].operations
+            if each.id.action is not Action.WATCH or code is not None
+        ]
+        self.report(progress := self.progress(lease, phase, results=tuple(results), **more))
+        return progress
+
+    def release(self, lease, cause=Cause.TIME, code=143):
+        attempt = self.orders[lease].attempt
+        while lease in self.orders and self.orders[lease].attempt == attempt:
+            progress = self.finish_operations(lease, Phase.RELEASED, code, cause=cause)
+        return progress
 
     def view(self, lease):
         return Views(self.controller.pool).lease(self.store.lease(lease))
@@ -161,9 +178,7 @@ def test_an_open_ended_job_is_extended_until_a_booking_needs_its_room(site):
     site.call(booking("+150m", HOUR))
 
     site.go_to(NOON + 149 * MINUTE + 30 * SECOND)
-    site.report(
-        site.progress(lease, Phase.RELEASED, cause=Cause.TIME, steps=(StepProgress("main", True, 143),))
-    )
+    site.release(lease)
 
     assert site.view(lease)["state"] == "expired"
     assert "could not be extended past 2h29m30s" in site.view(lease)["reason"]
@@ -217,6 +232,8 @@ def test_a_move_withdraws_a_start_that_was_sent_but_not_one_that_is_upon_the_hos
     lease = site.call(booking("+5s", HOUR))
 
     site.call(Change(lease, MoveRequest(at="+6s")))
+    assert site.orders[lease].kill_ms == NOON
+    site.release(lease, Cause.MISSED)
     assert site.orders[lease].attempt == Attempt(lease, 2)
 
     site.go_to(NOON + 5900)
@@ -227,24 +244,26 @@ def test_a_move_withdraws_a_start_that_was_sent_but_not_one_that_is_upon_the_hos
 def test_a_cancelled_lease_keeps_its_cores_until_its_host_has_released_them(site):
     first, second = site.start(job()), site.call(job())
 
-    site.call(Change(first, Cancel()))
+    site.call(Change(first, CancelRequest()))
     site.go_to(NOON + MINUTE)
     assert (site.view(first)["state"], site.view(second)["state"]) == ("ending", "queued")
 
-    site.report(site.progress(first, Phase.RELEASED, cause=Cause.TIME))
+    site.release(first)
     assert (site.view(first)["state"], site.view(second)["state"]) == ("cancelled", "starting")
 
 
 def test_a_late_report_of_an_earlier_attempt_settles_nothing(site):
     lease = site.start(job(on_preempt="requeue"))
-    stale = site.progress(lease, Phase.RELEASED, cause=Cause.EXIT, steps=(StepProgress("main", True, 0),))
     site.restart(boot_id="another boot")
+    stale = site.release(lease, Cause.REBOOT)
     assert site.orders[lease].attempt == Attempt(lease, 2)
 
     assert not site.report(stale).changes
-    site.report(replace(stale, attempt=Attempt(lease, 2)))
+    site.finish_operations(lease)
+    site.finish_operations(lease, code=0)
+    last = site.release(lease)
     assert site.view(lease)["state"] == "done"
-    assert not site.report(replace(stale, attempt=Attempt(lease, 2))).changes
+    assert not site.report(last).changes
 
 
 def test_a_rebuilt_controller_has_the_same_calendar_and_gives_the_same_orders(site):
@@ -294,7 +313,7 @@ def test_an_open_ended_requeue_job_that_meets_a_booking_is_requeued(site):
     site.call(booking("+150m", HOUR))
 
     site.go_to(NOON + 149 * MINUTE + 30 * SECOND)
-    site.report(site.progress(lease, Phase.RELEASED, cause=Cause.TIME))
+    site.release(lease)
 
     assert site.view(lease)["state"] == "queued"
 
@@ -304,6 +323,7 @@ def test_a_job_whose_start_never_reached_its_host_gets_all_its_time_later(site):
     site.now += 30 * MINUTE
 
     site.restart()
+    site.release(lease, Cause.MISSED)
 
     assert site.orders[lease].stop_ms == site.now + HOUR
 

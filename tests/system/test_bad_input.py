@@ -4,7 +4,6 @@ import subprocess
 
 import pytest
 
-from tests import needs
 from tests.pools import Pool, until, wait_for
 
 
@@ -86,21 +85,16 @@ def test_a_name_cannot_drive_the_terminal(pool):
 
 
 @pytest.fixture
-def small_disk(make_pool):
-    """A pool whose home is a small file system, in a mount namespace that only this test sees."""
-    needs.root()
-    for program, package in (("unshare", "util-linux"), ("nsenter", "util-linux"), ("mount", "mount")):
-        needs.program(program, package)
+def small_disk(mount_namespace, make_pool):
+    """A pool whose home is a small file system that only this test sees."""
     pool = make_pool()
-    mount = f"mount -t tmpfs -o size=4m tmpfs {pool.home.folder} && echo mounted && exec cat"
-    with subprocess.Popen(
-        ["unshare", "--mount", "sh", "-c", mount], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as holder:
-        assert holder.stdout.readline() == b"mounted\n"
-        pool.prefix = ["nsenter", f"--target={holder.pid}", "--mount", f"--wd={pool.folder}"]
-        pool.filler = f"/proc/{holder.pid}/root{pool.home.folder}/filler"
-        yield pool
-        pool.sublet("server", "stop")
+    pool.enter(mount_namespace)
+    subprocess.run(
+        [*pool.prefix, "mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", pool.home.folder], check=True
+    )
+    pool.filler = f"/proc/{mount_namespace}/root{pool.home.folder}/filler"
+    yield pool
+    pool.sublet("server", "stop")
 
 
 def fill(path):

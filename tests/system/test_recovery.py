@@ -1,10 +1,8 @@
 """What survives `kill -9`, a stop and a reboot."""
 
-import json
 import os
 import signal
 import subprocess
-from contextlib import suppress
 
 import psutil
 
@@ -150,27 +148,13 @@ def test_after_a_reboot_running_work_fails_or_is_requeued_and_bookings_stand(eac
     booking = each_pool.book("+1h", "1h")
     each_pool.pid()
 
-    reboot(each_pool)
+    each_pool.reboot()
     each_pool.touch("go")
 
     assert "rebooted" in each_pool.sublet("wait", lost, code=125).stderr
     each_pool.sublet("wait", again)
     assert each_pool.logs(again) == "started\nstarted\n"
     assert each_pool.show(booking["id"]) == booking
-
-
-def reboot(pool):
-    """As a power cut leaves things: no process, no cgroup, and a journal from another boot."""
-    pool.kill_server()
-    while processes := pool.processes():
-        for process in sorted(processes, key=lambda each: each.pid):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-    for cgroup in pool.cgroups():
-        until(lambda cgroup=cgroup: not (cgroup / "cgroup.procs").read_text())
-        cgroup.rmdir()
-    for page in pool.home.agent.glob("journal/*/page.json"):
-        page.write_text(json.dumps(json.loads(page.read_text()) | {"boot_id": "an earlier boot"}))
 
 
 def test_a_host_that_comes_back_smaller_fails_what_no_longer_fits_and_says_why(make_pool):

@@ -12,6 +12,7 @@ import tomllib
 import pytest
 from pydantic import TypeAdapter
 
+from sublet.model.mounts import parse_mounts
 from sublet.protocol import views
 from sublet.protocol.home import Home, file_system_of
 from tests import needs
@@ -110,7 +111,8 @@ def test_the_default_home_is_for_this_host_name(monkeypatch, tmp_path):
 
 def test_the_innermost_mount_says_which_file_system_a_home_is_on(tmp_path):
     nas = f"{tmp_path}/my\\040nas"
-    mounts = f"/dev/a / ext4 rw 0 0\nnas:/x {nas} nfs4 rw 0 0\nt {nas}/t tmpfs rw 0 0"
+    table = (("/", "ext4"), (nas, "nfs4"), (f"{nas}/t", "tmpfs"))
+    mounts = parse_mounts("\n".join(f"1 1 0:1 / {place} rw - {kind} source rw" for place, kind in table))
 
     kinds = [file_system_of(tmp_path / place, mounts) for place in ("my", "my nas/state", "my nas/t/state")]
 

@@ -10,8 +10,9 @@ import signal
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from queue import Queue
 from typing import TYPE_CHECKING
 
 from sublet.cli import output, wording
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 TIME_LIMIT, CANCELLED = 124, 130
 _CODES = {"done": 0, "expired": TIME_LIMIT, "cancelled": CANCELLED}
 _IN_THE_BACKGROUND_S = 0.2
+_EVENTS_AHEAD = 64
 _INPUT_CHUNK_BYTES = 1 << 20
 
 
@@ -71,7 +73,7 @@ def attach(client: Client, lease: LeaseView, step: str, *, forward_input: bool) 
     except BrokenPipeError:
         # In a pipeline the command would get SIGPIPE. Left alone, it might write to its log for ever.
         with suppress(WrongState):
-            client.cancel(lease["id"]) if step == "main" else client.signal(lease["id"], step, "TERM")
+            client.cancel(lease["id"]) if step == "main" else client.stop_step(lease["id"], step, "TERM")
         raise
     return lease
 
@@ -83,6 +85,27 @@ def relay(events: Iterable[OutputEvent]) -> Iterable[LeaseView]:
             _write(1 if event["stream"] == "stdout" and not output.wants_json else 2, event["data"])
         elif "lease" in event:
             yield event["lease"]
+
+
+def together(streams: Mapping[str, Iterable[OutputEvent]]) -> Iterator[tuple[str, OutputEvent]]:
+    """The events of several streams as they come, each with its stream's name."""
+    news: Queue[tuple[str, OutputEvent] | SubletError | None] = Queue(_EVENTS_AHEAD)
+
+    def follow(name: str) -> None:
+        try:
+            for event in streams[name]:
+                news.put((name, event))
+        except SubletError as error:
+            news.put(error)
+        news.put(None)
+
+    for name in streams:
+        threading.Thread(target=follow, args=(name,), daemon=True).start()
+    for _ in streams:
+        while item := news.get():
+            if isinstance(item, SubletError):
+                raise item
+            yield item
 
 
 def _write(descriptor: int, encoded: str) -> None:
@@ -117,7 +140,7 @@ def _forward_input(client: Client, lease: int, step: str) -> None:
         # A command that saw its input end here would take a part for the whole.
         output.note(f"{error.message} The command is stopped, as it cannot get all of its input.")
         with suppress(SubletError):
-            client.signal(lease, step, "KILL")
+            client.stop_step(lease, step, "KILL")
 
 
 def _read_input() -> bytes:
@@ -135,17 +158,23 @@ def _read_input() -> bytes:
 def exit_code(lease: LeaseView) -> int:
     """The code that stands for a lease that is over. Says why, unless its command just exited."""
     code = _CODES.get(lease["state"], lease["exit_code"] or output.OWN_ERROR)
-    if code and lease["reason"] != f"Its command exited with code {code}.":
+    if code and lease["reason"] != f"It exited with code {code}.":
         output.note(f"Lease {lease['id']}: {lease['reason']}")
     return code
 
 
+def has_main(lease: LeaseView) -> bool:
+    return any(node["role"] == "main" for node in lease["stack"]["graph"])
+
+
 def step_exit_code(lease: LeaseView, step: str) -> int:
     """A step's own code, unless it was the end of its lease that stopped it."""
-    code = lease["steps"][step].get("exit_code") if step in lease["steps"] else None
-    is_over = lease["state"] in (*_CODES, "failed")
-    if code is not None and not (is_over and code > 128):
-        return code
+    found = lease["steps"].get(step)
+    if found and "exit_code" in found and not found.get("was_stopped"):
+        return found["exit_code"]
+    if found and "error" in found and not found.get("was_stopped"):
+        output.note(found["error"])
+        return output.OWN_ERROR
     output.note(f"Lease {lease['id']} ended before the command did. {lease['reason'] or ''}".strip())
-    by_the_clock = lease["state"] == "expired" or (lease["state"] == "done" and not lease["command"])
+    by_the_clock = lease["state"] == "expired" or (lease["state"] == "done" and not has_main(lease))
     return TIME_LIMIT if by_the_clock else CANCELLED if lease["state"] == "cancelled" else output.OWN_ERROR

@@ -20,8 +20,9 @@ def _report(lease: LeaseView) -> None:
 
 @click.command()
 @click.argument("leases", metavar="ID...", type=options.NUMBER, nargs=-1, required=True)
+@click.option("--force", is_flag=True, help="Run every teardown that is left, whichever of them fail.")
 @output.json_option
-def cancel(leases: tuple[int, ...]) -> None:
+def cancel(leases: tuple[int, ...], force: bool) -> None:
     """End leases. Running work gets TERM, and KILL after its grace period."""
     client = options.connect()
     # An unknown id changes nothing. Waiting leases go first, or the room that others leave would start them.
@@ -29,7 +30,7 @@ def cancel(leases: tuple[int, ...]) -> None:
     cancelled, failures = [], []
     for lease in known:
         try:
-            cancelled.append(client.cancel(lease["id"]))
+            cancelled.append(client.cancel(lease["id"], force=force))
         except SubletError as error:
             failures.append(error)
     cancelled.sort(key=lambda lease: leases.index(lease["id"]))

@@ -6,16 +6,14 @@ import binascii
 import signal
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 import click
 
-from sublet.cli import options, output
+from sublet.cli import attach, options, output
 from sublet.client import Client, launcher
 from sublet.model.clock import now_ms
 from sublet.model.errors import SubletError
@@ -24,7 +22,7 @@ from sublet.model.units import SECOND, counted
 from sublet.protocol.home import Home
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView, OutputEvent
+    from sublet.protocol.views import LeaseView
 
 _COUNT = 'for n in 1 2 3 4 5 6 7 8 9 10; do echo "step $n of 10, in process $$"; sleep 0.5; done'
 _MEASURE = 'for n in 1 2 3; do echo "measuring, alone on CPUs $SUBLET_CPUS"; sleep 0.7; done'
@@ -93,22 +91,9 @@ def _dismantle(client: Client) -> None:
 
 
 def _narrate(client: Client, leases: list[LeaseView]) -> None:
-    news: SimpleQueue[tuple[str, OutputEvent | None]] = SimpleQueue()
-
-    def follow(lease: LeaseView) -> None:
-        with suppress(SubletError):
-            for event in client.output(lease["id"], "main", follow=True):
-                news.put((lease["name"] or "", event))
-        news.put(("", None))
-
-    for lease in leases:
-        threading.Thread(target=follow, args=(lease,), daemon=True).start()
-    began_ms, following, states = now_ms(), len(leases), dict.fromkeys(_COLOURS, "")
-    while following:
-        name, event = news.get()
-        if event is None:
-            following -= 1
-            continue
+    streams = {lease["name"] or "": client.output(lease["id"], "main", follow=True) for lease in leases}
+    began_ms, states = now_ms(), dict.fromkeys(streams, "")
+    for name, event in attach.together(streams):
         prefix = f"{(now_ms() - began_ms) / SECOND:5.1f}s  {name:8}"
         for line in binascii.a2b_base64(event.get("data", "")).decode().splitlines():
             _tell(f"{prefix} {line}", colour=_COLOURS[name])

@@ -122,7 +122,9 @@ def execute(lease: int, command: tuple[str, ...], chdir: str | None) -> int:
     interrupts = attach.Interrupts()
     added = client.add_step(lease, asked)
     step = added["step"]
-    interrupts.use(lambda: client.signal(lease, step, "TERM"), lambda: client.signal(lease, step, "KILL"))
+    interrupts.use(
+        lambda: client.stop_step(lease, step, "TERM"), lambda: client.stop_step(lease, step, "KILL")
+    )
     after = attach.attach(client, added["lease"], step, forward_input=has_input)
     code = attach.step_exit_code(after, step)
     output.result({"step": step, "exit_code": code, "lease": after})

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import binascii
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import click
 
-from sublet.cli import attach, options, output, wording
+from sublet.cli import attach, graph, options, output, wording
 from sublet.model.units import format_duration
 
 if TYPE_CHECKING:
@@ -63,9 +63,11 @@ def _describe(lease: LeaseView, why: str) -> None:
             *(("Pause", f"{pause['start']} to {pause['end']}") for pause in lease["pauses"]),
             ("End", lease["end"]),
             *((f"Part {number}", _place(part)) for number, part in enumerate(lease["parts"])),
-            ("Steps", ", ".join(f"{name} is {step['state']}" for name, step in lease["steps"].items())),
         ]
     )
+    if len(lease["steps"]) > bool(lease["command"]):
+        click.echo()
+        output.table(("STEP", "STATE", "TYPE", "DETAIL"), graph.rows(lease))
 
 
 def _place(part: PartView) -> str:
@@ -86,20 +88,35 @@ def why(lease: int) -> None:
 
 @click.command()
 @click.option("-f", "--follow", is_flag=True, help="Go on until the lease is over.")
-@click.option("--step", help="Another step than the lease's own command, as named by `show`.")
+@click.option("--step", help="Only this step, as `show` names it.")
 @options.lease_argument
 @output.json_option
 def logs(lease: int, follow: bool, step: str | None) -> None:
-    """Print what a lease's command wrote, each stream to its own."""
+    """Print what a lease's steps wrote, each stream to its own."""
     client = options.connect()
-    steps = client.lease(lease)["steps"]
-    names = [step] if step else ["main"] if "main" in steps else list(steps)
-    events = (event for name in names for event in client.output(lease, name, follow=follow))
+    nodes = [node for node in client.lease(lease)["stack"]["graph"] if " " not in node["name"]]
+    members = [node["name"] for node in nodes if node["role"] != "guest"]
+    names = [step] if step else members or [node["name"] for node in nodes]
+    streams = {name: client.output(lease, name, follow=follow) for name in names}
+    events = _headed(attach.together(streams) if follow else _in_turn(streams), is_wanted=len(names) > 1)
     if output.wants_json:
         output.result(_collected(events))
     else:
         for _ in attach.relay(events):
             pass
+
+
+def _in_turn(streams: Mapping[str, Iterable[OutputEvent]]) -> Iterator[tuple[str, OutputEvent]]:
+    return ((name, event) for name, events in streams.items() for event in events)
+
+
+def _headed(events: Iterable[tuple[str, OutputEvent]], *, is_wanted: bool) -> Iterator[OutputEvent]:
+    last = None
+    for name, event in events:
+        if is_wanted and "data" in event and name != last and not output.wants_json:
+            click.echo(f"==> {name} <==", err=True)
+            last = name
+        yield event
 
 
 def _collected(events: Iterable[OutputEvent]) -> dict[str, str]:

@@ -16,6 +16,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Get resources": {"leasing": ("run", "book", "when", "exec")},
     "Look": {"looking": ("ls", "show", "why", "logs", "wait")},
     "Change": {"changing": ("cancel", "extend", "move", "pause", "resume")},
+    "Stacks": {"stacks": ("apply", "recover", "signal")},
     "The pool": {"pool": ("hosts", "config"), "doctor": ("doctor",), "server": ("server",)},
     "Try things": {"demo": ("demo",), "simulate": ("simulate",)},
 }

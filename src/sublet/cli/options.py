@@ -1,6 +1,7 @@
 """The options that commands share, and the parts of a request that they make."""
 
 import os
+import resource
 from collections.abc import Callable
 from functools import reduce, wraps
 from typing import Any, TypeVar
@@ -122,21 +123,33 @@ lease_options = _all(
 )
 
 
-def command_request(
-    argv: tuple[str, ...], chdir: str | None, *, has_input: bool = False
-) -> dict[str, object]:
-    """The command with this process's folder and environment, once it is known that it could start."""
+def caller_request(chdir: str | None) -> dict[str, object]:
+    """This process's folder, environment and limits."""
     try:
         folder = os.path.abspath(chdir or os.getcwd())
     except FileNotFoundError:
         raise BadInput("The current folder no longer exists. Change to another, or give --chdir.") from None
     if not os.path.isdir(folder):
-        raise BadInput(f"There is no folder {quoted(folder, 200)} to run in.")
-    _check_program(argv[0], folder)
+        raise BadInput(f"There is no folder {quoted(folder, 200)} to run in.", field=["chdir"])
     umask = os.umask(0o077)
     os.umask(umask)
-    environment = {name: value for name, value in os.environ.items() if name}
-    return {"argv": argv, "folder": folder, "environment": environment, "umask": umask, "input": has_input}
+    kinds = {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
+    return {
+        "folder": folder,
+        "environment": {name: value for name, value in os.environ.items() if name},
+        "umask": umask,
+        "nice": os.getpriority(os.PRIO_PROCESS, 0),
+        "limits": {kind: resource.getrlimit(kind)[0] for kind in sorted(kinds)},
+    }
+
+
+def command_request(
+    argv: tuple[str, ...], chdir: str | None, *, has_input: bool = False
+) -> dict[str, object]:
+    """The command with its caller, once it is known that it could start."""
+    caller = caller_request(chdir)
+    _check_program(argv[0], str(caller["folder"]))
+    return caller | {"argv": argv, "input": has_input}
 
 
 def _check_program(program: str, folder: str) -> None:

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,11 +13,23 @@ from sublet.model.text import printable
 from sublet.model.times import localised
 from sublet.protocol.errors import error_view
 
+if TYPE_CHECKING:
+    from rich.table import Table
+
 OWN_ERROR = 125
 
 wants_json = False
 
-_STYLES = {"running": "green", "paused": "yellow", "planned": "cyan", "failed": "red", "expired": "red"}
+_STYLES = {
+    "running": "green",
+    "up": "green",
+    "working": "cyan",
+    "paused": "yellow",
+    "planned": "cyan",
+    "failed": "red",
+    "stuck": "red",
+    "expired": "red",
+}
 
 
 def _choose_json(_context: click.Context, _option: click.Parameter, is_given: bool) -> None:
@@ -60,27 +73,34 @@ def error(failure: SubletError) -> None:
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[object]], *, exact: bool = False) -> None:
-    cells = [["-" if cell is None else readable(str(cell), exact=exact) for cell in row] for row in rows]
     if sys.stdout.isatty():
-        _styled_table(headings, cells)
+        # rich takes longer to import than the rest of a command takes to run, so pipes do without it.
+        from rich.console import Console
+
+        Console().print(styled_table(headings, rows, exact=exact))
         return
+    cells = _cells(rows, exact=exact)
     widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
     click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in [headings, *cells]))
 
 
-def _styled_table(headings: Sequence[str], rows: list[list[str]]) -> None:
-    # rich takes longer to import than the rest of a command takes to run, so pipes do without it.
-    from rich.console import Console
+def _cells(rows: Sequence[Sequence[object]], *, exact: bool) -> list[list[str]]:
+    return [["-" if cell is None else readable(str(cell), exact=exact) for cell in row] for row in rows]
+
+
+def styled_table(
+    headings: Sequence[str], rows: Sequence[Sequence[object]], *, exact: bool = False
+) -> "Table":
     from rich.table import Column, Table
     from rich.text import Text
 
     styled = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
-    for row in rows:
+    for row in _cells(rows, exact=exact):
         pairs = zip(headings, row, strict=True)
         styled.add_row(
             *(Text(cell, _STYLES.get(cell, "") if name == "STATE" else "") for name, cell in pairs)
         )
-    Console().print(styled)
+    return styled
 
 
 def fields(pairs: Sequence[tuple[str, object]]) -> None:

@@ -33,7 +33,7 @@ def term(lease: LeaseView) -> str:
         return f"{duration}, and longer while there is room"
     if lease["kind"] == "queued":
         return f"at most {duration}"
-    return f"{duration}, with TERM {grace} before the end" if lease["command"] else duration
+    return f"{duration}, with TERM {grace} before the end" if lease["steps"] else duration
 
 
 def if_in_the_way(lease: LeaseView) -> str | None:
@@ -51,8 +51,8 @@ def standing(lease: LeaseView) -> str:
         return f"{name} is running until {lease['end']}."
     if state == "ending":
         return f"{name} is ending, by {lease['end']} at the latest."
-    if state == "paused":
-        return f"{name} is paused. {lease['reason']}"
+    if state in ("paused", "stuck"):
+        return f"{name} is {state}. {lease['reason']}"
     return f"{name} is {state}."
 
 

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
         ExecView,
         HostView,
         LeaseView,
+        MoveView,
         OutputEvent,
+        RevisionView,
         ServerView,
         Slot,
         WhyView,
@@ -39,6 +41,9 @@ class Client:
     def submit(self, request: Body, key: str | None = None) -> LeaseView:
         return cast("LeaseView", self._change("/leases", request, key))
 
+    def check(self, request: Body) -> list[MoveView]:
+        return cast("list[MoveView]", self._call("POST", "/leases/check", request))
+
     def leases(self, *, ended: bool = False) -> list[LeaseView]:
         found: list[LeaseView] = []
         while True:
@@ -58,8 +63,25 @@ class Client:
         self.lease(lease)
         return cast("LeaseView", self._call("GET", f"/leases/{lease}/wait", absent=WhenAbsent.WAIT))
 
-    def cancel(self, lease: int) -> LeaseView:
-        return cast("LeaseView", self._call("POST", f"/leases/{lease}/cancel"))
+    def watch(self, lease: int) -> Iterator[LeaseView]:
+        """The lease after each change, until it is over."""
+        while True:
+            for event in self._events(f"/v1/leases/{lease}/watch", WhenAbsent.WAIT):
+                if "lease" not in event:
+                    return
+                yield event["lease"]
+
+    def revise(
+        self, lease: int, steps: Body, *, dry_run: bool = False, key: str | None = None
+    ) -> RevisionView:
+        body = {"steps": steps, "dry_run": dry_run}
+        return cast("RevisionView", self._change(f"/leases/{lease}/stack", body, key, "PUT"))
+
+    def recover(self, lease: int) -> LeaseView:
+        return cast("LeaseView", self._change(f"/leases/{lease}/recover", {}))
+
+    def cancel(self, lease: int, *, force: bool = False) -> LeaseView:
+        return cast("LeaseView", self._call("POST", f"/leases/{lease}/cancel", {"force": force}))
 
     def extend(self, lease: int, by_ms: int | Literal["max"], key: str | None = None) -> LeaseView:
         return cast("LeaseView", self._change(f"/leases/{lease}/extend", {"by_ms": by_ms}, key))
@@ -76,8 +98,15 @@ class Client:
     def add_step(self, lease: int, command: Body) -> ExecView:
         return cast("ExecView", self._change(f"/leases/{lease}/steps", command))
 
-    def signal(self, lease: int, step: str, name: Literal["TERM", "KILL"]) -> None:
-        self._call("POST", f"{_step(lease, step)}/signal", {"signal": name})
+    def signal(
+        self, lease: int, step: str, attempt: int, values: Mapping[str, str], error: str | None = None
+    ) -> None:
+        """It waits out a server that is down, since the step would otherwise wait for ever."""
+        body = {"attempt": attempt, "values": values, "error": error}
+        self._call("POST", f"{_step(lease, step)}/signal", body, absent=WhenAbsent.WAIT)
+
+    def stop_step(self, lease: int, step: str, name: Literal["TERM", "KILL"]) -> None:
+        self._call("POST", f"{_step(lease, step)}/stop", {"signal": name})
 
     def write_input(self, lease: int, step: str, offset: int, data: bytes) -> None:
         path, headers = (
@@ -131,9 +160,9 @@ class Client:
         wait_until_stopped(self.home)
         return stopped
 
-    def _change(self, path: str, body: Body, key: str | None = None) -> Any:
+    def _change(self, path: str, body: Body, key: str | None = None, method: str = "POST") -> Any:
         header = quote(os.fsencode(key), safe="") if key else os.urandom(16).hex()
-        return self._call("POST", path, body, {"Idempotency-Key": header})
+        return self._call(method, path, body, {"Idempotency-Key": header})
 
     def _call(
         self,

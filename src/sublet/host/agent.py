@@ -1,9 +1,7 @@
 """The agent's shell: it feeds events to the logic, and carries out the instructions that come back."""
 
 import asyncio
-import hashlib
 import logging
-import os
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -15,13 +13,15 @@ from sublet.host.logic import events
 from sublet.host.logic.cores import Machine
 from sublet.host.logic.state import HostState
 from sublet.host.machine import boot_id
-from sublet.host.sandbox import Sandbox, Surroundings
-from sublet.host.streams import Streams
+from sublet.host.premises import Premises
+from sublet.host.programs import host_failure
 from sublet.host.supervision import Supervisor
+from sublet.host.tenancy import Tenancy
 from sublet.model.clock import now_ms
 from sublet.protocol.link import Output
 from sublet.protocol.orders import Desired
 from sublet.protocol.reports import Hello, Report
+from sublet.stack.core.declaration import Catalogue
 
 log = logging.getLogger(__name__)
 
@@ -33,42 +33,38 @@ class Agent:
     """Adopts the work that it finds in its folder. It is the Link of a host inside the server."""
 
     def __init__(
-        self, folder: Path, machine: Machine, cgroups: Roots, send: Callable[[Report], None]
+        self,
+        folder: Path,
+        machine: Machine,
+        cgroups: Roots,
+        catalogue: Catalogue,
+        send: Callable[[Report], None],
     ) -> None:
         self._cgroups = cgroups
+        self._catalogue = catalogue
         self._send = send
         self._boot_id = boot_id()
-        self._streams = Streams(folder / "logs")
-        self._journal = Journal(folder / "journal")
+        self._premises = Premises(folder, catalogue.site)
+        self._streams = self._premises.streams
+        self._journal = Journal(self._premises.journal)
         self._events: deque[events.Event] = deque()
         self._alarm = Alarm(lambda: self._tell(events.Tick()))
-        self._around = Surroundings(
-            self._journal, self._streams, folder / "bell", cgroup_prefix(folder), self._tell
-        )
-        self._bell = _opened_fifo(self._around.bell)
-        asyncio.get_running_loop().add_reader(self._bell, self._answer_bell)
-
-        self._is_busy = True
-        self._sandboxes = {
-            page.workload.attempt: Sandbox(page, self._around) for page in self._journal.pages()
-        }
-        adopted = [
-            sandbox.adopt() if sandbox.page.boot_id == self._boot_id else sandbox.after_reboot()
-            for sandbox in self._sandboxes.values()
-        ]
-        self._state = HostState(machine, self._boot_id, adopted)
-        while self._events:
-            self._state.handle(self._events.popleft(), now_ms())
         self._is_busy = False
+        self._tenancies = {page.workload.attempt: self._tenancy(page) for page in self._journal.pages()}
+        self._state = HostState(
+            machine, self._boot_id, [each.adopt(self._boot_id) for each in self._tenancies.values()]
+        )
+
+    def _tenancy(self, page: Page) -> Tenancy:
+        return Tenancy(page, self._journal, self._premises, self._catalogue, self._tell)
 
     def close(self) -> None:
         """Workloads go on running."""
         self._is_busy = True
         self._alarm.set(None)
-        asyncio.get_running_loop().remove_reader(self._bell)
-        os.close(self._bell)
-        for sandbox in self._sandboxes.values():
-            sandbox.detach()
+        self._premises.close()
+        for tenancy in self._tenancies.values():
+            tenancy.detach()
 
     def hello(self) -> Hello:
         return self._state.hello(now_ms())
@@ -95,8 +91,10 @@ class Agent:
         self._streams.discard_input(lease)
 
     def _readers(self, lease: int, step: str) -> list[Supervisor]:
-        sandboxes = (sandbox for attempt, sandbox in self._sandboxes.items() if attempt.lease == lease)
-        return [reader for sandbox in sandboxes for reader in sandbox.readers(step)]
+        sandboxes = (
+            tenancy.sandbox for attempt, tenancy in self._tenancies.items() if attempt.lease == lease
+        )
+        return [child.supervisor for each in sandboxes for child in each.leased if child.id.step == step]
 
     def _input_read(self, lease: int, step: str) -> int:
         return max((reader.status().input_read for reader in self._readers(lease, step)), default=0)
@@ -104,13 +102,6 @@ class Agent:
     def _wake_readers(self, lease: int, step: str) -> None:
         for reader in self._readers(lease, step):
             reader.wake()
-
-    def _answer_bell(self) -> None:
-        rung = os.read(self._bell, 1 << 20).decode(errors="replace").split()
-        by_name = {str(attempt): sandbox for attempt, sandbox in self._sandboxes.items()}
-        for attempt, _, task in (name.partition("/") for name in dict.fromkeys(rung)):
-            if attempt in by_name:
-                by_name[attempt].look(task)
 
     def _tell(self, event: events.Event) -> None:
         """Carrying out an instruction can cause an event, which waits until the others are done."""
@@ -133,36 +124,17 @@ class Agent:
     def _attempt_to(self, instruction: events.Instruction) -> None:
         try:
             self._carry_out(instruction)
-        except OSError as error:
+        except Exception as error:
             log.exception("%s failed for attempt %s.", type(instruction).__name__, instruction.attempt)
             # Work that has started is worth more than its page, as on a full disk.
-            is_noted_only = isinstance(instruction, events.Record | events.CloseInput)
-            if not (is_noted_only and self._journal.has_page(instruction.attempt)):
-                place = f" ({error.filename})" if error.filename else ""
-                self._tell(events.Broken(instruction.attempt, f"Its host failed: {error.strerror}{place}."))
+            if not (isinstance(instruction, events.Record) and self._journal.has_page(instruction.attempt)):
+                self._tell(events.Broken(instruction.attempt, host_failure(error)))
 
     def _carry_out(self, instruction: events.Instruction) -> None:
         attempt = instruction.attempt
-        if isinstance(instruction, events.Record) and attempt not in self._sandboxes:
-            page = Page(self._boot_id, self._cgroups, instruction.workload)
-            self._sandboxes[attempt] = Sandbox(page, self._around)
-        if isinstance(instruction, events.CloseInput):
-            self._streams.close_input(attempt.lease, instruction.step)
-            self._wake_readers(attempt.lease, instruction.step)
-        elif isinstance(instruction, events.Forget):
-            self._sandboxes.pop(attempt, None)
-            self._journal.erase(attempt)
+        if isinstance(instruction, events.Record) and attempt not in self._tenancies:
+            self._tenancies[attempt] = self._tenancy(Page(self._boot_id, self._cgroups, instruction.workload))
+        if isinstance(instruction, events.Forget):
+            self._tenancies[attempt].forget(then=lambda: self._tenancies.__delitem__(attempt))
         else:
-            self._sandboxes[attempt].carry_out(instruction)
-
-
-def cgroup_prefix(folder: Path) -> str:
-    """Tells this agent's cgroups from those of another pool on the same machine."""
-    return f"sublet-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:8]}"
-
-
-def _opened_fifo(path: Path) -> int:
-    """Opened for writing too, so that it never reads as closed."""
-    if not path.is_fifo():
-        os.mkfifo(path)
-    return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+            self._tenancies[attempt].carry_out(instruction)

@@ -1,11 +1,11 @@
 """Finding where Sublet may make cgroups, on a unified or a hybrid layout."""
 
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from sublet.model.errors import BadInput
+from sublet.model.mounts import mounts
 
 _UNIFIED = ""
 
@@ -53,23 +53,15 @@ def _own_cgroups() -> dict[str, Path]:
     """The folder of this process's cgroup, by controller."""
     try:
         memberships = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-        mounts = Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines()
     except OSError:
         return {}
     path_of = {name: Path(path) for _, names, path in memberships for name in names.split(",")}
     found: dict[str, Path] = {}
-    for line in mounts:
-        fields = line.split()
-        kind, options = fields[fields.index("-") + 1], fields[-1].split(",")
-        root, mount_point = _unescaped(fields[3]), _unescaped(fields[4])
-        for name in {"cgroup": options, "cgroup2": [_UNIFIED]}.get(kind, []):
-            if name in path_of and path_of[name].is_relative_to(root):
-                found.setdefault(name, Path(mount_point) / path_of[name].relative_to(root))
+    for mount in mounts():
+        for name in {"cgroup": mount.options, "cgroup2": [_UNIFIED]}.get(mount.kind, []):
+            if name in path_of and path_of[name].is_relative_to(mount.root):
+                found.setdefault(name, mount.place / path_of[name].relative_to(mount.root))
     return found
-
-
-def _unescaped(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)
 
 
 def _may_use(root: Path | None, proof: str) -> bool:

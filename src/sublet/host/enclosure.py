@@ -1,4 +1,4 @@
-"""The confinement of one part. Each job is done by a cgroup where there is one, and by signals where not."""
+"""The confinement of a part, or of a program inside one. Cgroups do each job if they can, or else signals."""
 
 import errno
 import os
@@ -21,25 +21,25 @@ _FREEZE_WAIT_S = 0.05
 
 class Enclosure:
     def __init__(self, cgroup: Roots, memory_limit: int | None, descendants: Callable[[], list[int]]) -> None:
-        self._cgroup = cgroup
+        self.cgroup = cgroup
         self._memory_limit = memory_limit
         self._descendants = descendants
 
     @property
     def entrances(self) -> list[Path]:
         """The files to which a process writes to come inside."""
-        return [folder / "cgroup.procs" for folder in self._cgroup.folders]
+        return [folder / "cgroup.procs" for folder in self.cgroup.folders]
 
     @property
     def needs_memory_checks(self) -> bool:
-        return self._memory_limit is not None and self._cgroup.memory is None
+        return self._memory_limit is not None and self.cgroup.memory is None
 
     def build(self) -> None:
         """It is safe to repeat."""
-        cpuset, memory = self._cgroup.cpuset, self._cgroup.memory
-        for folder in self._cgroup.folders:
+        cpuset, memory = self.cgroup.cpuset, self.cgroup.memory
+        for folder in self.cgroup.folders:
             folder.mkdir(exist_ok=True)
-        if cpuset is not None and cpuset != self._cgroup.tree:
+        if cpuset is not None and cpuset != self.cgroup.tree:
             # Nothing can join a version 1 cpuset while either list is empty.
             for name in ("cpuset.mems", "cpuset.cpus"):
                 if not (cpuset / name).read_text().strip():
@@ -56,30 +56,30 @@ class Enclosure:
                     (memory / name).write_text(str(limit))
 
     def pids(self) -> list[int]:
-        if not self._cgroup.folders:
+        if not self.cgroup.folders:
             return self._descendants()
-        files = self._cgroup.folders[0].rglob("cgroup.procs")
+        files = self.cgroup.folders[0].rglob("cgroup.procs")
         return [int(pid) for file in files for pid in _read(file).split()]
 
     def pin(self, cpus: str) -> None:
-        if self._cgroup.cpuset is not None:
+        if self.cgroup.cpuset is not None:
             with suppress(FileNotFoundError):
-                (self._cgroup.cpuset / "cpuset.cpus").write_text(cpus)
+                (self.cgroup.cpuset / "cpuset.cpus").write_text(cpus)
             return
         mask = parse_cpus(cpus)
         self._visit(self._threads, lambda thread: os.sched_setaffinity(thread, mask))
 
     def freeze(self) -> None:
-        if self._cgroup.tree is None:
+        if self.cgroup.tree is None:
             self._visit(self.pids, lambda pid: os.kill(pid, signal.SIGSTOP))
         elif self._set("cgroup.freeze", "1"):
             # This takes well under a millisecond. A process that takes longer is asleep, and uses no CPU.
             deadline = time.monotonic() + _FREEZE_WAIT_S
-            while "frozen 0" in _read(self._cgroup.tree / "cgroup.events") and time.monotonic() < deadline:
+            while "frozen 0" in _read(self.cgroup.tree / "cgroup.events") and time.monotonic() < deadline:
                 time.sleep(0.0002)
 
     def thaw(self) -> None:
-        if self._cgroup.tree is None:
+        if self.cgroup.tree is None:
             # Children first: a parent that found its child stopped might act on that.
             send(reversed(self.pids()), signal.SIGCONT)
         else:
@@ -95,10 +95,10 @@ class Enclosure:
 
     def remove(self) -> bool:
         """Returns whether it is gone, which it is not while any process is inside."""
-        if not self._cgroup.folders:
+        if not self.cgroup.folders:
             return not self.pids()
         try:
-            for root in self._cgroup.folders:
+            for root in self.cgroup.folders:
                 for folder, _, _ in os.walk(root, topdown=False):
                     os.rmdir(folder)
         except OSError as error:
@@ -109,7 +109,7 @@ class Enclosure:
 
     def was_out_of_memory(self) -> bool:
         """Whether the kernel has killed anything here for going past the limit."""
-        memory = self._cgroup.memory
+        memory = self.cgroup.memory
         if memory is None or self._memory_limit is None:
             return False
         lines = (_read(memory / "memory.events") + _read(memory / "memory.oom_control")).splitlines()
@@ -132,9 +132,9 @@ class Enclosure:
         return threads
 
     def _set(self, name: str, value: str) -> bool:
-        if self._cgroup.tree is None or not (self._cgroup.tree / name).exists():
+        if self.cgroup.tree is None or not (self.cgroup.tree / name).exists():
             return False
-        (self._cgroup.tree / name).write_text(value)
+        (self.cgroup.tree / name).write_text(value)
         return True
 
     @staticmethod

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter, ValidationError
-
 from sublet.host.cgroups import Roots
 from sublet.host.logic.workload import Workload
+from sublet.model.documents import Codec
 from sublet.protocol.orders import Attempt
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ class Page:
     format: Literal[1] = 1
 
 
-_PAGE = TypeAdapter(Page)
+_PAGE = Codec(Page)
 
 
 class Journal:
@@ -37,7 +36,6 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        folder.mkdir(parents=True, exist_ok=True)
 
     def folder(self, attempt: Attempt) -> Path:
         return self._folder / str(attempt)
@@ -46,7 +44,7 @@ class Journal:
         folder = self.folder(page.workload.attempt)
         folder.mkdir(exist_ok=True)
         draft = folder / "page.draft"
-        draft.write_bytes(_PAGE.dump_json(page))
+        draft.write_text(_PAGE.dump(page))
         draft.replace(folder / "page.json")
 
     def has_page(self, attempt: Attempt) -> bool:
@@ -55,8 +53,8 @@ class Journal:
     def pages(self) -> Iterator[Page]:
         for folder in sorted(self._folder.iterdir()):
             try:
-                yield _PAGE.validate_json((folder / "page.json").read_bytes())
-            except (FileNotFoundError, ValidationError):
+                yield _PAGE.load((folder / "page.json").read_text())
+            except (FileNotFoundError, ValueError):
                 log.warning("Dropping %s, whose page was never written in full.", folder)
                 shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,302 +1,189 @@
-"""One attempt's real processes: an enclosure for each part, and a supervisor for each task."""
+"""One attempt's real processes: an enclosure for each part, one beside them all, and the programs in each."""
 
 import asyncio
-import shutil
-import signal
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from sublet.host.cgroups import Roots
+from sublet.host.child import Child, ChildId
 from sublet.host.enclosure import Enclosure
-from sublet.host.journal import Journal, Page
-from sublet.host.logic import events
-from sublet.host.logic.events import AttemptEvent, Cleared, Drained, Exited, Launch, OverMemory, Ready
-from sublet.host.logic.workload import Ending, TaskId, TaskState, Workload
-from sublet.host.processes import descendants, send
-from sublet.host.streams import Streams
-from sublet.host.supervision import Status, Supervisor
-from sublet.model.clock import now_ms
-from sublet.model.stack import Input
-from sublet.protocol.reports import Cause
-from sublet.steps.command import in_lease
+from sublet.host.premises import Premises
+from sublet.model.cpuset import format_cpus, parse_cpus
+from sublet.model.lease import Grant
+from sublet.protocol.orders import Attempt
 
-_MEMORY_CHECK_S = 0.2
-_CLEAR_RETRY_S = (0.001, 0.5)
-_SUPERVISOR_PATIENCE_S = 2.0
-_REPLACEMENTS_MAX = 10
-_SHUTDOWN_CODES = {128 + number for number in (signal.SIGHUP, signal.SIGKILL, signal.SIGTERM)}
-
-
-@dataclass(frozen=True, slots=True)
-class Surroundings:
-    """What all of a host's sandboxes share."""
-
-    journal: Journal
-    streams: Streams
-    bell: Path
-    cgroup_prefix: str
-    tell: Callable[[AttemptEvent], None]
+_ASIDE = -1
+_REMOVE_RETRY_S = 0.05
 
 
 class Sandbox:
-    def __init__(self, page: Page, around: Surroundings) -> None:
-        self.page = page
-        self._around = around
-        self._attempt = page.workload.attempt
-        self._loop = asyncio.get_running_loop()
-        self._supervisors: dict[TaskId, Supervisor] = {}
-        self._launches: dict[TaskId, Launch] = {}
-        self._timer: asyncio.TimerHandle | None = None
-        self._killed_at: float | None = None
+    def __init__(
+        self,
+        attempt: Attempt,
+        premises: Premises,
+        cgroups: Roots,
+        memory_limits: Mapping[int, int | None],
+        hosts: tuple[str, ...] = (),
+    ) -> None:
+        """`memory_limits` has an entry for each part."""
+        self.attempt = attempt
+        self.premises = premises
+        self.parts = list(memory_limits)
+        self.memory_limits = memory_limits
+        self.hosts = hosts
+        self.folder = premises.journal / str(attempt)
+        self.children: dict[ChildId, Child] = {}
+        self.grants: dict[int, Grant] = {}
+        self.is_frozen = self.is_killed = self.was_rebooted = False
+        self.on_gone: Callable[[], None] = lambda: None
+        self.is_on_record: Callable[[], bool] = lambda: True
+        """Nothing is made that no record leads to, or a crash would leak it."""
+        self._aside_cpus = ""
         self._enclosures = {
-            share.number: Enclosure(
-                page.cgroups.under(f"{around.cgroup_prefix}-{self._attempt}.{share.number}"),
-                share.part.memory_bytes if page.workload.limits_memory else None,
-                partial(self._descendants, share.number),
+            place: Enclosure(
+                cgroups.under(f"{premises.cgroup_prefix}-{attempt}.{'aside' if place == _ASIDE else place}"),
+                memory_limits.get(place),
+                partial(self._descendants, place),
             )
-            for share in page.workload.shares
+            for place in (*memory_limits, _ASIDE)
         }
 
-    def carry_out(self, instruction: events.Instruction) -> None:
-        match instruction:
-            case events.Record(workload=workload):
-                self._record(workload)
-            case events.Prepare(task=task):
-                self._prepare(task)
-            case events.Launch():
-                self._launch(instruction)
-            case events.Pin(grants=grants):
-                for grant in grants:
-                    self._enclosures[grant.part].pin(grant.cpus)
-            case events.Freeze():
-                self._everywhere(Enclosure.freeze)
-            case events.Thaw():
-                self._everywhere(Enclosure.thaw)
-            case events.Terminate():
-                self._everywhere(Enclosure.terminate)
-                self._tell_if_drained()
-            case events.Signal(task=task, number=number):
-                send(_descendants_of([self._supervisors[task]]), number)
-            case events.Kill():
-                self._kill()
+    @property
+    def leased(self) -> list[Child]:
+        """In the order in which they started, so each comes after those that it needs."""
+        children = [child for child in self.children.values() if not child.id.is_aside]
+        return sorted(children, key=lambda child: child.started_ms or float("inf"))
 
-    def _everywhere(self, act: Callable[[Enclosure], None]) -> None:
-        for enclosure in self._enclosures.values():
-            act(enclosure)
+    def add(self, child_id: ChildId, *, is_quiet: bool = False) -> Child:
+        step = child_id.step.partition("~")[0]
+        log = Path(os.devnull) if is_quiet else self.premises.streams.log(self.attempt.lease, step)
+        within = self._enclosures[_place(child_id)]
+        child = self.children[child_id] = Child(self.folder / str(child_id), log, within, self.premises)
+        child.on_gone = lambda: self.on_gone()
+        return child
 
-    def _record(self, workload: Workload) -> None:
-        self.page = replace(self.page, workload=workload)
-        self._around.journal.write(self.page)
-        for task, supervisor in list(self._supervisors.items()):
-            if supervisor.ended is None and workload.task(task) is None:
-                del self._supervisors[task]
-                self._launches.pop(task, None)
-                shutil.rmtree(self._folder(task), ignore_errors=True)
+    def discard(self, child: Child) -> None:
+        """It must have been cleared."""
+        if self.children.get(child.id) is child:
+            del self.children[child.id]
+            child.discard()
 
-    def _prepare(self, task: TaskId) -> None:
-        """Nothing is made that the journal does not lead to, or a crash would leak it."""
-        if not self._around.journal.has_page(self._attempt):
-            return
-        enclosure = self._enclosures[task.part]
-        enclosure.build()
-        self._around.streams.create_log(self._attempt.lease, task.step)
-        self._supervisor(task).prepare(enclosure.entrances)
-        self._watch(task)
+    async def tidy(self, children: list[Child]) -> None:
+        for child in children:
+            await child.clear()
+            self.discard(child)
 
-    def _launch(self, order: Launch) -> None:
-        task = TaskId(order.step.name, order.part)
-        self._launches[task] = order
-        self._hand_over(task)
-        self._check_memory_soon()
-
-    def _hand_over(self, task: TaskId) -> None:
-        """Give a supervisor its command, as soon as there is one of each."""
-        order, supervisor = self._launches.get(task), self._supervisors[task]
-        if order is not None and supervisor.awaits_command:
-            grant = next(grant for grant in self.page.workload.grants if grant.part == task.part)
-            self._enclosures[task.part].pin(grant.cpus)
-            command = in_lease(order.step.command, self._attempt.lease, grant, order.hosts)
-            supervisor.launch(command, has_input=order.step.input is not Input.NONE)
-
-    def readers(self, step: str) -> list[Supervisor]:
-        """The supervisors that feed a step its input."""
-        return [each for task, each in self._supervisors.items() if task.step == step]
-
-    def look(self, name: str) -> None:
-        """A supervisor has rung."""
-        for task in [task for task in self._supervisors if str(task) == name]:
-            self._tell_status(task)
-
-    def _kill(self) -> None:
-        self._killed_at = self._loop.time()
-        for supervisor in self._supervisors.values():
-            supervisor.call_off()
-        self._clear(_CLEAR_RETRY_S[0])
+    def adopt(self, *, after_reboot: bool) -> None:
+        self.was_rebooted = after_reboot
+        for folder in self.folder.glob("*/"):
+            if folder.is_dir() and not (child := self.add(ChildId.parse(folder.name))).adopt(
+                after_reboot=after_reboot
+            ):
+                self.discard(child)
 
     def detach(self) -> None:
-        """Stop watching, and leave the work running."""
-        self._cancel_timer()
-        for supervisor in self._supervisors.values():
-            supervisor.call_off()
-            if supervisor.ended is not None:
-                self._loop.remove_reader(supervisor.ended)
+        for child in self.children.values():
+            child.detach()
 
-    # Adoption
+    # Cores
 
-    def adopt(self) -> Workload:
-        """The workload as it really stands. Events follow for whatever ended while no agent ran."""
-        workload = self.page.workload
-        if workload.released:
-            return workload
-        for folder in self._around.journal.folder(self._attempt).iterdir():
-            if folder.is_dir():
-                step, _, part = folder.name.rpartition(".")
-                self._adopt(TaskId(step, int(part)))
-        for task in list(self._supervisors):
-            if self._supervisors[task].ended is None:
-                self._supervisor_gone(task)
-            else:
-                self._watch(task)
-                self._tell_status(task)
-        for unstarted in (each for each in workload.tasks if each.id not in self._supervisors):
-            if unstarted.state is not TaskState.EXITED:
-                workload = workload.with_task(replace(unstarted, state=TaskState.PREPARING))
-        self._check_memory_soon()
-        if workload.main_tasks and not self._supervisors and not workload.ending:
-            return Workload(workload.attempt, workload.shares, workload.limits_memory, workload.tasks)
-        return workload
+    def pin(self, grants: Iterable[Grant], aside_cpus: str) -> None:
+        self.grants, self._aside_cpus = {grant.part: grant for grant in grants}, aside_cpus
+        for place, enclosure in self._enclosures.items():
+            children = [child for child in self.children.values() if _place(child.id) == place]
+            if children and self._cpus(place):
+                enclosure.pin(self._cpus(place))
+                for child in (child for child in children if _slots(child)):
+                    child.enclosure.pin(self.cpus_of(child))
 
-    def _adopt(self, task: TaskId) -> None:
-        supervisor = self._supervisor(task)
-        status = supervisor.status()
-        if status.has_started:
-            supervisor.attach()
-        else:
-            # It would end by itself now that its agent is gone, unless it is frozen.
-            status.command.send(signal.SIGKILL)
-            status.supervisor.send(signal.SIGKILL)
-            del self._supervisors[task]
+    def settle(self, child: Child, share: int | None) -> None:
+        """Put a program that is about to start on its CPUs: all of its part's, or the least used of them."""
+        cpus = self._cpus(_place(child.id))
+        if not cpus:
+            return
+        if share and not child.id.is_aside:
+            others = (each for each in self.leased if each.id.part == child.id.part and each is not child)
+            taken = [slot for other in others if not other.is_gone.is_set() for slot in _slots(other)]
+            slots = sorted(range(len(parse_cpus(cpus))), key=taken.count)[:share]
+            (child.folder / "slots").write_text(" ".join(map(str, slots)))
+        if child.within.cgroup.cpuset:
+            child.within.pin(cpus)
+        if share or not child.within.cgroup.cpuset:
+            child.enclosure.pin(self.cpus_of(child))
 
-    def after_reboot(self) -> Workload:
-        """Nothing is running. An exit code still counts, unless it is what a shutdown causes."""
-        workload, now = self.page.workload, now_ms()
-        statuses = {task.id: self._supervisor(task.id).status() for task in workload.main_tasks}
-        codes = {status.exit_code for status in statuses.values()}
-        if codes and not codes & {None, *_SHUTDOWN_CODES}:
-            for task in workload.main_tasks:
-                code = statuses[task.id].exit_code
-                workload = workload.with_task(replace(task, state=TaskState.EXITED, exit_code=code))
-            at_ms = max(status.exited_ms or 0 for status in statuses.values())
-            workload = workload.ended(Ending(Cause.EXIT, at_ms, now))
-        return replace(workload.ended(Ending(Cause.REBOOT, now, now)), killed=True, released=True)
+    def cpus_of(self, child: Child) -> str:
+        cpus = self._cpus(_place(child.id))
+        numbers = sorted(parse_cpus(cpus))
+        return format_cpus(frozenset(numbers[slot % len(numbers)] for slot in _slots(child))) or cpus
 
-    # Watching
+    def _cpus(self, place: int) -> str:
+        if place == _ASIDE:
+            return self._aside_cpus
+        return self.grants[place].cpus if place in self.grants else ""
 
-    def _folder(self, task: TaskId) -> Path:
-        return self._around.journal.folder(self._attempt) / str(task)
+    # Pausing and ending
 
-    def _supervisor(self, task: TaskId) -> Supervisor:
-        log = self._around.streams.log(self._attempt.lease, task.step)
-        supervisor = self._supervisors[task] = Supervisor(self._folder(task), log, self._around.bell)
-        return supervisor
+    def freeze(self) -> None:
+        """Each program is frozen before those that it needs, so none sees another go silent."""
+        self.is_frozen = True
+        for child in reversed(self.leased):
+            child.is_frozen = True
+            if not child.is_gone.is_set():
+                child.enclosure.freeze()
 
-    def _watch(self, task: TaskId) -> None:
-        ended = self._supervisors[task].ended
-        assert ended is not None
-        self._loop.add_reader(ended, self._supervisor_ended, task, ended)
+    def thaw(self) -> None:
+        self.is_frozen = False
+        for child in self.leased:
+            child.is_frozen = False
+            if not child.is_gone.is_set():
+                child.enclosure.thaw()
+                child.on_ready()
 
-    def _tell_status(self, task: TaskId) -> Status:
-        status = self._supervisors[task].status()
-        if status.exited_ms is not None:
-            error = status.error
-            if status.exit_code is None:
-                error = "Its supervisor was killed, so its exit code is not known."
-            out_of_memory = self._enclosures[task.part].was_out_of_memory()
-            self._around.tell(
-                Exited(self._attempt, task, status.exited_ms, status.exit_code, out_of_memory, error)
-            )
-        elif status.is_ready:
-            self._hand_over(task)
-            self._around.tell(Ready(self._attempt, task))
-        return status
+    def kill(self) -> None:
+        self.is_killed = True
+        for child in self.leased:
+            child.kill()
 
-    def _supervisor_ended(self, task: TaskId, ended: int) -> None:
-        self._loop.remove_reader(ended)
-        self._supervisors[task].reap()
-        self._supervisor_gone(task)
-        if self._killed_at is not None:
-            self._clear(_CLEAR_RETRY_S[0])
+    async def clear(self, *, aside_too: bool) -> None:
+        """Returns once no process and no cgroup is left."""
+        self.kill()
+        await asyncio.gather(
+            *(each.clear() for each in (self.children.values() if aside_too else self.leased))
+        )
+        for place in self._enclosures if aside_too else self.parts:
+            while not _is_removed(self._enclosures[place]):  # noqa: ASYNC110 (the kernel gives no event for this)
+                await asyncio.sleep(_REMOVE_RETRY_S)
 
-    def _supervisor_gone(self, task: TaskId) -> None:
-        supervisor = self._supervisors[task]
-        status = supervisor.status()
-        if status.exited_ms is not None:
-            self._tell_status(task)
-        elif self._killed_at is None and not self._replace(task, status):
-            error = "Its supervisor ended unexpectedly. The server's log may say why."
-            self._around.tell(Exited(self._attempt, task, now_ms(), None, error=error))
-        self._tell_if_drained()
+    @property
+    def needs_memory_checks(self) -> bool:
+        return any(enclosure.needs_memory_checks for enclosure in self._enclosures.values())
 
-    def _tell_if_drained(self) -> None:
-        if all(each.ended is None for each in self._supervisors.values()):
-            self._around.tell(Drained(self._attempt))
+    def is_over_memory(self) -> bool:
+        return any(each.needs_memory_checks and each.is_over_memory() for each in self._enclosures.values())
 
-    def _replace(self, task: TaskId, status: Status) -> bool:
-        """Give a task whose supervisor was killed another one."""
-        supervisor = self._supervisors[task]
-        if supervisor.replacements >= _REPLACEMENTS_MAX:
-            return False
-        supervisor.replacements += 1
-        try:
-            if status.has_started:
-                supervisor.take_over()
-            else:
-                status.command.send(signal.SIGKILL)
-                supervisor.prepare(self._enclosures[task.part].entrances)
-        except OSError:
-            return False
-        self._watch(task)
-        return True
-
-    def _descendants(self, part: int) -> list[int]:
-        return _descendants_of([each for task, each in self._supervisors.items() if task.part == part])
-
-    def _clear(self, delay_s: float) -> None:
-        """Kill until nothing is left. Supervisors end by themselves, once they have the last output."""
-        assert self._killed_at is not None
-        self._cancel_timer()
-        living = [each for each in self._supervisors.values() if each.ended is not None]
-        with suppress(OSError):
-            self._everywhere(Enclosure.kill)
-            if not living and all(enclosure.remove() for enclosure in self._enclosures.values()):
-                self._around.tell(Cleared(self._attempt))
-                return
-        if self._loop.time() - self._killed_at > _SUPERVISOR_PATIENCE_S:
-            for supervisor in living:
-                supervisor.kill()
-        self._timer = self._loop.call_later(delay_s, self._clear, min(2 * delay_s, _CLEAR_RETRY_S[1]))
-
-    def _check_memory_soon(self) -> None:
-        if self._timer is None and any(each.needs_memory_checks for each in self._enclosures.values()):
-            self._timer = self._loop.call_later(_MEMORY_CHECK_S, self._check_memory)
-
-    def _check_memory(self) -> None:
-        self._timer = None
-        if self.page.workload.has_cores and any(each.is_over_memory() for each in self._enclosures.values()):
-            self._around.tell(OverMemory(self._attempt))
-        else:
-            self._check_memory_soon()
-
-    def _cancel_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
+    def _descendants(self, place: int) -> list[int]:
+        living = (child for child in self.children.values() if not child.is_gone.is_set())
+        return [pid for child in living if _place(child.id) == place for pid in child.descendants()]
 
 
-def _descendants_of(supervisors: list[Supervisor]) -> list[int]:
-    """Their processes, found without a cgroup. Sessions find the orphans of a supervisor that was killed."""
-    commands = (each.status().command for each in supervisors)
-    sessions = {command.pid for command in commands if command.pid and not command.is_replaced}
-    return descendants([each.pid for each in supervisors if each.pid], sessions)
+def _place(child: ChildId) -> int:
+    return _ASIDE if child.is_aside else child.part
+
+
+def _slots(child: Child) -> list[int]:
+    """A step's share is kept as positions among its part's CPUs, since which CPUs those are can change."""
+    try:
+        return [int(slot) for slot in (child.folder / "slots").read_text().split()]
+    except FileNotFoundError:
+        return []
+
+
+def _is_removed(enclosure: Enclosure) -> bool:
+    with suppress(OSError):
+        if enclosure.remove():
+            return True
+        enclosure.kill()
+    return False

@@ -10,6 +10,8 @@ from sublet.protocol.link import Output
 
 # More than the longest record.
 _READ_BYTES = 1 << 19
+_TAIL_BYTES = 1 << 14
+_COMPLAINT_MAX = 200
 
 
 class Streams:
@@ -39,6 +41,18 @@ class Streams:
         except FileNotFoundError:
             pass
         return outputs
+
+    def log_size(self, lease: int, step: str) -> int:
+        try:
+            return self.log(lease, step).stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def last_complaint(self, lease: int, step: str, since: int) -> str:
+        """The last line of standard error since an offset, if it is near the log's end."""
+        outputs = self.read_output(lease, step, max(since, self.log_size(lease, step) - _TAIL_BYTES))
+        lines = b"".join(each.data for each in outputs if each.stream == "stderr").strip().splitlines()
+        return lines[-1].decode(errors="replace")[:_COMPLAINT_MAX] if lines else ""
 
     def write_input(self, lease: int, step: str, offset: int, data: bytes) -> None:
         self.create_log(lease, step)

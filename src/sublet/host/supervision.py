@@ -13,14 +13,14 @@ from pathlib import Path
 
 from sublet.host import supervisor
 from sublet.host.processes import Process
-from sublet.model.stack import Command
+from sublet.model.stack import Caller
 
 
 @dataclass(frozen=True, slots=True)
 class Status:
     supervisor: Process
     command: Process
-    has_started: bool
+    started_ms: int | None
     exited_ms: int | None
     exit_code: int | None
     input_read: int
@@ -42,7 +42,7 @@ def read_status(folder: Path) -> Status:
     return Status(
         Process(*unpack(data, supervisor.SUPERVISOR)),
         Process(*unpack(data, supervisor.COMMAND)),
-        unpack(data, supervisor.STARTED)[0] > 0,
+        unpack(data, supervisor.STARTED)[0] or None,
         exited_ms or None,
         code if exited_ms and code != supervisor.UNKNOWN_EXIT else None,
         unpack(data, supervisor.INPUT_READ)[0],
@@ -69,6 +69,7 @@ class Supervisor:
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir()
         (self._folder / "status").write_bytes(bytes(supervisor.STATUS_BYTES))
+        (self._folder / "output").touch()
         for stream in "12":
             os.mkfifo(self._folder / stream)
         # The command and its environment are passed in memory, and never touch the host's disk.
@@ -79,11 +80,19 @@ class Supervisor:
     def awaits_command(self) -> bool:
         return self._spec is not None and self.status().is_ready
 
-    def launch(self, command: Command, *, has_input: bool) -> None:
+    def launch(self, argv: Sequence[str], caller: Caller, *, has_input: bool) -> None:
         assert self._spec is not None
         assert self._child is not None
         assert self._child.stdin is not None
-        spec = (list(command.argv), command.folder, command.environment, command.umask, has_input)
+        spec = (
+            list(argv),
+            caller.folder,
+            caller.environment,
+            has_input,
+            caller.umask,
+            caller.nice,
+            caller.limits,
+        )
         with open(self._spec, "wb", closefd=False) as file:
             marshal.dump(spec, file)
         # A supervisor that has just been killed is replaced, and the next one gets the command.
@@ -98,6 +107,12 @@ class Supervisor:
             self._spec = None
         if self._child is not None and self._child.stdin is not None:
             self._child.stdin.close()
+
+    def let_go(self) -> None:
+        self.call_off()
+        if self.ended is not None:
+            os.close(self.ended)
+            self.ended = None
 
     def attach(self) -> None:
         """Watch the supervisor that an earlier agent started, if it still lives."""

@@ -14,6 +14,7 @@ import ctypes
 import errno
 import marshal
 import os
+import resource
 import select
 import signal
 import struct
@@ -104,9 +105,9 @@ def _become_command(status: Status, folder: str, spec: int, cgroups: list[str], 
         status.ring()
         if not os.read(0, 1):
             return 0
-        argv, cwd, environment, umask, has_input = marshal.loads(os.pread(spec, os.fstat(spec).st_size, 0))
+        argv, cwd, environment, has_input, *manners = marshal.loads(os.pread(spec, os.fstat(spec).st_size, 0))
         os.dup2(stdin if has_input else os.open(os.devnull, os.O_RDONLY), 0)
-        os.umask(umask)
+        _behave_as_caller(*manners)
         status.write(STARTED, _now_ms())
         doing = f"enter the folder {cwd!r}"
         os.chdir(cwd)
@@ -118,6 +119,17 @@ def _become_command(status: Status, folder: str, spec: int, cgroups: list[str], 
         os.write(2, f"sublet: {message}\n".encode(errors="replace"))
         return 127 if error.errno == errno.ENOENT else 126
     return 126
+
+
+def _behave_as_caller(umask: int, nice: int, limits: list[tuple[int, int]]) -> None:
+    """As far as the server's own limits allow."""
+    os.umask(umask)
+    if nice > os.getpriority(os.PRIO_PROCESS, 0):
+        os.setpriority(os.PRIO_PROCESS, 0, nice)
+    for which, soft in limits:
+        hard = resource.getrlimit(which)[1]
+        is_within = hard == resource.RLIM_INFINITY or 0 <= soft <= hard
+        resource.setrlimit(which, (soft if is_within else hard, hard))
 
 
 def _execute(argv: list[str], environment: dict[str, str]) -> None:

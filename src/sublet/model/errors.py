@@ -1,6 +1,6 @@
 """Errors that a person can act on. Each names its cause and, where there is one, the way out."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 
 class SubletError(Exception):
@@ -9,12 +9,19 @@ class SubletError(Exception):
     default_code = "failed"
 
     def __init__(
-        self, message: str, *, code: str | None = None, alternatives: Sequence[tuple[int, int]] = ()
+        self,
+        message: str,
+        *,
+        code: str | None = None,
+        alternatives: Sequence[tuple[int, int]] = (),
+        field: Sequence[str | int] = (),
     ) -> None:
         super().__init__(message)
         self.message = message
         self.code = code or self.default_code
         self.alternatives = tuple(alternatives)
+        self.field = tuple(field)
+        """The keys that lead to what is wrong, so that whoever has the file can find its line."""
 
 
 class BadInput(SubletError):
@@ -45,6 +52,17 @@ class Unavailable(SubletError):
     """The server, its store or a host cannot serve the request now. Nothing was changed."""
 
     default_code = "unavailable"
+
+
+def suggestion(word: str, choices: Collection[str]) -> str:
+    """A sentence for someone who gave a word that is not among the choices."""
+    from difflib import get_close_matches
+
+    if close := get_close_matches(word[:64].lower(), choices, n=1):
+        return f"Did you mean {close[0]}?"
+    return (
+        f"The choices are {', '.join(list(choices)[:30])}." if choices else "There are none to choose from."
+    )
 
 
 def quoted(text: str, limit: int = 40) -> str:

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from sublet.model.plan import Plan
 from sublet.model.shape import Shape
-from sublet.model.stack import Stack, Step
+from sublet.model.stack import Stack
 from sublet.model.term import Term
 
 
@@ -23,6 +23,7 @@ class State(StrEnum):
     STARTING = "starting"
     RUNNING = "running"
     PAUSED = "paused"
+    STUCK = "stuck"
     ENDING = "ending"
     DONE = "done"
     FAILED = "failed"
@@ -35,17 +36,44 @@ class State(StrEnum):
 
 
 _FINAL = {State.DONE, State.FAILED, State.EXPIRED, State.CANCELLED}
-_AGAIN = {State.QUEUED, State.PLANNED}
+_WAITING = {State.QUEUED, State.PLANNED}
+_UNDER_WAY = {State.STARTING, State.RUNNING, State.PAUSED, State.STUCK, State.ENDING}
 
 # A host reports where a lease stands, not each move, so a lease may skip states.
 TRANSITIONS: dict[State, set[State]] = {
     State.QUEUED: {State.STARTING, State.FAILED, State.CANCELLED},
-    State.PLANNED: {State.STARTING, State.RUNNING, State.PAUSED, State.ENDING, *_FINAL},
-    State.STARTING: {State.RUNNING, State.PAUSED, State.ENDING, *_AGAIN, *_FINAL},
-    State.RUNNING: {State.PAUSED, State.ENDING, *_AGAIN, *_FINAL},
-    State.PAUSED: {State.RUNNING, State.ENDING, *_AGAIN, *_FINAL},
-    State.ENDING: {*_AGAIN, *_FINAL},
+    State.PLANNED: _UNDER_WAY | _FINAL,
+    State.STARTING: _UNDER_WAY | _WAITING | _FINAL,
+    State.RUNNING: (_UNDER_WAY - {State.STARTING}) | _WAITING | _FINAL,
+    State.PAUSED: _UNDER_WAY | _WAITING | _FINAL,
+    State.STUCK: _UNDER_WAY | _WAITING | _FINAL,
+    State.ENDING: {State.STUCK} | _WAITING | _FINAL,
 }
+
+
+class Cause(StrEnum):
+    """Why an attempt ends."""
+
+    STACK = "stack"
+    """Its main step has ended, or a failure is being rolled back."""
+    TIME = "time"
+    MEMORY = "memory"
+    CANCELLED = "cancelled"
+    MOVED = "moved"
+    MISSED = "missed"
+    """Its time came and went without a start."""
+    REBOOT = "reboot"
+    ERROR = "error"
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    cause: Cause
+    at_ms: int
+    term_end_ms: int
+    """When the lease would have ended. A step that fails to come down is kept for repair until then."""
+    worked_ms: int = 0
+    detail: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +86,8 @@ class Request:
     on_preempt: OnPreempt = OnPreempt.NEVER
     owner: str = ""
     name: str = ""
+    ahead_ms: int = 0
+    """How long before its start a booking begins the steps that need no leased cores."""
 
     def __str__(self) -> str:
         return f"lease {self.id} ({self.name})" if self.name else f"lease {self.id}"
@@ -84,7 +114,11 @@ class Lease:
     """Rises whenever the lease is sent to a host, so that a late report cannot settle a newer attempt."""
     sent: bool = False
     """The current attempt is with its host, which alone can say that it is over."""
-    cancelled: bool = False
+    is_frozen: bool = False
+    ending: Ending | None = None
+    is_released: bool = False
+    """Its host has confirmed that it holds no cores, memory or GPUs. Steps may still be coming down."""
+    has_claims: bool = True
     grants: tuple[Grant, ...] = ()
     started_ms: int | None = None
     ended_ms: int | None = None
@@ -98,9 +132,6 @@ class Lease:
     @property
     def term(self) -> Term:
         return self.request.term
-
-    def step(self, name: str) -> Step | None:
-        return next((step for step in self.stack if step.name == name), None)
 
     def became(self, state: State) -> "Lease":
         if state is not self.state and state not in TRANSITIONS.get(self.state, ()):

@@ -1,18 +1,37 @@
-"""What a lease runs. A lone command is a stack of one step."""
+"""A stack: the steps that bring a lease up and down. A lone command is a stack of one step."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any, NamedTuple
 
 MAIN = "main"
 
+Values = dict[str, Any]
+"""What steps yield and are given. Each value is JSON."""
 
-class StepState(StrEnum):
-    WAITING = "waiting"
-    WORKING = "working"
+
+class Action(StrEnum):
     UP = "up"
-    PAUSED = "paused"
-    FAILED = "failed"
     DOWN = "down"
+    UPDATE = "update"
+    PAUSE = "pause"
+    RESUME = "resume"
+    WATCH = "watch"
+    """Runs for as long as a step is up, and ends if the step does."""
+
+
+class Role(StrEnum):
+    MEMBER = "member"
+    MAIN = "main"
+    """Its end is the stack's end."""
+    GUEST = "guest"
+    """Added by `exec`. Neither its end nor its failure concerns the others."""
+
+
+class Replace(StrEnum):
+    NEW_FIRST = "new-first"
+    OLD_FIRST = "old-first"
+    NEVER = "never"
 
 
 class Input(StrEnum):
@@ -24,32 +43,224 @@ class Input(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Command:
-    argv: tuple[str, ...]
+class Caller:
+    """Where a client was, and so where its commands run."""
+
     folder: str = "/"
     environment: dict[str, str] = field(default_factory=dict, repr=False)
     umask: int = 0o022
+    nice: int = 0
+    limits: tuple[tuple[int, int], ...] = ()
+    """Soft resource limits, by the kernel's number for each."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wiring:
+    """What checking a stack works out about one step, so that running it needs no step types."""
+
+    hooks: tuple[Action, ...] = ()
+    """Which of down, pause, resume and watch it has."""
+    sources: dict[str, str] = field(default_factory=dict)
+    """For each input, the `step.key` that yields it."""
+    down_sources: dict[str, str] = field(default_factory=dict)
+    sees_all: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """A step as it was declared."""
+
+    name: str
+    type: str
+    settings: Values
+    needs: tuple[str, ...] = ()
+    role: Role = Role.MEMBER
+    retries: int = 0
+    timeout_ms: int | None = None
+    grace_ms: int | None = None
+    ahead_ms: int = 0
+    on_all_parts: bool = False
+    cpus: int | None = None
+    replace: Replace | None = None
+    wiring: Wiring = field(default_factory=Wiring)
+
+
+class Status(StrEnum):
+    """What exists of a step."""
+
+    NEW = "new"
+    PARTIAL = "partial"
+    UP = "up"
+    PAUSED = "paused"
+    GONE = "gone"
+
+
+class Approach(StrEnum):
+    FRESH = "fresh"
+    RETRY = "retry"
+    """What an earlier attempt left is taken down first."""
+    RECOVER = "recover"
+    """Someone has repaired it, so nothing is taken down."""
+
+
+@dataclass(frozen=True, slots=True)
+class Signal:
+    """Word from inside a step that it is ready, or that it has failed."""
+
+    values: Values = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    at_ms: int
+    code: int | None
+    """None if it was lost."""
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """The main step runs on every part, and its exit ends the lease. Others run on part 0."""
-
-    name: str
-    command: Command
+    id: str
+    """Its name, with a suffix if it replaced another of that name."""
+    spec: Spec
+    status: Status = Status.NEW
+    action: Action | None = None
+    """What is being done now, as attempt number `attempt`."""
+    attempt: int = 0
+    up_attempt: int = 0
+    approach: Approach = Approach.FRESH
+    failures: int = 0
+    not_before_ms: int = 0
+    is_called_off: bool = False
+    blocked: Action | None = None
+    """What has failed for good, until someone recovers it."""
+    error: str | None = None
+    inputs: Values = field(default_factory=dict)
+    outputs: Values = field(default_factory=dict)
+    down_outputs: Values = field(default_factory=dict)
+    updating_to: Spec | None = None
+    signal: Signal | None = None
+    exit: Exit | None = None
+    caller: Caller | None = None
+    """A guest's own."""
     input: Input = Input.NONE
-    state: StepState = StepState.WAITING
-    exit_code: int | None = None
-    signal: int | None = None
-    """The last signal that its owner has asked to send it."""
+    kill_with: int | None = None
+    """The last Unix signal that its owner has asked to send it."""
 
     @property
-    def is_main(self) -> bool:
-        return self.name == MAIN
+    def stands(self) -> bool:
+        """Whether there may be something to take down."""
+        return self.status not in (Status.NEW, Status.GONE)
+
+
+class Goal(StrEnum):
+    UP = "up"
+    PAUSED = "paused"
+    DOWN = "down"
+
+
+class Stage(StrEnum):
+    BUILDING = "building"
+    CLEARING = "clearing"
+    """All that is new is up, so there is no way back."""
+    REVERTING = "reverting"
+
+
+@dataclass(frozen=True, slots=True)
+class Revision:
+    """A change of definition that is under way. Both sides map ids to what is wanted of them."""
+
+    old: dict[str, Spec]
+    new: dict[str, Spec]
+    old_first: tuple[str, ...] = ()
+    """Old steps that go down before the new ones come up."""
+    stage: Stage = Stage.BUILDING
+
+
+@dataclass(frozen=True, slots=True)
+class Conduct:
+    """How a stack as a whole is run."""
+
+    keep_on_failure: bool = False
+    keep_going: bool = False
+    parallel: int | None = None
+    grace_ms: int = 30_000
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    steps: tuple[Step, ...] = ()
+    conduct: Conduct = field(default_factory=Conduct)
+    caller: Caller = field(default_factory=Caller)
+    goal: Goal = Goal.UP
+    is_forced: bool = False
+    """A failure to come down is noted, and holds up nothing."""
+    has_been_up: bool = False
+    revision: Revision | None = None
+    revisions: int = 0
+    guests: int = 0
+    revision_error: str | None = None
+    """Why the last change was rolled back."""
+
+    def named(self, name: str) -> Step | None:
+        """The newest step of that name."""
+        return next((step for step in reversed(self.steps) if step.spec.name == name), None)
 
     @property
-    def is_over(self) -> bool:
-        return self.state in (StepState.DOWN, StepState.FAILED)
+    def main(self) -> Step | None:
+        return next((step for step in reversed(self.steps) if step.spec.role is Role.MAIN), None)
+
+    @property
+    def ahead_ms(self) -> int:
+        return max((step.spec.ahead_ms for step in self.steps), default=0)
 
 
-Stack = tuple[Step, ...]
+class OperationId(NamedTuple):
+    step: str
+    attempt: int
+    action: Action
+
+
+@dataclass(frozen=True, slots=True)
+class Steering:
+    """What can change about an operation while it runs."""
+
+    is_called_off: bool = False
+    is_forced: bool = False
+    signal: Signal | None = None
+    input: Input = Input.NONE
+    kill_with: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """One attempt at one action of one step: all that is needed to perform it."""
+
+    id: OperationId
+    spec: Spec
+    grace_ms: int
+    caller: Caller
+    approach: Approach = Approach.FRESH
+    inputs: Values = field(default_factory=dict)
+    outputs: Values = field(default_factory=dict)
+    old_settings: Values | None = None
+    steering: Steering = field(default_factory=Steering)
+
+    @property
+    def builds(self) -> bool:
+        return self.id.action in (Action.UP, Action.UPDATE)
+
+    @property
+    def needs_cores(self) -> bool:
+        """All else runs off the leased cores, so that it can run before, between and after their times."""
+        return self.builds and not self.spec.ahead_ms
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    id: OperationId
+    values: Values = field(default_factory=dict)
+    error: str | None = None
+    was_called_off: bool = False
+    had_begun: bool = True
+    exit: Exit | None = None

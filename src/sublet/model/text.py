@@ -1,6 +1,10 @@
 """Text files as people save them, and people's text as it is safe to print."""
 
 import codecs
+from pathlib import Path
+
+from sublet.model.errors import BadInput
+from sublet.model.units import format_size
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -20,6 +24,22 @@ def encoding_of(head: bytes) -> str:
     if head[0:3:2] == b"\0\0" and head[1:2].strip(b"\0"):
         return "utf-16-be"
     return "utf-8-sig"
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """A small file, in whichever encoding and with whichever line ends."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > most_bytes:
+        raise BadInput(f"{path} is larger than {format_size(most_bytes)}, the most that it may be.")
+    try:
+        return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise BadInput(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
 
 
 def printable(text: str) -> str:

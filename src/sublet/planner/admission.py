@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, combinations, islice
 
-from sublet.model.plan import Plan, Runs
+from sublet.model.plan import Interval, Plan, Runs
 from sublet.planner.calendar import Calendar, Entry
 from sublet.planner.holds import holds_aside
 from sublet.planner.ledger import Placement, free_until
@@ -57,9 +57,20 @@ class Admission:
 
     def _fitting(self) -> Iterator[Placement]:
         if self._only is None:
-            yield from self.entry.demand.fitting(self.start, self.end)
+            yield from filter(self._has_lead_room, self.entry.demand.fitting(self.start, self.end))
         elif self._has_room(self._only):
             yield self._only
+
+    @property
+    def lead_window(self) -> Interval:
+        return max(self.start - self.entry.request.ahead_ms, self._calendar.now), self.start
+
+    def _has_lead_room(self, placement: Placement) -> bool:
+        start, end = self.lead_window
+        return (
+            start == end
+            or free_until(self.entry.lead(self._calendar.ledger, placement.cells), start, end) == end
+        )
 
     def _has_room(self, placement: Placement) -> bool:
         return free_until(placement.draws, self.start, self.end) == self.end

@@ -5,15 +5,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 
-from sublet.model.host import Host
+from sublet.model.host import CellId, Host
 from sublet.model.lease import OnPreempt, Request
 from sublet.model.plan import Plan
 from sublet.model.policy import Policy
+from sublet.model.shape import Part
 from sublet.model.term import Term
+from sublet.model.units import MIB
 from sublet.planner.demand import Demand
-from sublet.planner.ledger import Ledger, Placement, take
+from sublet.planner.ledger import Draws, Ledger, Placement, take
 
 _SHAPES_REMEMBERED = 4096
+_LEAD_MEMORY_BYTES = 256 * MIB
 
 
 class Entry:
@@ -45,6 +48,11 @@ class Entry:
     def set_term(self, term: Term) -> None:
         self.request = replace(self.request, term=term)
         self.work_ms = term.claimed_ms
+
+    def lead(self, ledger: Ledger, cells: tuple[CellId, ...]) -> Draws:
+        """What a booking claims, beside its first part, for the steps that run ahead of its start."""
+        memory = min(self.request.shape.parts[0].memory_bytes, _LEAD_MEMORY_BYTES)
+        return ledger.place(Part(memory_bytes=memory), cells[0]).kept
 
     def is_stopping(self, now: int) -> bool:
         """Whether TERM is due already. From then on its claim is firm."""
@@ -112,6 +120,8 @@ class Calendar:
         now, runs = self.now, plan.runs
         placement = entry.demand.at(plan.cells)
         start, end = runs[0][0], runs[-1][1]
+        if entry.request.ahead_ms:
+            take(entry.lead(self.ledger, plan.cells), max(start - entry.request.ahead_ms, now), start, sign)
         if start < now:
             start = now
         if len(runs) == 1 or entry.is_booking:

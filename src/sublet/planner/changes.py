@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sublet.model.errors import Refused
+from sublet.model.lease import Request
 from sublet.model.plan import Plan
 from sublet.model.term import Term
 from sublet.model.times import stamp
@@ -19,13 +20,10 @@ from sublet.planner.pauses import replanned, shorten_pauses
 
 
 def book(calendar: Calendar, entry: Entry) -> None:
-    """Give a booking the time of its term, in place of any that it has."""
+    """Give a booking the time of its term."""
     start = entry.request.term.start_ms
     assert start is not None
     with calendar.trial() as trial:
-        if entry.plan is not None:
-            calendar.assign(entry, None)
-            shorten_pauses(calendar)
         admission = Admission(calendar, entry, ((start, start + entry.work_ms),))
         if not admission.admit():
             cause = explain.refusal(calendar, admission)
@@ -38,14 +36,19 @@ def book(calendar: Calendar, entry: Entry) -> None:
         trial.keep()
 
 
-def move(calendar: Calendar, entry: Entry, term: Term) -> None:
-    old = entry.request.term
-    entry.set_term(term)
-    try:
-        book(calendar, entry)
-    except Refused:
-        entry.set_term(old)
-        raise
+def rebook(calendar: Calendar, entry: Entry, request: Request) -> None:
+    """Book a lease that has not started afresh, for another start or another lead."""
+    old = entry.request
+    with calendar.trial() as trial:
+        calendar.assign(entry, None)
+        shorten_pauses(calendar)
+        entry.request = request
+        try:
+            book(calendar, entry)
+        except Refused:
+            entry.request = old
+            raise
+        trial.keep()
 
 
 def resize(calendar: Calendar, entry: Entry, duration_ms: int) -> None:

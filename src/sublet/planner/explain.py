@@ -84,6 +84,11 @@ def refusal(calendar: Calendar, admission: Admission, only: Draws | None = None)
         lift_holds(calendar)
         for entry in admission.in_the_way():
             give_way(calendar, entry, admission.start)
+        fitting = list(admission.entry.demand.fitting(*window))
+        if fitting and not only:
+            leads = [admission.entry.lead(calendar.ledger, each.cells) for each in fitting]
+            cause = obstacles(calendar, leads, admission.lead_window).reason
+            return f"its steps that run ahead need memory, and {cause}"
         needs = [only] if only else [each.draws for each in admission.entry.demand.shortages(*window)]
         return obstacles(calendar, needs, window).reason
 
@@ -109,7 +114,8 @@ def _held(entry: Entry, short: dict[Resource, int]) -> set[Resource]:
         return set()
     placement = entry.placement
     span = ((plan.start_ms, plan.end_ms),)
-    claims = ((placement.kept, span), (placement.cores, span if entry.is_booking else plan.runs))
+    with_lead = ((plan.start_ms - entry.request.ahead_ms, plan.end_ms),)
+    claims = ((placement.kept, with_lead), (placement.cores, span if entry.is_booking else plan.runs))
     return {
         resource
         for draws, runs in claims

@@ -38,7 +38,11 @@ def _earliest_start(calendar: Calendar, entry: Entry, after: int) -> int:
         with calendar.trial():
             if _at(calendar, entry, start).admit():
                 return start
-        start = min([entry.demand.next_change(start), *(at for at in _cleared(calendar) if at > start)])
+        lead_ms = entry.request.ahead_ms
+        lead_changes = entry.demand.next_change(max(start - lead_ms, calendar.now)) + lead_ms
+        start = min(
+            [entry.demand.next_change(start), lead_changes, *(at for at in _cleared(calendar) if at > start)]
+        )
     return entry.demand.earliest(after, entry.work_ms)[0]
 
 

@@ -118,12 +118,11 @@ class Planner:
         self._calendar.remove(entry)
         self._freed = True
 
-    def requeue(self, lease: int) -> None:
-        """As `release`, but the lease is to start again from the beginning."""
-        request = self._entries[lease].request
-        self.release(lease)
-        entry = self._entries[lease] = self._entry_for(request)
+    def requeue(self, request: Request) -> None:
+        """A lease that was released is to start again from the beginning, from its old place in the queue."""
+        entry = self._entries[request.id] = self._entry_for(request)
         self._queue.add_again(entry)
+        self._freed = True
 
     # Changing
 
@@ -132,8 +131,12 @@ class Planner:
         self._freed = True
 
     def move(self, lease: int, start_ms: int) -> None:
-        entry = self._entries[lease]
-        changes.move(self._calendar, entry, replace(entry.request.term, start_ms=start_ms))
+        request = self._entries[lease].request
+        self.rebook(replace(request, term=replace(request.term, start_ms=start_ms)))
+
+    def rebook(self, request: Request) -> None:
+        """Give a booking that has not started another start or another lead."""
+        changes.rebook(self._calendar, self._entries[request.id], request)
         self._freed = True
 
     def pause(self, lease: int, until_ms: int) -> None:
@@ -169,6 +172,13 @@ class Planner:
     def longest(self, lease: int, limit_ms: int) -> int:
         """The longest duration, up to a limit, that `resize` would accept."""
         return changes.longest(self._calendar, self._entries[lease], limit_ms)
+
+    def try_out(self, request: Request) -> None:
+        """Raise what `submit` would."""
+        entry = self._entry_for(request)
+        if entry.is_booking:
+            with self._calendar.trial():
+                changes.book(self._calendar, entry)
 
     def when(self, shape: Shape, duration_ms: int, after_ms: int) -> list[Interval]:
         """The earliest slots that a booking would get."""

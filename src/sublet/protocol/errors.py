@@ -17,7 +17,10 @@ def slot(start_ms: int, end_ms: int) -> "Slot":
 
 def error_view(error: SubletError) -> "ErrorView":
     alternatives = [slot(*each) for each in error.alternatives]
-    return {"error": {"code": error.code, "message": error.message, "alternatives": alternatives}}
+    view: ErrorView = {"error": {"code": error.code, "message": error.message, "alternatives": alternatives}}
+    if error.field:
+        view["error"]["field"] = list(error.field)
+    return view
 
 
 def status_of(error: SubletError) -> int:
@@ -29,4 +32,4 @@ def error_from(status: int, view: "ErrorView") -> SubletError:
     kind = next((kind for kind, its in _STATUS.items() if its == status), other)
     error = view["error"]
     alternatives = [(parse_stamp(each["start"]), parse_stamp(each["end"])) for each in error["alternatives"]]
-    return kind(error["message"], code=error["code"], alternatives=alternatives)
+    return kind(error["message"], code=error["code"], alternatives=alternatives, field=error.get("field", ()))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sublet.model.errors import BadInput, Unavailable
+from sublet.model.mounts import Mount, mounts
 
 _NETWORK_FILE_SYSTEMS = {
     "9p", "afs", "beegfs", "ceph", "cifs", "fuse.ceph-fuse", "fuse.glusterfs", "fuse.rclone", "fuse.s3fs",
@@ -59,7 +60,7 @@ class Home(NamedTuple):
 
     def create(self) -> None:
         try:
-            kind = file_system_of(self.folder, Path("/proc/self/mounts").read_text(errors="surrogateescape"))
+            kind = file_system_of(self.folder, mounts())
             if kind in _NETWORK_FILE_SYSTEMS:
                 raise BadInput(
                     f"{self.folder} is on a network file system ({kind}), where locks and SQLite are not "
@@ -70,15 +71,10 @@ class Home(NamedTuple):
             raise Unavailable(f"Cannot make {self.folder}: {error.strerror}. Check SUBLET_HOME.") from None
 
 
-def file_system_of(folder: Path, mounts: str) -> str:
-    """The type of the innermost and latest mount that holds a folder, from the text of /proc/self/mounts."""
-    folder = folder.resolve()
-    depth, found = 0, ""
-    for _, place, kind, *_ in map(str.split, mounts.splitlines()):
-        mount_point = Path(place.replace("\\040", " "))
-        if folder.is_relative_to(mount_point) and len(mount_point.parts) >= depth:
-            depth, found = len(mount_point.parts), kind
-    return found
+def file_system_of(folder: Path, table: list[Mount]) -> str:
+    """The type of the innermost and latest mount that holds a folder."""
+    holding = [mount for mount in reversed(table) if folder.resolve().is_relative_to(mount.place)]
+    return max(holding, key=lambda mount: len(mount.place.parts)).kind if holding else ""
 
 
 @contextmanager

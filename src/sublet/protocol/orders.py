@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sublet.model.plan import Runs
 from sublet.model.shape import Part
-from sublet.model.stack import Stack
+from sublet.model.stack import Operation
 
 
 class Attempt(NamedTuple):
@@ -32,7 +32,9 @@ class Assignment:
     attempt: Attempt
     shares: tuple[Share, ...]
     hosts: tuple[str, ...]
-    stack: Stack
+    operations: tuple[Operation, ...]
+    spared: tuple[str, ...]
+    """Steps that get no TERM when the lease stops: others stand on them, or they have a `down` to run."""
     runs: Runs
     stop_ms: int
     """When TERM is due."""

@@ -4,8 +4,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from sublet.model.host import Host
-from sublet.model.lease import Grant
+from sublet.model.lease import Cause, Grant
+from sublet.model.stack import Result
+from sublet.model.units import format_size
 from sublet.protocol.orders import Attempt
+
+
+def out_of_memory(limit_bytes: int) -> str:
+    return f"It was killed for using more than {format_size(limit_bytes)} of memory. Raise --mem."
 
 
 class Phase(StrEnum):
@@ -14,28 +20,6 @@ class Phase(StrEnum):
     PAUSED = "paused"
     ENDING = "ending"
     RELEASED = "released"
-
-
-class Cause(StrEnum):
-    """Why an attempt ends."""
-
-    EXIT = "exit"
-    TIME = "time"
-    MEMORY = "memory"
-    MISSED = "missed"
-    """Its time was over before it could be started."""
-    REBOOT = "reboot"
-    WITHDRAWN = "withdrawn"
-    ERROR = "error"
-
-
-@dataclass(frozen=True, slots=True)
-class StepProgress:
-    """A step that has been started. Once it `is_over`, an exit code of None is one that was lost."""
-
-    name: str
-    is_over: bool = False
-    exit_code: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +31,7 @@ class Progress:
     started_ms: int | None = None
     worked_ms: int = 0
     grants: tuple[Grant, ...] = ()
-    steps: tuple[StepProgress, ...] = ()
+    results: tuple[Result, ...] = ()
     cause: Cause | None = None
     detail: str | None = None
 
@@ -63,7 +47,7 @@ class Report:
 
 @dataclass(frozen=True, slots=True)
 class Hello:
-    """Opens a connection: the host, and every attempt that it has started and not yet forgotten."""
+    """Opens a connection: the host, and every attempt that it has been given and has not yet forgotten."""
 
     host: Host
     boot_id: str

@@ -1,35 +1,31 @@
 """The bodies of API requests, with the limits on each."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from sublet.model.errors import BadInput
+from sublet.model.fields import Text, without_nul
 from sublet.model.lease import OnPreempt
 from sublet.model.times import Moment, parse_exact_time
 from sublet.model.units import DURATION_MAX_MS, SIZE_MAX_BYTES
 
 BODY_MAX_BYTES = 4 << 20
 PARTS_MAX = 1024
+STEPS_MAX = 250
 COUNT_MAX = 1_000_000
-
-
-def _without_nul(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("it may not hold a NUL character")
-    return text
 
 
 def _variable_name(text: str) -> str:
     if not text or "=" in text:
         raise ValueError("a variable's name may not be empty or hold '='")
-    return _without_nul(text)
+    return without_nul(text)
 
 
 def _absolute(path: str) -> str:
     if not path.startswith("/"):
         raise ValueError("it must be an absolute path")
-    return _without_nul(path)
+    return without_nul(path)
 
 
 def _time(text: str) -> str:
@@ -66,14 +62,33 @@ class ShapeRequest(Message):
     labels: dict[Word, Word] = Field(default={}, max_length=64)
 
 
-class CommandRequest(Message):
-    argv: list[Annotated[str, AfterValidator(_without_nul)]] = Field(min_length=1)
+class CallerRequest(Message):
+    """Where and how programs run."""
+
     folder: Annotated[str, AfterValidator(_absolute)] = "/"
-    environment: dict[
-        Annotated[str, AfterValidator(_variable_name)], Annotated[str, AfterValidator(_without_nul)]
-    ] = {}
+    environment: dict[Annotated[str, AfterValidator(_variable_name)], Text] = {}
     umask: int = Field(default=0o022, ge=0, le=0o777)
+    nice: int = Field(default=0, ge=-20, le=19)
+    limits: dict[Annotated[int, Field(ge=0, le=15)], Annotated[int, Field(ge=-1, lt=2**63)]] = Field(
+        default={}, description="Soft resource limits, by the kernel's number for each. -1 is none."
+    )
+
+
+class CommandRequest(CallerRequest):
+    argv: list[Text] = Field(min_length=1)
     input: bool = Field(default=False, description="Whether the client will send standard input.")
+
+
+Steps = Annotated[
+    dict[str, Any], Field(max_length=STEPS_MAX, description="By name, as under `steps` in a stack file.")
+]
+
+
+class StackRequest(CallerRequest):
+    steps: Steps
+    on_failure: Literal["rollback", "keep"] = "rollback"
+    keep_going: bool = False
+    parallel: int | None = Field(default=None, ge=1, le=COUNT_MAX)
 
 
 class LeaseRequest(Message):
@@ -85,6 +100,7 @@ class LeaseRequest(Message):
     name: Word | None = None
     shape: ShapeRequest = ShapeRequest()
     command: CommandRequest | None = None
+    stack: StackRequest | None = None
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -92,8 +108,8 @@ class LeaseRequest(Message):
             raise ValueError("`at` is given for a lease of kind at, and for no other")
         if self.kind == "at" and self.duration_ms is None:
             raise ValueError("a lease of kind at needs `duration_ms`")
-        if self.command is None and self.duration_ms is None:
-            raise ValueError("a lease without a command needs `duration_ms`")
+        if self.command and self.stack:
+            raise ValueError("a lease has a `command` or a `stack`, and not both")
         return self
 
     @property
@@ -119,5 +135,20 @@ class PauseRequest(Message):
     for_ms: Duration | None = None
 
 
-class SignalRequest(Message):
+class CancelRequest(Message):
+    force: bool = Field(default=False, description="Run every teardown that is left, whichever of them fail.")
+
+
+class ReviseRequest(Message):
+    steps: Steps
+    dry_run: bool = False
+
+
+class StopRequest(Message):
     signal: Literal["TERM", "KILL"] = "TERM"
+
+
+class SignalRequest(Message):
+    attempt: int = Field(ge=1, description="As SUBLET_ATTEMPT gave it to the step.")
+    values: dict[Word, Text] = Field(default={}, description="As text. Each is read as its declared type.")
+    error: Annotated[str, Field(max_length=2000)] | None = None

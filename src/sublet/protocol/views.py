@@ -16,6 +16,7 @@ class Error(TypedDict):
     code: str
     message: str
     alternatives: list[Slot]
+    field: NotRequired[list[str | int]]
 
 
 class ErrorView(TypedDict):
@@ -41,6 +42,25 @@ class ShapeView(TypedDict):
 class StepView(TypedDict):
     state: str
     exit_code: NotRequired[int]
+    was_stopped: NotRequired[bool]
+    outputs: NotRequired[dict[str, object]]
+    error: NotRequired[str]
+
+
+class NodeView(TypedDict):
+    name: str
+    type: str
+    needs: list[str]
+    role: str
+    action: str | None
+    attempt: int
+
+
+class StackView(TypedDict):
+    graph: list[NodeView]
+    is_busy: bool
+    is_changing: bool
+    change_error: str | None
 
 
 class LeaseView(TypedDict):
@@ -55,6 +75,7 @@ class LeaseView(TypedDict):
     exit_code: int | None
     reason: str | None
     steps: dict[str, StepView]
+    stack: StackView
     start_is: Certainty | None
     submitted: str
     started: str | None
@@ -67,6 +88,18 @@ class LeaseView(TypedDict):
     grace_ms: int
     on_preempt: str
     command: list[str] | None
+
+
+class MoveView(TypedDict):
+    step: str
+    action: Literal["keep", "add", "update", "replace", "remove"]
+    why: str
+    old_first: bool
+
+
+class RevisionView(TypedDict):
+    plan: list[MoveView]
+    lease: LeaseView
 
 
 class ExecView(TypedDict):

@@ -89,13 +89,14 @@ class _Http(uvicorn.Server):
 
 async def _serve(home: Home, on_ready: Callable[[], None]) -> None:
     settings = read_settings(home.settings)
+    rules = settings.rules
     with ExitStack() as resources:
         store = resources.enter_context(closing(Store(home.store)))
-        writer = Writer(store, settings.rules)
+        writer = Writer(store, rules)
         async with writer.reading() as controller:
             # The host keeps its first name, so that renaming the machine does not strand its bookings.
             machine = this_machine(settings.host, next(iter(controller.pool.records), None))
-        agent = Agent(home.agent, machine, cgroups_for(settings.host), writer.hear)
+        agent = Agent(home.agent, machine, cgroups_for(settings.host), rules.catalogue, writer.hear)
         resources.callback(agent.close)
         writer.connect(machine.host.name, agent)
         await writer.round()
@@ -119,12 +120,14 @@ async def _serve(home: Home, on_ready: Callable[[], None]) -> None:
                 timeout_graceful_shutdown=_SHUTDOWN_PATIENCE_S,
             )
         )
+        loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, stop)
+            loop.add_signal_handler(number, stop)
         listener = resources.enter_context(_listening(home))
         log.info("Serving %s as process %d.", home.socket, os.getpid())
         on_ready()
         async with asyncio.TaskGroup() as tasks:
+            loop.add_signal_handler(signal.SIGUSR2, lambda: tasks.create_task(writer.log_stacks()))
             tasks.create_task(writer.run())
             tasks.create_task(http.serve([listener]))
     log.info("Stopped. Workloads keep running.")

@@ -1,54 +1,29 @@
 """`sublet.toml`: its one schema, and reading it."""
 
-import difflib
-import io
+import os
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, StrictInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, StrictInt, ValidationError
 from pydantic_core import ErrorDetails
 
-from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
-from sublet.model.errors import BadInput
+from sublet.model.errors import BadInput, suggestion
+from sublet.model.fields import Cpus, Duration, GracePeriod, Size, read_by
 from sublet.model.lease import OnPreempt
 from sublet.model.policy import EASY, Backfill, Policy, parse_backfill
-from sublet.model.text import encoding_of
+from sublet.model.text import read_text
 from sublet.model.units import (
     DAY,
     HOUR,
     SECOND,
-    exact_size,
-    format_duration,
-    format_size,
-    parse_duration,
-    parse_size,
 )
 from sublet.server.control.rules import Defaults, Rules
+from sublet.stack.contract import Image, Site
+from sublet.stack.core.declaration import NAME, Catalogue
+from sublet.steps import installed_types
 
 SETTINGS_MAX_BYTES = 1 << 20
-
-_Value = TypeVar("_Value")
-
-
-def _read_by(parse: Callable[[str], _Value], *, may_be_nothing: bool = False) -> PlainValidator:
-    def validate(written: object) -> _Value:
-        try:
-            value = parse(str(written))
-        except BadInput as error:
-            raise ValueError(error.message) from None
-        if not (value or may_be_nothing):
-            raise ValueError("It may not be zero or empty.")
-        return value
-
-    return PlainValidator(validate)
-
-
-Duration = Annotated[int, _read_by(parse_duration), PlainSerializer(format_duration)]
-GracePeriod = Annotated[int, _read_by(parse_duration, may_be_nothing=True), PlainSerializer(format_duration)]
-Size = Annotated[int, _read_by(parse_size), PlainSerializer(exact_size)]
-Cpus = Annotated[CpuSet, _read_by(parse_cpus), PlainSerializer(format_cpus)]
 
 
 class Table(BaseModel):
@@ -56,7 +31,7 @@ class Table(BaseModel):
 
 
 class PlannerTable(Table):
-    backfill: Annotated[Backfill, _read_by(parse_backfill), PlainSerializer(str, return_type=str)] = EASY
+    backfill: Annotated[Backfill, read_by(parse_backfill), PlainSerializer(str, return_type=str)] = EASY
     order: Literal["arrival"] = "arrival"
     min_run: Duration = SECOND
 
@@ -97,15 +72,26 @@ class HostTable(Table):
     cgroup: Path | None = None
 
 
+class VolumeTable(Table):
+    image: Path
+    read_only: bool = False
+
+
 class Settings(Table):
     planner: PlannerTable = PlannerTable()
     defaults: DefaultsTable = DefaultsTable()
     host: HostTable = HostTable()
+    volumes: dict[Annotated[str, Field(pattern=NAME)], VolumeTable] = {}
 
     @property
     def rules(self) -> Rules:
         policy = Policy(self.planner.backfill, self.planner.min_run)
-        return Rules(policy, self.defaults.as_defaults(), self.defaults.for_gpus.as_defaults())
+        defaults = (self.defaults.as_defaults(), self.defaults.for_gpus.as_defaults())
+        return Rules(policy, *defaults, Catalogue(installed_types(), self.site))
+
+    @property
+    def site(self) -> Site:
+        return Site({name: Image(str(each.image), each.read_only) for name, each in self.volumes.items()})
 
     def in_force(self) -> dict[str, object]:
         whole = self.model_copy(
@@ -116,22 +102,11 @@ class Settings(Table):
 
 def read_settings(path: Path) -> Settings:
     """The defaults, if there is no such file."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(SETTINGS_MAX_BYTES + 1)
-        if len(data) > SETTINGS_MAX_BYTES:
-            raise BadInput(
-                f"{path} is larger than {format_size(SETTINGS_MAX_BYTES)}, the most that it may be."
-            )
-        text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
-        return Settings.model_validate(tomllib.loads(text))
-    except FileNotFoundError:
+    if not os.path.lexists(path):
         return Settings()
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise BadInput(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+    text = read_text(path, SETTINGS_MAX_BYTES)
+    try:
+        return Settings.model_validate(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f"{path} is not valid TOML: {error}.") from None
     except RecursionError:
@@ -148,12 +123,9 @@ def _complaint(error: ErrorDetails) -> str:
         return f"{name}: {error['msg'].removeprefix('Value error, ').rstrip('.')}."
     table: type[BaseModel] = Settings
     for each in tables:
-        table = type(table.model_fields[each].default)
-    close = difflib.get_close_matches(key.lower(), table.model_fields, n=1)
-    way_out = (
-        f"Did you mean {close[0]}?" if close else f"The choices here are {', '.join(table.model_fields)}."
-    )
-    return f"there is no setting {name}. {way_out}"
+        field = table.model_fields.get(each)
+        table = type(field.default) if field and isinstance(field.default, BaseModel) else VolumeTable
+    return f"there is no setting {name}. {suggestion(key, table.model_fields)}"
 
 
 def _line_of(error: ErrorDetails, text: str) -> str:

@@ -11,13 +11,15 @@ from sublet.model.clock import now_ms
 from sublet.model.errors import NotFound, SubletError, Unavailable, WrongState
 from sublet.model.lease import Lease
 from sublet.model.stack import Input
-from sublet.model.units import SECOND
+from sublet.model.text import printable
+from sublet.model.units import SECOND, counted
 from sublet.protocol.link import Link
 from sublet.protocol.reports import Report
 from sublet.server.control.controller import Controller
 from sublet.server.control.events import Call, Change, Done, News, Round
 from sublet.server.control.rules import Rules
 from sublet.server.control.views import Views
+from sublet.stack.core.reading import summary
 from sublet.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -141,7 +143,7 @@ class Writer:
             self.links[host].desire(desired)
         for lease in outcome.changes.leases:
             self._wake(lease.id)
-            if lease.state.is_final and any(step.input is not Input.NONE for step in lease.stack):
+            if lease.state.is_final and any(step.input is not Input.NONE for step in lease.stack.steps):
                 for link in self.links.values():
                     link.discard_input(lease.id)
         self._wake(None)
@@ -195,6 +197,13 @@ class Writer:
 
     async def lease(self, lease_id: int) -> Lease:
         return await self.show(lease_id, lambda _, lease: lease)
+
+    async def log_stacks(self) -> None:
+        async with self.reading() as controller:
+            leases = [lease for lease in controller.pool.leases.values() if lease.sent]
+            log.info("%s with a host.", counted(len(leases), "lease"))
+            for lease in leases:
+                log.info("%s", printable(f"{lease.request} is {lease.state}. {summary(lease.stack.steps)}"))
 
     async def history(self, after_id: int, count: int) -> list[Lease]:
         return await asyncio.to_thread(self._store.leases, after_id, count)

@@ -1,1 +1,1 @@
-"""How a lease's steps move from one state to the next."""
+"""The provisioning engine: a pure core, what a step type is, and a small runner for asyncio."""

@@ -1,20 +1,69 @@
-"""The `command` step: a program that runs on the lease's cores."""
+"""The `command` step: a program that runs until its lease ends, and is up once it is ready."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import asyncio
+from typing import Any
 
-from sublet.model.lease import Grant
-from sublet.model.stack import Command
+from sublet.model.stack import Values
+from sublet.stack.contract import Run, StepFailed
+from sublet.steps.programs import Program, ProgramSettings, ProgramStep, succeeded, yielded
+
+_RUN = "run"
 
 
-def in_lease(command: Command, lease: int, grant: Grant, hosts: Sequence[str]) -> Command:
-    """The command as one part runs it: in the caller's environment, and told what it was given."""
-    told = {
-        "PWD": command.folder,
-        "SUBLET_LEASE": str(lease),
-        "SUBLET_PART": str(grant.part),
-        "SUBLET_CPUS": grant.cpus,
-        "SUBLET_HOSTS": ",".join(hosts),
-        "CUDA_VISIBLE_DEVICES": ",".join(map(str, grant.gpus)),
-    }
-    return replace(command, environment=command.environment | told)
+class CommandSettings(ProgramSettings):
+    run: Program
+    verbatim: bool = False
+    """Leave `${step.key}` in a list as it is."""
+
+
+class Command(ProgramStep):
+    """It needs no `down`, since a step's programs are stopped when it comes down."""
+
+    Settings = CommandSettings
+
+    def __init__(self, settings: CommandSettings) -> None:
+        super().__init__(settings, [] if settings.verbatim else [settings.run])
+
+    def can_stand_beside(self, old: Any) -> bool:
+        """The old one's port or file would make the new one look ready."""
+        ready = self.settings.ready
+        return ready is None or ready.signal or ready != old.ready
+
+    async def prepare(self, run: Run) -> None:
+        await run.programs.prepare(_RUN)
+
+    async def up(self, run: Run) -> None:
+        program = self.settings.run
+        argv, variables = self.invocation(run, program)
+        await run.programs.start(
+            _RUN, program if self.settings.verbatim and not isinstance(program, str) else argv, variables
+        )
+
+    async def check(self, run: Run) -> Values | bool:
+        answer = await self._readiness_while_it_lives(run) if self.settings.ready else True
+        if answer is False:
+            return False
+        written = yielded(run.programs.output(_RUN), self.yields) if self.yields else {}
+        return written | (answer if isinstance(answer, dict) else {})
+
+    async def _readiness_while_it_lives(self, run: Run) -> Values | bool:
+        """One that is ready and then exits at once has still been ready, so it is asked a last time."""
+        exited = asyncio.ensure_future(run.programs.wait(_RUN))
+        asked = asyncio.ensure_future(self.readiness(run))
+        try:
+            await asyncio.wait([exited, asked], return_when=asyncio.FIRST_COMPLETED)
+            had_exited = run.programs.ended(_RUN) is not None
+            if asked.done() or not self.settings.ready.signal:
+                answer = await asked
+                if answer is not False or not had_exited:
+                    return answer
+                if answer := await self.readiness(run):
+                    return answer
+            run.ended = await exited
+        finally:
+            exited.cancel()
+            asked.cancel()
+        raise StepFailed(f"It ended before it was ready. {run.ended.error or ''}".strip())
+
+    async def watch(self, run: Run) -> None:
+        succeeded(run, await run.programs.wait(_RUN))

@@ -74,6 +74,13 @@ def floated(workload: Workload, pools: list[str]) -> Workload:
     return workload if grants == workload.grants else replace(workload, grants=grants)
 
 
+def with_aside(workload: Workload, machine: Machine, pools: list[str]) -> Workload:
+    """What it runs off its leased cores goes on the shared ones or, if there are none, wherever it can."""
+    if not (workload.aside_cpus or any(task.runs_aside for task in workload.tasks)):
+        return workload
+    return replace(workload, aside_cpus=format_cpus(parse_cpus(",".join(pools)) or machine.cpus))
+
+
 def _dedicated(workloads: Iterable[Workload]) -> CpuSet:
     lists = (
         grant.cpus

@@ -2,139 +2,117 @@
 
 from dataclasses import dataclass
 
-from sublet.host.logic.workload import TaskId, Workload
+from sublet.host.logic.workload import Workload
 from sublet.model.lease import Grant
-from sublet.model.stack import Step
+from sublet.model.stack import Operation, OperationId, Result, Steering
 from sublet.protocol.orders import Attempt, Desired
 
 
 @dataclass(frozen=True, slots=True)
-class Ready:
-    """A task's process is confined, and waits for its command."""
-
-    attempt: Attempt
-    task: TaskId
-
-
-@dataclass(frozen=True, slots=True)
-class Exited:
-    attempt: Attempt
-    task: TaskId
-    at_ms: int
-    exit_code: int | None
-    out_of_memory: bool = False
-    error: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Drained:
-    """Every process that the attempt started has ended."""
-
+class About:
     attempt: Attempt
 
 
 @dataclass(frozen=True, slots=True)
-class OverMemory:
-    attempt: Attempt
+class Ready(About):
+    """An operation is prepared, and waits for its cue."""
+
+    task: OperationId
 
 
 @dataclass(frozen=True, slots=True)
-class Broken:
+class Finished(About):
+    result: Result
+
+
+class Drained(About):
+    """Nothing runs on the leased cores any more, and no step is spared."""
+
+
+class OverMemory(About):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Broken(About):
     """An instruction failed."""
 
-    attempt: Attempt
     error: str
 
 
-@dataclass(frozen=True, slots=True)
-class Cleared:
-    """Nothing of a killed attempt is left."""
-
-    attempt: Attempt
+class Cleared(About):
+    """Nothing of a killed attempt is left on the leased cores."""
 
 
-@dataclass(frozen=True, slots=True)
 class Tick:
     pass
 
 
-AttemptEvent = Ready | Exited | Drained | OverMemory | Broken | Cleared
+AttemptEvent = Ready | Finished | Drained | OverMemory | Broken | Cleared
 Event = Desired | Tick | AttemptEvent
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
-    attempt: Attempt
+class Record(About):
     workload: Workload
 
 
 @dataclass(frozen=True, slots=True)
-class Terminate:
-    attempt: Attempt
+class Terminate(About):
+    """Answered by Drained."""
+
+    spared: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Kill:
+class Kill(About):
     """Answered by Cleared."""
 
-    attempt: Attempt
+
+class Freeze(About):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
-class Freeze:
-    attempt: Attempt
-
-
-@dataclass(frozen=True, slots=True)
-class Pin:
-    attempt: Attempt
+class Pin(About):
     grants: tuple[Grant, ...]
+    aside_cpus: str
+
+
+class Thaw(About):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
-class Thaw:
-    attempt: Attempt
+class Cue(About):
+    """Answered by Finished."""
+
+    task: OperationId
 
 
 @dataclass(frozen=True, slots=True)
-class CloseInput:
-    attempt: Attempt
-    step: str
+class Steer(About):
+    task: OperationId
+    steering: Steering
 
 
 @dataclass(frozen=True, slots=True)
-class Launch:
-    attempt: Attempt
-    step: Step
-    part: int
-    hosts: tuple[str, ...]
+class Drop(About):
+    task: OperationId
 
 
 @dataclass(frozen=True, slots=True)
-class Signal:
-    attempt: Attempt
-    task: TaskId
-    number: int
+class Prepare(About):
+    """Answered by Ready, or by Finished if it fails or is called off first."""
+
+    operation: Operation
+    is_resumed: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Prepare:
-    """Answered by Ready."""
-
-    attempt: Attempt
-    task: TaskId
+class Forget(About):
+    pass
 
 
-@dataclass(frozen=True, slots=True)
-class Forget:
-    attempt: Attempt
+Instruction = Record | Terminate | Kill | Freeze | Pin | Thaw | Cue | Steer | Drop | Prepare | Forget
 
-
-Instruction = (
-    Record | Terminate | Kill | Freeze | Pin | Thaw | CloseInput | Launch | Signal | Prepare | Forget
-)
-
-ORDER: tuple[type[Instruction], ...] = (
-    Record, Terminate, Kill, Freeze, Pin, Thaw, CloseInput, Launch, Signal, Prepare, Forget,
-)  # fmt: skip
+ORDER = (Record, Terminate, Kill, Freeze, Pin, Thaw, Cue, Steer, Drop, Prepare, Forget)
 """Intent is journalled first, and cores are vacated before anything is let onto them."""

@@ -2,65 +2,48 @@
 
 from dataclasses import replace
 
-from sublet.host.logic.events import AttemptEvent, Broken, Cleared, Drained, Exited, OverMemory, Ready
-from sublet.host.logic.workload import Ending, Task, TaskId, TaskState, Workload
-from sublet.model.stack import MAIN, Input
-from sublet.model.units import SECOND
+from sublet.host.logic.events import AttemptEvent, Broken, Cleared, Drained, Finished, OverMemory, Ready
+from sublet.host.logic.workload import Stopping, Task, TaskState, Workload
+from sublet.model.lease import Cause
 from sublet.protocol.orders import Assignment
-from sublet.protocol.reports import Cause
 
-# What a command leaves behind gets this long after TERM, at most, so that it can flush its output.
-_LEFTOVERS_GRACE_MS = 2 * SECOND
 _LATENESS_MADE_UP_MS = 250
 
 
-def after(event: AttemptEvent, workload: Workload, assignment: Assignment | None, now: int) -> Workload:
+def after(event: AttemptEvent, workload: Workload, now: int) -> Workload:
     match event:
-        case Ready(task=task_id):
-            task = workload.task(task_id)
-            if task and task.state is TaskState.PREPARING:
-                return workload.with_task(replace(task, state=TaskState.READY))
-        case Exited():
-            return _exited(event, workload, assignment, now)
-        case Drained() if workload.ending:
+        case Ready() if (task := workload.task(event.task)) and task.state is TaskState.PREPARING:
+            return workload.with_task(replace(task, state=TaskState.READY))
+        case Finished() if (task := workload.task(event.result.id)) and task.result is None:
+            workload = replace(workload, has_used_cores=workload.has_used_cores or task.needs_cores)
+            return workload.with_task(replace(task, state=TaskState.DONE, result=event.result))
+        case Drained() if workload.stopping:
             return replace(workload, killed=True)
         case OverMemory():
-            return replace(workload.ended(Ending(Cause.MEMORY, now, now)), killed=True)
-        case Broken(error=error):
-            return replace(workload.ended(Ending(Cause.ERROR, now, now, error)), killed=True)
+            return workload.killed_for(Cause.MEMORY, now)
+        case Broken():
+            return workload.killed_for(Cause.ERROR, now, event.error)
         case Cleared():
             return replace(workload, released=True)
     return workload
 
 
-def _exited(event: Exited, workload: Workload, assignment: Assignment | None, now: int) -> Workload:
-    task = workload.task(event.task)
-    if task is None or task.state is TaskState.EXITED:
-        return workload
-    workload = workload.with_task(replace(task, state=TaskState.EXITED, exit_code=event.exit_code))
-    parts_left = any(task.state is not TaskState.EXITED for task in workload.main_tasks)
-    if event.task.step != MAIN or (parts_left and event.exit_code == 0):
-        return workload
-    grace_ms = assignment.kill_ms - assignment.stop_ms if assignment else _LEFTOVERS_GRACE_MS
-    if not any(task.state is TaskState.LAUNCHED for task in workload.tasks):
-        grace_ms = min(grace_ms, _LEFTOVERS_GRACE_MS)
-    cause = Cause.MEMORY if event.out_of_memory and event.exit_code != 0 else Cause.EXIT
-    return workload.ended(Ending(cause, event.at_ms, now + grace_ms, event.error, event.exit_code))
-
-
-def with_steps(workload: Workload, assignment: Assignment) -> Workload:
-    """With a task for each step that it should run, and none for steps that the controller has dropped."""
-    if workload.ending:
-        return workload
-    known = {task.id: task for task in workload.tasks}
-    tasks = []
-    for step in assignment.stack:
-        for share in workload.shares:
-            task_id = TaskId(step.name, share.number)
-            if task_id in known or (not step.is_over and (step.is_main or share.number == 0)):
-                task = known.get(task_id) or Task(task_id)
-                tasks.append(replace(task, input_closed=step.input is Input.CLOSED, signal=step.signal))
-    return replace(workload, tasks=tuple(tasks))
+def adopted(workload: Workload, *, has_programs: bool) -> Workload:
+    """As the next agent takes it up. A start that a crash cut short, before anything ran, is made again."""
+    has_run = has_programs or workload.has_used_cores or not any(task.needs_cores for task in workload.tasks)
+    tasks = tuple(
+        task
+        if task.result
+        else replace(
+            task, state=TaskState.PREPARING, is_resumed=task.is_resumed or task.state is TaskState.RUNNING
+        )
+        for task in workload.tasks
+    )
+    if has_run or workload.stopping:
+        return replace(workload, tasks=tasks)
+    return replace(
+        workload, tasks=tasks, grants=(), started_ms=None, running_since_ms=None, worked_before_ms=0
+    )
 
 
 def by_the_clock(workload: Workload, assignment: Assignment | None, now: int) -> Workload:
@@ -68,15 +51,30 @@ def by_the_clock(workload: Workload, assignment: Assignment | None, now: int) ->
     if workload.killed:
         return workload
     if assignment is None:
-        return replace(workload.ended(Ending(Cause.WITHDRAWN, now, now)), killed=True)
+        return workload.killed_for(Cause.CANCELLED, now)
     if now >= stop_ms(workload, assignment):
         cause = Cause.MISSED if workload.started_ms is None else Cause.TIME
-        workload = workload.ended(Ending(cause, now, assignment.kill_ms))
-    if workload.ending and (now >= kill_ms(workload, assignment) or workload.started_ms is None):
-        return replace(workload, killed=True)
+        workload = workload.stopped(Stopping(cause, now, assignment.kill_ms))
+    if workload.stopping:
+        workload = replace(workload, spared=assignment.spared)
+        if now >= kill_ms(workload, assignment) or workload.started_ms is None:
+            return replace(workload, killed=True)
     if workload.has_cores and not is_due(assignment, now):
         return workload.frozen(now)
     return workload
+
+
+def with_operations(workload: Workload, assignment: Assignment | None) -> Workload:
+    """With a task for each operation, and no others. Nothing goes on being built once the lease stops."""
+    known = {task.id: task for task in workload.tasks}
+    tasks = []
+    for operation in assignment.operations if assignment else ():
+        steering = operation.steering
+        if workload.stopping and operation.builds:
+            steering = replace(steering, is_called_off=True)
+        task = known.get(operation.id) or Task(operation.id, operation.needs_cores)
+        tasks.append(task if task.steering == steering else replace(task, steering=steering))
+    return replace(workload, tasks=tuple(tasks))
 
 
 def is_due(assignment: Assignment, now: int) -> bool:
@@ -86,15 +84,21 @@ def is_due(assignment: Assignment, now: int) -> bool:
 def wants_cores(workload: Workload, assignment: Assignment, now: int) -> bool:
     if workload.has_cores or workload.killed or not is_due(assignment, now):
         return False
-    return workload.is_frozen or all(task.state is TaskState.READY for task in workload.main_tasks)
+    is_preparing = any(task.needs_cores and task.state is TaskState.PREPARING for task in workload.tasks)
+    return workload.is_frozen or not is_preparing
 
 
-def launched(workload: Workload) -> Workload:
-    if workload.has_cores and not workload.ending:
-        for task in workload.tasks:
-            if task.state is TaskState.READY:
-                workload = workload.with_task(replace(task, state=TaskState.LAUNCHED))
-    return workload
+def cued(workload: Workload) -> Workload:
+    def may_run(task: Task) -> bool:
+        if task.is_resumed and (workload.started_ms is not None or workload.stopping):
+            return True
+        return not task.needs_cores or (workload.has_cores and not workload.stopping)
+
+    tasks = tuple(
+        replace(task, state=TaskState.RUNNING) if task.state is TaskState.READY and may_run(task) else task
+        for task in workload.tasks
+    )
+    return replace(workload, tasks=tasks)
 
 
 def stop_ms(workload: Workload, assignment: Assignment) -> int:
@@ -107,4 +111,4 @@ def stop_ms(workload: Workload, assignment: Assignment) -> int:
 
 
 def kill_ms(workload: Workload, assignment: Assignment) -> int:
-    return min(workload.ending.kill_ms, assignment.kill_ms) if workload.ending else assignment.kill_ms
+    return min(workload.stopping.kill_ms, assignment.kill_ms) if workload.stopping else assignment.kill_ms

@@ -3,28 +3,12 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from sublet.host.logic import cores, lifecycle
+from sublet.host.logic import cores, events, lifecycle
 from sublet.host.logic.cores import Machine
-from sublet.host.logic.events import (
-    ORDER,
-    CloseInput,
-    Event,
-    Forget,
-    Freeze,
-    Instruction,
-    Kill,
-    Launch,
-    Pin,
-    Prepare,
-    Record,
-    Signal,
-    Terminate,
-    Thaw,
-    Tick,
-)
-from sublet.host.logic.workload import Task, TaskState, Workload
+from sublet.host.logic.events import ORDER, Event, Instruction, Tick
+from sublet.host.logic.workload import TaskState, Workload
 from sublet.protocol.orders import Assignment, Attempt, Desired
-from sublet.protocol.reports import Hello, Phase, Report
+from sublet.protocol.reports import Hello, Report
 
 
 class HostState:
@@ -45,8 +29,7 @@ class HostState:
                 self._revision = event.revision
                 self._assignments = {each.attempt: each for each in event.assignments}
         elif not isinstance(event, Tick) and (workload := self._workloads.get(event.attempt)):
-            assignment = (self._assignments or {}).get(event.attempt)
-            self._workloads[event.attempt] = lifecycle.after(event, workload, assignment, now)
+            self._workloads[event.attempt] = lifecycle.after(event, workload, now)
         if self._assignments is None:
             return []
         self._reconcile(self._assignments, now)
@@ -72,27 +55,28 @@ class HostState:
         return min((instant for instant in instants if instant > now), default=None)
 
     def _news(self, now: int) -> Report:
-        started = {key: each for key, each in self._workloads.items() if each.phase is not Phase.WAITING}
-        changed = [each for key, each in started.items() if each != self._reported.get(key)]
-        self._reported, self._reported_revision = started, self._revision
+        changed = [each for key, each in self._workloads.items() if each != self._reported.get(key)]
+        self._reported, self._reported_revision = dict(self._workloads), self._revision
         return Report(self._machine.host.name, self._revision, tuple(each.progress(now) for each in changed))
 
     def _reconcile(self, assignments: dict[Attempt, Assignment], now: int) -> None:
         workloads = self._workloads
-        for attempt, assignment in assignments.items():
-            workload = workloads.get(attempt) or Workload(
-                attempt, assignment.shares, assignment.limits_memory
-            )
-            workloads[attempt] = lifecycle.with_steps(workload, assignment)
+        for attempt in sorted(assignments.keys() - workloads.keys()):
+            new = assignments[attempt]
+            workloads[attempt] = Workload(attempt, new.shares, new.hosts, new.limits_memory)
         for attempt, workload in workloads.items():
-            workloads[attempt] = lifecycle.by_the_clock(workload, assignments.get(attempt), now)
+            assignment = assignments.get(attempt)
+            workloads[attempt] = lifecycle.with_operations(
+                lifecycle.by_the_clock(workload, assignment, now), assignment
+            )
         for assignment in sorted(assignments.values(), key=lambda each: not each.is_booking):
             if lifecycle.wants_cores(workloads[assignment.attempt], assignment, now):
                 self._give_cores(workloads[assignment.attempt], now)
         pools = cores.shared_pools(self._machine, workloads.values())
         for attempt, workload in workloads.items():
             if workload.has_memory and not workload.killed:
-                workloads[attempt] = lifecycle.launched(cores.floated(workload, pools))
+                workload = cores.floated(workload, pools)
+            workloads[attempt] = lifecycle.cued(cores.with_aside(workload, self._machine, pools))
 
     def _give_cores(self, workload: Workload, now: int) -> None:
         others = [other for other in self._workloads.values() if other is not workload]
@@ -110,7 +94,7 @@ class HostState:
             old = self._carried_out.get(attempt)
             if workload.released and attempt not in assignments:
                 del self._workloads[attempt]
-                instructions.append(Forget(attempt))
+                instructions.append(events.Forget(attempt))
             elif workload != old:
                 instructions += _difference(old, workload, assignments.get(attempt))
         self._carried_out = dict(self._workloads)
@@ -120,33 +104,37 @@ class HostState:
 def _difference(old: Workload | None, new: Workload, assignment: Assignment | None) -> Iterator[Instruction]:
     """With no `old` the attempt is new, or adopted: a crash may have cut its last instructions short."""
     attempt = new.attempt
-    yield Record(attempt, new)
-    if new.killed or assignment is None:
-        if not new.released and not (old and old.killed):
-            yield Kill(attempt)
-        return
-    if new.ending and not (old and old.ending):
-        yield Terminate(attempt)
+    if old is None or new.has_news_since(old):
+        yield events.Record(attempt, new)
+    if (new.grants, new.aside_cpus) != ((old.grants, old.aside_cpus) if old else ((), "")):
+        yield events.Pin(attempt, new.grants, new.aside_cpus)
+    if not new.killed:
+        yield from _run_difference(old, new)
+    elif not new.released and not (old and old.killed):
+        yield events.Kill(attempt)
+    yield from _task_difference(old, new, assignment)
+
+
+def _run_difference(old: Workload | None, new: Workload) -> Iterator[Instruction]:
+    if new.stopping and not (old and old.stopping and old.spared == new.spared):
+        yield events.Terminate(new.attempt, new.spared)
     if new.is_frozen and not (old and old.is_frozen):
-        yield Freeze(attempt)
-    if new.grants and (old is None or (old.grants and old.grants != new.grants)):
-        yield Pin(attempt, new.grants)
+        yield events.Freeze(new.attempt)
     if new.has_cores and (old is None or old.is_frozen):
-        yield Thaw(attempt)
-    for task in new.tasks:
-        yield from _task_difference(old, new, task, assignment)
+        yield events.Thaw(new.attempt)
 
 
 def _task_difference(
-    old: Workload | None, new: Workload, task: Task, assignment: Assignment
+    old: Workload | None, new: Workload, assignment: Assignment | None
 ) -> Iterator[Instruction]:
-    before = old.task(task.id) if old else None
-    if task.state is TaskState.PREPARING and before is None:
-        yield Prepare(new.attempt, task.id)
-    if task.input_closed and not (before and before.input_closed):
-        yield CloseInput(new.attempt, task.id.step)
-    if task.state is TaskState.LAUNCHED and before and before.state is not TaskState.LAUNCHED:
-        step = next(step for step in assignment.stack if step.name == task.id.step)
-        yield Launch(new.attempt, step, task.id.part, assignment.hosts)
-    if task.state is TaskState.LAUNCHED and task.signal and task != before:
-        yield Signal(new.attempt, task.id, task.signal)
+    before = {task.id: task for task in old.tasks} if old else {}
+    for operation, task in zip(assignment.operations if assignment else (), new.tasks, strict=True):
+        was = before.pop(task.id, None)
+        if was is None and task.result is None:
+            yield events.Prepare(new.attempt, replace(operation, steering=task.steering), task.is_resumed)
+        if was and was.steering != task.steering and task.result is None:
+            yield events.Steer(new.attempt, task.id, task.steering)
+        if was and was.state is not task.state is TaskState.RUNNING:
+            yield events.Cue(new.attempt, task.id)
+    for gone in before:
+        yield events.Drop(new.attempt, gone)

@@ -1,63 +1,62 @@
 """What a host knows of one attempt. The journal keeps it, so a restarted agent knows the same."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import NamedTuple
 
-from sublet.model.lease import Grant
-from sublet.model.stack import MAIN
+from sublet.model.lease import Cause, Grant
+from sublet.model.stack import Action, OperationId, Result, Steering
 from sublet.protocol.orders import Attempt, Share
-from sublet.protocol.reports import Cause, Phase, Progress, StepProgress
-
-
-class TaskId(NamedTuple):
-    """One step on one part, which is one supervised process."""
-
-    step: str
-    part: int
-
-    def __str__(self) -> str:
-        return f"{self.step}.{self.part}"
+from sublet.protocol.reports import Phase, Progress
 
 
 class TaskState(StrEnum):
     PREPARING = "preparing"
     READY = "ready"
-    LAUNCHED = "launched"
-    EXITED = "exited"
+    RUNNING = "running"
+    DONE = "done"
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    id: TaskId
+    """An operation that the host has been given. Its result is kept until the controller has it."""
+
+    id: OperationId
+    needs_cores: bool
     state: TaskState = TaskState.PREPARING
-    exit_code: int | None = None
-    input_closed: bool = False
-    signal: int | None = None
+    steering: Steering = field(default_factory=Steering)
+    is_resumed: bool = False
+    """An earlier agent had begun it."""
+    result: Result | None = None
+
+    @property
+    def runs_aside(self) -> bool:
+        return not self.needs_cores and self.id.action is not Action.WATCH
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class Stopping:
     cause: Cause
     at_ms: int
     kill_ms: int
     detail: str | None = None
-    exit_code: int | None = None
-    """Of the part whose failure ended the attempt."""
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
     attempt: Attempt
     shares: tuple[Share, ...]
+    hosts: tuple[str, ...]
     limits_memory: bool = False
     tasks: tuple[Task, ...] = ()
     grants: tuple[Grant, ...] = ()
+    aside_cpus: str = ""
     started_ms: int | None = None
     running_since_ms: int | None = None
     """None while it is frozen, and before it starts."""
     worked_before_ms: int = 0
-    ending: Ending | None = None
+    has_used_cores: bool = False
+    stopping: Stopping | None = None
+    spared: tuple[str, ...] = ()
     killed: bool = False
     released: bool = False
 
@@ -77,15 +76,11 @@ class Workload:
     def phase(self) -> Phase:
         if self.released:
             return Phase.RELEASED
-        if self.ending:
+        if self.stopping:
             return Phase.ENDING
         if self.started_ms is None:
             return Phase.WAITING
         return Phase.PAUSED if self.is_frozen else Phase.RUNNING
-
-    @property
-    def main_tasks(self) -> list[Task]:
-        return [task for task in self.tasks if task.id.step == MAIN]
 
     def worked_ms(self, now: int) -> int:
         since = self.running_since_ms
@@ -94,20 +89,30 @@ class Workload:
     def frozen(self, now: int) -> "Workload":
         return replace(self, running_since_ms=None, worked_before_ms=self.worked_ms(now))
 
-    def ended(self, ending: Ending) -> "Workload":
+    def stopped(self, stopping: Stopping) -> "Workload":
         """Only the first cause counts."""
-        return self if self.ending else replace(self, ending=ending)
+        return self if self.stopping else replace(self, stopping=stopping)
+
+    def killed_for(self, cause: Cause, now: int, detail: str | None = None) -> "Workload":
+        return replace(self.stopped(Stopping(cause, now, now, detail)), killed=True)
 
     def with_task(self, task: Task) -> "Workload":
         return replace(self, tasks=tuple(task if old.id == task.id else old for old in self.tasks))
 
-    def task(self, task: TaskId) -> Task | None:
+    def task(self, task: OperationId) -> Task | None:
         return next((each for each in self.tasks if each.id == task), None)
 
+    def has_news_since(self, old: "Workload") -> bool:
+        """Whether the journal needs it. A task that has not begun, or was dropped, is no loss in a crash."""
+        known = {(task.id, task.state) for task in old.tasks}
+        begun = (task for task in self.tasks if task.state in (TaskState.RUNNING, TaskState.DONE))
+        return replace(self, tasks=old.tasks) != old or any(
+            (task.id, task.state) not in known for task in begun
+        )
+
     def progress(self, now: int) -> Progress:
-        ending = self.ending
-        at_ms = ending.at_ms if ending else now
-        names = dict.fromkeys(task.id.step for task in self.tasks)
+        stopping = self.stopping
+        at_ms = stopping.at_ms if stopping else now
         return Progress(
             self.attempt,
             self.phase,
@@ -115,17 +120,7 @@ class Workload:
             self.started_ms,
             self.worked_ms(at_ms),
             self.grants,
-            tuple(filter(None, map(self._step_progress, names))),
-            ending.cause if ending else None,
-            ending.detail if ending else None,
+            tuple(task.result for task in self.tasks if task.result),
+            stopping.cause if stopping else None,
+            stopping.detail if stopping else None,
         )
-
-    def _step_progress(self, name: str) -> StepProgress | None:
-        tasks = [task for task in self.tasks if task.id.step == name]
-        if not any(task.state in (TaskState.LAUNCHED, TaskState.EXITED) for task in tasks):
-            return None
-        if any(task.state is TaskState.LAUNCHED for task in tasks):
-            return StepProgress(name)
-        if name == MAIN and self.ending and self.ending.exit_code:
-            return StepProgress(name, True, self.ending.exit_code)
-        return StepProgress(name, True, next((task.exit_code for task in tasks if task.exit_code != 0), 0))

@@ -13,7 +13,7 @@ from sublet.model.units import format_size
 from sublet.protocol.errors import error_view, status_of
 from sublet.protocol.requests import BODY_MAX_BYTES
 from sublet.protocol.views import ErrorView
-from sublet.server.api import leases, pool, steps
+from sublet.server.api import leases, pool, stacks, steps
 from sublet.server.api.context import Context, Json
 
 _TOO_LARGE = f"A request is at most {format_size(BODY_MAX_BYTES)}, with its command and environment."
@@ -32,7 +32,7 @@ def create_app(context: Context) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.context = context
-    for routes in (leases, steps, pool):
+    for routes in (leases, stacks, steps, pool):
         app.include_router(routes.router, prefix="/v1")
     for kind in (SubletError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)

@@ -16,7 +16,11 @@ from sublet.protocol.home import Home
 from sublet.server.settings import Settings
 from sublet.server.writer import Writer
 
-_ENVIRONMENTS: dict[str, IncEx | bool] = {"environment": True, "command": {"environment"}}
+_ENVIRONMENTS: dict[str, IncEx | bool] = {
+    "environment": True,
+    "command": {"environment"},
+    "stack": {"environment"},
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,19 +1,24 @@
 """Routes that make, show and change leases."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 
 from sublet.model.errors import WrongState
-from sublet.model.lease import State
-from sublet.protocol.requests import ExtendRequest, LeaseRequest, MoveRequest, PauseRequest
-from sublet.protocol.views import LeaseView, WhyView
+from sublet.model.lease import Lease, State
+from sublet.model.stack import Stack
+from sublet.protocol.requests import CancelRequest, ExtendRequest, LeaseRequest, MoveRequest, PauseRequest
+from sublet.protocol.views import LeaseView, MoveView, WhyView
 from sublet.server.api.context import Context, IdempotencyKey, Json, Server
 from sublet.server.api.waiting import while_connected
-from sublet.server.control.events import Cancel, Change, Resume, Submit
+from sublet.server.control.events import Change, Resume, Submit
+from sublet.server.control.rules import new_lease
+from sublet.server.control.stack_views import move_views
 from sublet.server.control.views import Views
+from sublet.stack.core.revising import plan_revision
 
 PAGE_MAX = 1000
 _STARTING_PATIENCE_S = 5.0
@@ -27,6 +32,17 @@ async def submit(server: Server, asked: LeaseRequest, idempotency_key: Idempoten
     """Queue a lease, or book it. A refusal lists slots that would be accepted."""
     done = await server.writer.call(Submit(asked, server.owner, server.key(idempotency_key, "submit", asked)))
     return Json(await server.writer.show(done.lease, Views.lease), status_code=201)
+
+
+@router.post("/check", response_model=list[MoveView])
+async def check(server: Server, asked: LeaseRequest) -> Json:
+    """The steps that a lease would bring up, in order, or the error that submitting it would get."""
+    async with server.writer.reading() as controller:
+        pool = controller.pool
+        lease = new_lease(pool.rules, pool.hosts, asked, 0, server.owner, pool.now)
+        await asyncio.to_thread(pool.planner.try_out, lease.request)
+    specs = {step.id: step.spec for step in lease.stack.steps}
+    return Json(move_views(plan_revision(Stack(), specs, pool.rules.catalogue)[1]))
 
 
 @router.get("", response_model=list[LeaseView])
@@ -65,14 +81,14 @@ async def wait(server: Server, request: Request, lease: int) -> Json:
 
 
 @router.post("/{lease}/cancel", response_model=LeaseView)
-async def cancel(server: Server, lease: int) -> Json:
+async def cancel(server: Server, lease: int, asked: CancelRequest | None = None) -> Json:
     """Most work stops at once. Work that uses its grace period is still `ending` in the answer."""
     try:
-        await server.writer.call(Change(lease, Cancel()))
+        await server.writer.call(Change(lease, asked or CancelRequest()))
     except WrongState:
         if (await server.writer.lease(lease)).state is not State.CANCELLED:
             raise
-    await past(server, lease, State.ENDING, _ENDING_PATIENCE_S)
+    await briefly(server, lease, lambda each: each.state is not State.ENDING, _ENDING_PATIENCE_S)
     return await show(server, lease)
 
 
@@ -100,7 +116,7 @@ async def move(
 async def pause(
     server: Server, lease: int, asked: PauseRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
-    await past(server, lease, State.STARTING)
+    await until_started(server, lease)
     await server.writer.call(Change(lease, asked, server.key(idempotency_key, "pause", lease, asked)))
     return await show(server, lease)
 
@@ -112,10 +128,16 @@ async def resume(server: Server, lease: int) -> Json:
     return await show(server, lease)
 
 
-async def past(server: Context, lease: int, state: State, patience_s: float = _STARTING_PATIENCE_S) -> None:
-    """Give a lease a moment to leave a state that it normally only passes through."""
+async def until_started(server: Context, lease: int) -> None:
+    """A call that follows a submission at once should not fail for the moment that a start takes."""
+
+    def has_started(each: Lease) -> bool:
+        return each.state is not State.STARTING or each.started_ms is not None
+
+    await briefly(server, lease, has_started, _STARTING_PATIENCE_S)
+
+
+async def briefly(server: Context, lease: int, condition: Callable[[Lease], bool], patience_s: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(patience_s):
-            await server.writer.until(
-                lease, lambda each: each.state is not state or server.writer.is_stopping
-            )
+            await server.writer.until(lease, lambda each: condition(each) or server.writer.is_stopping)

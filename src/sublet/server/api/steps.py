@@ -12,22 +12,22 @@ from fastapi import APIRouter, Body, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from sublet.model.errors import SubletError, Unavailable, WrongState
-from sublet.model.lease import Lease, State
-from sublet.model.stack import MAIN, Input
+from sublet.model.lease import Lease
+from sublet.model.stack import Input, Role
 from sublet.protocol.link import Link
-from sublet.protocol.requests import CommandRequest, SignalRequest
+from sublet.protocol.requests import CommandRequest, SignalRequest, StopRequest
 from sublet.protocol.views import ExecView, OutputEvent
 from sublet.server.api.context import Context, IdempotencyKey, Json, Server
-from sublet.server.api.leases import past
+from sublet.server.api.leases import until_started
+from sublet.server.api.stacks import LINES
 from sublet.server.api.waiting import first_of, while_connected
-from sublet.server.control.calls import known_step
-from sublet.server.control.events import Change, CloseInput, SignalStep
+from sublet.server.control.events import Change, CloseInput, SignalStep, StopStep
+from sublet.server.control.stack_calls import known_step
 from sublet.server.control.views import Views
 
 router = APIRouter(prefix="/leases/{lease}/steps", tags=["steps"])
 
 Offset = Annotated[int, Query(ge=0, lt=2**62)]
-_LINES = "application/x-ndjson"
 
 
 @router.post("", response_model=ExecView, status_code=201)
@@ -35,14 +35,21 @@ async def add_step(
     server: Server, lease: int, asked: CommandRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
     """Run a command inside a running lease, on its first part."""
-    await past(server, lease, State.STARTING)
+    await until_started(server, lease)
     done = await server.writer.call(Change(lease, asked, server.key(idempotency_key, "exec", lease, asked)))
     return Json({"step": done.step, "lease": await server.writer.show(lease, Views.lease)}, status_code=201)
 
 
 @router.post("/{step}/signal", status_code=204)
 async def signal_step(server: Server, lease: int, step: str, asked: SignalRequest) -> None:
-    await server.writer.call(Change(lease, SignalStep(step, int(signal.Signals[f"SIG{asked.signal}"]))))
+    """Say that an attempt at a step is ready, or has failed. A signal for any other attempt is refused."""
+    await server.writer.call(Change(lease, SignalStep(step, asked)))
+
+
+@router.post("/{step}/stop", status_code=204)
+async def stop_step(server: Server, lease: int, step: str, asked: StopRequest) -> None:
+    """Send a Unix signal to the step's processes."""
+    await server.writer.call(Change(lease, StopStep(step, int(signal.Signals[f"SIG{asked.signal}"]))))
 
 
 @router.put("/{step}/input", status_code=204)
@@ -57,7 +64,7 @@ async def write_input(
     """Add to the step's standard input. This waits while the step is far behind, and is safe to repeat."""
 
     def is_shut(each: Lease) -> bool:
-        found = each.step(step)
+        found = each.stack.named(step)
         return found is None or found.input is not Input.OPEN or _is_over(each, step)
 
     async def write() -> None:
@@ -105,7 +112,7 @@ async def read_output(
                 _in_the_background.add(task := asyncio.create_task(_close_quietly(server, lease, step)))
                 task.add_done_callback(_in_the_background.discard)
 
-    return StreamingResponse(lines(), media_type=_LINES)
+    return StreamingResponse(lines(), media_type=LINES)
 
 
 _in_the_background: set[asyncio.Task[None]] = set()
@@ -148,10 +155,10 @@ async def _events(
 
 def _is_over(lease: Lease, name: str) -> bool:
     """While a lease is ending, how it ends is part of the answer."""
-    step = lease.step(name)
+    step = lease.stack.named(name)
     if lease.state.is_final or step is None:
         return True
-    return name != MAIN and step.is_over and lease.state is not State.ENDING
+    return step.spec.role is Role.GUEST and bool(step.exit or step.error) and lease.ending is None
 
 
 def _link(server: Context) -> Link:

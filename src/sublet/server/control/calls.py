@@ -1,21 +1,22 @@
-"""What each of a client's calls does. One that raises has changed nothing."""
+"""What a client's calls do to a lease and its term. One that raises has changed nothing."""
 
 from dataclasses import replace
 
-from sublet.model.errors import BadInput, NotFound, Refused, WrongState, quoted
-from sublet.model.lease import Lease, State
+from sublet.model.errors import BadInput, Refused, WrongState
+from sublet.model.lease import Cause, Ending, Lease, State
 from sublet.model.times import Moment, parse_exact_time, stamp
 from sublet.model.units import format_duration
-from sublet.protocol.requests import CommandRequest, ExtendRequest, MoveRequest, PauseRequest
-from sublet.server.control import rules
-from sublet.server.control.assignments import stop_ms
-from sublet.server.control.events import Call, Cancel, CloseInput, Done, Resume, SignalStep, Submit
+from sublet.protocol.requests import CancelRequest, ExtendRequest, MoveRequest, PauseRequest
+from sublet.server.control import rules, stack_calls
+from sublet.server.control.driving import drive
+from sublet.server.control.endings import begun_ending
+from sublet.server.control.events import Call, Done, Resume, Submit
+from sublet.server.control.guards import require_running, require_time_left
 from sublet.server.control.pool import Pool
-from sublet.stack import transitions
+from sublet.stack.core.engine import Engine
 
 # A move needs time to reach the host before the host's own timer starts the booking.
 _MOVE_NOTICE_MS = 250
-_STEPS_MAX = 256
 
 
 def perform(pool: Pool, call: Call) -> Done:
@@ -23,36 +24,19 @@ def perform(pool: Pool, call: Call) -> Done:
         return Done(_submit(pool, call).id)
     lease = pool.get(call.lease)
     match call.edit:
-        case Cancel():
-            lease = _cancel(pool, lease)
+        case CancelRequest(force=force):
+            _cancel(pool, lease, force=force)
         case ExtendRequest() as asked:
-            lease = _extend(pool, lease, asked)
+            drive(pool, _extend(pool, lease, asked))
         case MoveRequest(at=at):
-            lease = _move(pool, lease, parse_exact_time(at))
+            drive(pool, _move(pool, lease, parse_exact_time(at)))
         case PauseRequest(for_ms=for_ms):
-            lease = _pause(pool, lease, for_ms or pool.rules.defaults_for(lease.request.shape).pause_ms)
+            drive(pool, _pause(pool, lease, for_ms or pool.rules.defaults_for(lease.request.shape).pause_ms))
         case Resume():
-            lease = _resume(pool, lease)
-        case CommandRequest() as asked:
-            lease = _exec(pool, lease, asked)
-        case CloseInput(step=step):
-            lease = replace(lease, stack=transitions.input_closed(lease.stack, known_step(lease, step)))
-        case SignalStep(step=step, number=number):
-            lease = replace(lease, stack=transitions.signalled(lease.stack, known_step(lease, step), number))
-    if not lease.state.is_final:
-        put_with_plan(pool, lease)
-    return Done(lease.id, lease.stack[-1].name if isinstance(call.edit, CommandRequest) else None)
-
-
-def put_with_plan(pool: Pool, lease: Lease) -> None:
-    """Later calls of the same round must see the plan that the planner has now."""
-    pool.put(replace(lease, plan=pool.planner.plan(lease.id)))
-
-
-def known_step(lease: Lease, step: str) -> str:
-    if lease.step(step) is None:
-        raise NotFound(f"There is no step {quoted(step)} in {lease.request}. `sublet show` lists its steps.")
-    return step
+            drive(pool, _resume(pool, lease))
+        case edit:
+            return Done(lease.id, stack_calls.perform(pool, lease, edit))
+    return Done(lease.id)
 
 
 def _submit(pool: Pool, call: Submit) -> Lease:
@@ -62,7 +46,7 @@ def _submit(pool: Pool, call: Submit) -> Lease:
     except Refused as refusal:
         lease = _what_fits(pool, lease, call, refusal)
     pool.last_id = lease.id
-    put_with_plan(pool, lease)
+    drive(pool, lease)
     return lease
 
 
@@ -82,16 +66,27 @@ def _what_fits(pool: Pool, lease: Lease, call: Submit, refusal: Refused) -> Leas
     return lease
 
 
-def _cancel(pool: Pool, lease: Lease) -> Lease:
-    if lease.plan is None or not lease.sent or pool.now < lease.plan.start_ms:
-        pool.finish(lease, State.CANCELLED, "Cancelled before it started.")
-        return pool.changed[lease.id]
-    pool.planner.stop(lease.id)
-    return replace(lease.became(State.ENDING), cancelled=True)
+def _cancel(pool: Pool, lease: Lease, *, force: bool) -> None:
+    def by_force(engine: Engine) -> None:
+        engine.hurry()
+        engine.force()
+
+    if not lease.sent:
+        pool.close(lease, State.CANCELLED, "Cancelled before it started.", pool.now)
+        return
+    if lease.state is State.STUCK and lease.ending and not force:
+        raise WrongState(
+            f"A step of {lease.request} will not come down. Mend it and use `sublet recover {lease.id}`, "
+            "or go on without it by adding --force."
+        )
+    ending = begun_ending(pool, replace(lease, ending=None), Cause.CANCELLED)
+    if lease.ending and lease.ending.cause is not Cause.MOVED:
+        ending = replace(ending, ending=replace(lease.ending, cause=Cause.CANCELLED))
+    drive(pool, ending, by_force if force else None)
 
 
 def _extend(pool: Pool, lease: Lease, asked: ExtendRequest) -> Lease:
-    _require_time_left(pool, lease, "extended")
+    require_time_left(pool, lease, "extended")
     old, defaults = lease.term, pool.rules.defaults_for(lease.request.shape)
     if asked.by_ms == "max":
         # If nothing more fits, asking for the least gets the refusal that names the cause.
@@ -127,48 +122,28 @@ def _move(pool: Pool, lease: Lease, to: Moment) -> Lease:
         raise WrongState(f"It is too late to move {lease.request}. Extend it, or cancel it and book again.")
     start = rules.start_of(to, pool.now)
     pool.planner.move(lease.id, start)
-    return replace(lease.with_term(replace(lease.term, start_ms=start)), sent=False)
+    moved = lease.with_term(replace(lease.term, start_ms=start))
+    # What its host has begun is taken down, and begun again when the new start calls for it.
+    return (
+        replace(moved, ending=lease.ending or Ending(Cause.MOVED, pool.now, pool.now))
+        if lease.sent
+        else moved
+    )
 
 
 def _pause(pool: Pool, lease: Lease, for_ms: int) -> Lease:
-    _require(lease, "paused", State.RUNNING, State.PAUSED)
-    _require_time_left(pool, lease, "paused", grace=True)
+    require_running(pool, lease, "paused", or_paused=True)
     rules.check_length(for_ms, pool.rules.defaults_for(lease.request.shape))
     pool.planner.pause(lease.id, pool.now + for_ms)
     return lease
 
 
 def _resume(pool: Pool, lease: Lease) -> Lease:
-    _require(lease, "resumed", State.PAUSED, State.RUNNING)
+    require_running(pool, lease, "resumed", or_paused=True)
     assert lease.plan is not None
     if lease.plan.paused_until_ms > pool.now:
         pool.planner.resume(lease.id)
-    elif lease.state is State.PAUSED and (resume := lease.plan.next_change(pool.now)):
+    elif lease.is_frozen and (resume := lease.plan.next_change(pool.now)):
         cause = pool.planner.why_paused(lease.id, pool.now).reason
         raise Refused(f"There is no room to resume {lease.request}: {cause}. It resumes at {stamp(resume)}.")
     return lease
-
-
-def _exec(pool: Pool, lease: Lease, asked: CommandRequest) -> Lease:
-    _require(lease, "entered", State.RUNNING)
-    _require_time_left(pool, lease, "entered", grace=True)
-    stack = transitions.added(lease.stack, *rules.command_of(asked))
-    if len(stack) > _STEPS_MAX:
-        raise Refused(f"A lease has at most {_STEPS_MAX} steps. Wait for some to end.", code="too_many_steps")
-    return replace(lease, stack=stack)
-
-
-def _require(lease: Lease, verb: str, *states: State) -> None:
-    if lease.state not in states:
-        raise WrongState(
-            f"Only a {states[0]} lease can be {verb}, and {lease.request} is {lease.state}. "
-            f"`sublet why {lease.id}` says more."
-        )
-
-
-def _require_time_left(pool: Pool, lease: Lease, verb: str, *, grace: bool = False) -> None:
-    """With `grace`, an idle booking's last moments count as its end too."""
-    if lease.plan is not None:
-        last_ms = lease.plan.stop_ms(lease.term.grace_ms) if grace else stop_ms(lease)
-        if lease.state is State.ENDING or last_ms <= pool.now:
-            raise WrongState(f"It is too late for {lease.request} to be {verb}: it is ending.")

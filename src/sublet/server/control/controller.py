@@ -11,6 +11,7 @@ from sublet.protocol.orders import Assignment, Desired
 from sublet.protocol.reports import Hello
 from sublet.server.control import calls, news, timers
 from sublet.server.control.assignments import assignment
+from sublet.server.control.driving import drive
 from sublet.server.control.events import Call, Done, News, Round
 from sublet.server.control.pool import Pool
 from sublet.server.control.rules import Rules
@@ -43,14 +44,13 @@ class Controller:
         pool.at(now)
         for each in heard:
             self._hear(each)
-        due = self._alarms.pop_due(pool.now)
-        for lease in due:
+        for lease in self._alarms.pop_due(pool.now):
             if lease in pool.leases:
-                timers.extend_if_due(pool, pool.leases[lease])
+                drive(pool, timers.extended_if_due(pool, pool.leases[lease]))
         receipts = {(each.key.owner, each.key.text): each for each in known}
         issued: list[Receipt] = []
         answers = [self._answer(call, receipts, issued) for call in asked]
-        self._take_decisions(due)
+        self._take_decisions()
         changes = Changes(tuple(pool.changed.values()), tuple(pool.changed_hosts.values()), tuple(issued))
         pool.changed, pool.changed_hosts = {}, {}
         return Round(changes, answers, self._orders())
@@ -87,16 +87,14 @@ class Controller:
             receipts[key.owner, key.text] = issued[-1]
         return done
 
-    def _take_decisions(self, due: list[int]) -> None:
+    def _take_decisions(self) -> None:
         pool = self.pool
         for lease, plan in pool.planner.advance():
-            pool.put(replace(pool.leases[lease], plan=plan))
-        for lease in dict.fromkeys([*due, *pool.changed]):
-            if lease in pool.leases:
-                pool.put(timers.dispatched(pool.leases[lease], pool.now))
-                self._alarms.set(lease, timers.next_due_ms(pool, pool.leases[lease]))
-            else:
-                self._alarms.set(lease, None)
+            drive(pool, replace(pool.leases[lease], plan=plan))
+        for lease, wake_ms in pool.stack_wakes.items():
+            due = [wake_ms, timers.next_due_ms(pool, pool.leases[lease])] if lease in pool.leases else []
+            self._alarms.set(lease, min((each for each in due if each is not None), default=None))
+        pool.stack_wakes.clear()
 
     def _orders(self) -> dict[str, Desired]:
         orders = {}

@@ -7,21 +7,22 @@ from sublet.model.records import Changes, Key
 from sublet.protocol.orders import Desired
 from sublet.protocol.reports import Hello, Report
 from sublet.protocol.requests import (
+    CancelRequest,
     CommandRequest,
     ExtendRequest,
     LeaseRequest,
     MoveRequest,
     PauseRequest,
+    ReviseRequest,
+    SignalRequest,
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Cancel:
+class Resume:
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Resume:
+class Recover:
     pass
 
 
@@ -31,12 +32,19 @@ class CloseInput:
 
 
 @dataclass(frozen=True, slots=True)
-class SignalStep:
+class StopStep:
     step: str
     number: int
 
 
-Edit = Cancel | ExtendRequest | MoveRequest | PauseRequest | Resume | CommandRequest | CloseInput | SignalStep
+@dataclass(frozen=True, slots=True)
+class SignalStep:
+    step: str
+    request: SignalRequest
+
+
+TermEdit = CancelRequest | ExtendRequest | MoveRequest | PauseRequest | Resume
+StackEdit = CommandRequest | ReviseRequest | Recover | CloseInput | StopStep | SignalStep
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +57,7 @@ class Submit:
 @dataclass(frozen=True, slots=True)
 class Change:
     lease: int
-    edit: Edit
+    edit: TermEdit | StackEdit
     key: Key | None = None
 
 

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from sublet.model.errors import NotFound, SubletError
 from sublet.model.host import Host
-from sublet.model.lease import Lease, State
+from sublet.model.lease import Cause, Ending, Lease, State
 from sublet.model.records import HostRecord, Snapshot
 from sublet.planner import Planner
 from sublet.server.control.rules import Rules
-from sublet.stack import transitions
 
 
 class Pool:
@@ -25,6 +24,8 @@ class Pool:
         """For each host, the leases whose current attempt it has been given."""
         self.changed: dict[int, Lease] = {}
         self.changed_hosts: dict[str, HostRecord] = {}
+        self.stack_wakes: dict[int, int | None] = {}
+        """For each lease whose stack has been driven in this round, when that is next due."""
         self.stale_hosts: set[str] = set()
         """Those whose desired state may have changed."""
         for lease in snapshot.live_leases:
@@ -59,19 +60,17 @@ class Pool:
         if lease.state.is_final:
             del self.leases[lease.id]
 
-    def finish(self, lease: Lease, state: State, reason: str | None, ended_ms: int | None = None) -> None:
-        self.planner.release(lease.id)
-        self._close(lease, state, reason, ended_ms or self.now)
+    def close(self, lease: Lease, state: State, reason: str | None, ended_ms: int) -> None:
+        """Environments may hold secrets, so they are erased."""
+        lease = self.without_claims(lease)
+        steps = tuple(replace(step, caller=None) if step.caller else step for step in lease.stack.steps)
+        stack = replace(lease.stack, steps=steps, caller=replace(lease.stack.caller, environment={}))
+        self.put(replace(lease.became(state), stack=stack, sent=False, reason=reason, ended_ms=ended_ms))
 
-    def start_again(self, lease: Lease, reason: str | None) -> None:
-        """Queued work gets its old place in the queue, and a booking what is left of its term."""
-        fresh = replace(lease, sent=False, grants=(), started_ms=None, exit_code=None, reason=reason)
-        fresh = replace(fresh, stack=transitions.rewound(lease.stack))
-        if lease.term.is_booking:
-            self.put(fresh.became(State.PLANNED))
-        else:
-            self.planner.requeue(lease.id)
-            self.put(replace(fresh.became(State.QUEUED), plan=None))
+    def without_claims(self, lease: Lease) -> Lease:
+        if lease.id in self.planner:
+            self.planner.release(lease.id)
+        return replace(lease, has_claims=False)
 
     def register(self, record: HostRecord) -> None:
         old = self.records.get(record.host.name)
@@ -79,10 +78,6 @@ class Pool:
             self.records[record.host.name] = self.changed_hosts[record.host.name] = record
         if old is None or record.host != old.host:
             self._plan_afresh()
-
-    def _close(self, lease: Lease, state: State, reason: str | None, ended_ms: int) -> None:
-        stack = transitions.taken_down(lease.stack, failed=state is State.FAILED)
-        self.put(replace(lease.became(state), stack=stack, sent=False, reason=reason, ended_ms=ended_ms))
 
     def _plan_afresh(self) -> None:
         """What has started comes first, then bookings in the order of their promises, then the queue."""
@@ -92,14 +87,22 @@ class Pool:
         def rank(lease: Lease) -> tuple[bool, bool, int]:
             return lease.plan is None, lease.plan is not None and lease.plan.start_ms > self.now, lease.id
 
-        for lease in sorted(self.leases.values(), key=rank):
+        for lease in sorted((each for each in self.leases.values() if each.has_claims), key=rank):
             try:
                 if lease.plan is None:
                     self.planner.submit(lease.request)
                 else:
                     self.planner.restore(lease.request, lease.plan)
             except SubletError as error:
-                self._close(lease, State.FAILED, f"Its host has changed. {error.message}", self.now)
+                self._evict(lease, f"Its host has changed. {error.message}")
+
+    def _evict(self, lease: Lease, reason: str) -> None:
+        """One that its host has been given must still be taken down there."""
+        if not lease.sent:
+            self.close(lease, State.FAILED, reason, self.now)
+            return
+        ending = Ending(Cause.ERROR, self.now, self.now, detail=reason)
+        self.put(replace(lease, has_claims=False, ending=ending))
 
 
 def _hosts_holding(lease: Lease | None) -> set[str]:

@@ -8,11 +8,12 @@ from sublet.model.host import Host
 from sublet.model.lease import Lease, OnPreempt, Request, State
 from sublet.model.policy import Policy
 from sublet.model.shape import GPU, Part, Shape
-from sublet.model.stack import MAIN, Command, Input, Step
 from sublet.model.term import Grace, Kind, Term
 from sublet.model.times import Moment, stamp
 from sublet.model.units import MIB, MINUTE, format_duration
-from sublet.protocol.requests import CommandRequest, LeaseRequest, ShapeRequest
+from sublet.protocol.requests import LeaseRequest, ShapeRequest
+from sublet.server.control.definitions import check_shares, stack_of
+from sublet.stack.core.declaration import Catalogue
 
 # Typing and sending a request takes time, so a start that has only just passed means now.
 _JUST_PASSED_MS = MINUTE
@@ -34,6 +35,7 @@ class Rules:
     policy: Policy
     defaults: Defaults
     gpu_defaults: Defaults
+    catalogue: Catalogue
 
     def defaults_for(self, shape: Shape) -> Defaults:
         return self.gpu_defaults if any(part.gpus for part in shape.parts) else self.defaults
@@ -53,20 +55,19 @@ def new_lease(
     )
     check_term(term, defaults)
     on_preempt = asked.on_preempt or (OnPreempt.NEVER if term.is_booking else defaults.on_preempt)
+    stack = stack_of(rules.catalogue, asked)
+    check_shares(stack, shape)
+    if term.open_ended and stack.main is None:
+        raise BadInput("A lease with no main step stays up for its term, so it needs a time.", field=["time"])
     program = asked.command.argv[0].rpartition("/")[2][:_NAME_MAX] if asked.command else ""
+    ahead_ms = stack.ahead_ms if term.is_booking else 0
     return Lease(
-        Request(lease, shape, term, on_preempt, owner, asked.name or program),
-        (Step(MAIN, *command_of(asked.command)),) if asked.command else (),
+        Request(lease, shape, term, on_preempt, owner, asked.name or program, ahead_ms),
+        stack,
         State.PLANNED if term.is_booking else State.QUEUED,
         submitted_ms=now,
         limits_memory=asked.shape.memory_bytes is not None,
     )
-
-
-def command_of(asked: CommandRequest) -> tuple[Command, Input]:
-    environment = {name: value for name, value in asked.environment.items() if name != "SUBLET_TOKEN"}
-    command = Command(tuple(asked.argv), asked.folder, environment, asked.umask)
-    return command, Input.OPEN if asked.input else Input.NONE
 
 
 def shape_of(rules: Rules, hosts: Collection[Host], asked: ShapeRequest) -> Shape:

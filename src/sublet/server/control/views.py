@@ -7,15 +7,16 @@ from sublet.model.cpuset import format_cpus, parse_cpus
 from sublet.model.host import Host
 from sublet.model.lease import Lease, OnPreempt, State
 from sublet.model.plan import Plan
-from sublet.model.stack import MAIN, Step
 from sublet.model.times import stamp
 from sublet.model.units import counted
 from sublet.planner import Forecast
-from sublet.planner.explain import FORECAST_DEPTH
+from sublet.planner.explain import FORECAST_DEPTH, listed
 from sublet.protocol.errors import slot
-from sublet.protocol.views import Certainty, HostView, LeaseView, PartView, Slot, StepView, WhyView
+from sublet.protocol.views import Certainty, HostView, LeaseView, PartView, Slot, WhyView
 from sublet.server.control.assignments import stop_ms
+from sublet.server.control.endings import errors_of, is_lone_command
 from sublet.server.control.pool import Pool
+from sublet.server.control.stack_views import stack_view, step_views, working
 
 _NO_ESTIMATE = f"There is no estimate of its start while {FORECAST_DEPTH} or more leases are ahead of it."
 
@@ -36,7 +37,7 @@ class Views:
         return lease.plan
 
     def lease(self, lease: Lease) -> LeaseView:
-        plan, request, main = self._plan(lease), lease.request, lease.step(MAIN)
+        plan, request, main = self._plan(lease), lease.request, lease.stack.main
         part = request.shape.parts[0]
         start, certainty = _start(lease, plan)
         return {
@@ -50,7 +51,8 @@ class Views:
             "parts": [_part(lease, number) for number in range(len(request.shape.parts))],
             "exit_code": lease.exit_code,
             "reason": self._reason(lease, plan),
-            "steps": {step.name: _step(step) for step in lease.stack},
+            "steps": step_views(lease),
+            "stack": stack_view(lease),
             "start_is": certainty,
             "submitted": stamp(lease.submitted_ms),
             "started": _stamp(lease.started_ms),
@@ -68,7 +70,7 @@ class Views:
             "open_ended": lease.term.open_ended,
             "grace_ms": lease.term.grace_ms,
             "on_preempt": request.on_preempt.value,
-            "command": list(main.command.argv) if main else None,
+            "command": main.spec.settings["run"] if main and is_lone_command(lease) else None,
         }
 
     def _reason(self, lease: Lease, plan: Plan | None) -> str | None:
@@ -76,11 +78,17 @@ class Views:
             return self._pause(lease, self._pool.now).reason
         if lease.state is State.QUEUED and plan is None:
             return _NO_ESTIMATE
-        return self._cut(lease) or lease.reason
+        return " ".join(filter(None, (self._cut(lease) or lease.reason, *self._troubles(lease)))) or None
+
+    def _troubles(self, lease: Lease) -> list[str]:
+        if lease.state.is_final:
+            return []
+        change = lease.stack.revision_error
+        return [*([f"A change was rolled back. {change}"] if change else []), *errors_of(lease)]
 
     def _cut(self, lease: Lease) -> str | None:
         plan = lease.plan
-        if plan is None or not plan.cut_ms or lease.state is State.ENDING or lease.state.is_final:
+        if plan is None or not plan.cut_ms or lease.ending or lease.state.is_final:
             return None
         fate = (
             "requeued"
@@ -97,7 +105,9 @@ class Views:
         return {
             "id": lease.id,
             "state": lease.state.value,
-            "reason": " ".join(filter(None, (lease.reason, forecast.reason, self._cut(lease))))
+            "reason": " ".join(
+                filter(None, (lease.reason, *self._troubles(lease), forecast.reason, self._cut(lease)))
+            )
             or "It ran to its end.",
             "start": start,
             "start_is": certainty,
@@ -109,6 +119,20 @@ class Views:
             return Forecast("")
         if lease.state is State.QUEUED or plan is None:
             return self._wait(lease, plan)
+        if lease.state is State.STUCK:
+            kept_until = lease.ending.term_end_ms if lease.ending else stop_ms(lease)
+            return Forecast(
+                f"It is kept until {stamp(kept_until)}. Mend it, then use `sublet recover {lease.id}`."
+            )
+        if (
+            lease.state in (State.STARTING, State.ENDING)
+            and not is_lone_command(lease)
+            and (steps := working(lease))
+        ):
+            way = "down" if lease.ending else "up"
+            return Forecast(
+                f"Its stack is coming {way}, and waits for {listed([step.spec.name for step in steps])}."
+            )
         if lease.state is State.PLANNED:
             return Forecast(f"It is booked, and its start at {stamp(plan.start_ms)} is guaranteed.")
         if lease.state is State.STARTING:
@@ -149,11 +173,13 @@ class Views:
         return Forecast(f"{tense} until {stamp(resume)}, because {cause.reason}.", cause.blockers)
 
     def host(self, host: Host, *, is_up: bool) -> HostView:
-        leases = [lease for lease in self._pool.sent[host.name].values() if lease.grants]
+        leases = [
+            lease for lease in self._pool.sent[host.name].values() if lease.grants and not lease.is_released
+        ]
         held = [
             (lease, lease.request.shape.parts[each.part], each) for lease in leases for each in lease.grants
         ]
-        running = [(part, grant) for lease, part, grant in held if lease.state is not State.PAUSED]
+        running = [(part, grant) for lease, part, grant in held if not lease.is_frozen]
         dedicated = parse_cpus(",".join(grant.cpus for part, grant in running if part.dedicated))
         return {
             "name": host.name,
@@ -191,7 +217,7 @@ def _start(lease: Lease, plan: Plan | None) -> tuple[str | None, Certainty | Non
 def _end_ms(lease: Lease, plan: Plan | None) -> int | None:
     if lease.ended_ms is not None or plan is None:
         return lease.ended_ms
-    is_to_the_kill = lease.term.is_booking or lease.state is State.ENDING
+    is_to_the_kill = lease.term.is_booking or lease.ending is not None
     return plan.end_ms if is_to_the_kill else plan.stop_ms(lease.term.grace_ms)
 
 
@@ -202,12 +228,6 @@ def _part(lease: Lease, number: int) -> PartView:
         "cpus": grant.cpus if grant else None,
         "gpus": list(grant.gpus) if grant else [],
     }
-
-
-def _step(step: Step) -> StepView:
-    if step.exit_code is None:
-        return {"state": step.state.value}
-    return {"state": step.state.value, "exit_code": step.exit_code}
 
 
 def _pauses(lease: Lease) -> list[Slot]:

@@ -13,7 +13,7 @@ class Codec(Generic[Value]):
         self._adapter = TypeAdapter(kind)
 
     def dump(self, value: Value) -> str:
-        return json.dumps(self._adapter.dump_python(value), separators=(",", ":"))
+        return json.dumps(self._adapter.dump_python(value), separators=(",", ":"), default=str)
 
     def load(self, text: str) -> Value:
         return self._adapter.validate_python(json.loads(text))

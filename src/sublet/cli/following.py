@@ -1,0 +1,50 @@
+"""Showing a stack's progress as it happens, on standard error."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from sublet.cli import graph, output
+from sublet.client import Client
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import LeaseView
+
+
+def follow(client: Client, lease: LeaseView, until: Callable[[LeaseView], bool]) -> LeaseView:
+    """The lease as it stands once it meets a condition, is stuck or is over."""
+    with _live_table() if sys.stderr.isatty() else _line_by_line(lease) as show:
+        for news in client.watch(lease["id"]):
+            show(lease := news)
+            if lease["state"] == "stuck" or until(lease):
+                break
+    return lease
+
+
+@contextmanager
+def _line_by_line(first: LeaseView) -> Iterator[Callable[[LeaseView], None]]:
+    told = dict.fromkeys(first["steps"], "waiting")
+
+    def show(lease: LeaseView) -> None:
+        for node in lease["stack"]["graph"]:
+            name, step = node["name"], lease["steps"][node["name"]]
+            detail = graph.detail(node, step)
+            news = f"{step['state']} ({detail})" if detail else step["state"]
+            if told.get(name) != news:
+                output.note(f"{name}: {news}")
+            told[name] = news
+
+    yield show
+
+
+@contextmanager
+def _live_table() -> Iterator[Callable[[LeaseView], None]]:
+    from rich.console import Console
+    from rich.live import Live
+
+    with Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as live:
+        headings = ("STEP", "STATE", "TYPE", "DETAIL")
+        yield lambda lease: live.update(output.styled_table(headings, graph.rows(lease)), refresh=True)

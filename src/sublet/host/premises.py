@@ -1,0 +1,42 @@
+"""A folder in which programs are supervised: their logs, their folders, and the bell that they ring."""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from sublet.host.streams import Streams
+from sublet.stack.contract import Host, Site
+from sublet.stack.keyed import KeyedOperations
+
+
+def cgroup_prefix(folder: Path) -> str:
+    """Tells this folder's cgroups from those of another pool on the same machine."""
+    return f"sublet-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:8]}"
+
+
+class Premises:
+    def __init__(self, folder: Path, site: Site) -> None:
+        self.journal = folder / "journal"
+        self.journal.mkdir(parents=True, exist_ok=True)
+        self.streams = Streams(folder / "logs")
+        self.cgroup_prefix = cgroup_prefix(folder)
+        self.host = Host(str(folder), KeyedOperations(), site)
+        self.bell = folder / "bell"
+        self.listeners: dict[str, Callable[[], object]] = {}
+        """By the last two names of a supervisor's folder, which is what it rings with."""
+        if not self.bell.is_fifo():
+            os.mkfifo(self.bell)
+        # Open for writing too, so that it never reads as closed.
+        self._bell = os.open(self.bell, os.O_RDWR | os.O_NONBLOCK)
+        asyncio.get_running_loop().add_reader(self._bell, self._answer)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._bell)
+        os.close(self._bell)
+
+    def _answer(self) -> None:
+        for name in dict.fromkeys(os.read(self._bell, 1 << 20).decode(errors="replace").split()):
+            if listener := self.listeners.get(name):
+                listener()

@@ -1,0 +1,199 @@
+"""The programs of one operation, as its step type sees them."""
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from sublet.host.child import LEFTOVERS_GRACE_S, Child, ChildId, Outcome
+from sublet.host.processes import send
+from sublet.host.sandbox import Sandbox
+from sublet.model.clock import now_ms
+from sublet.model.stack import Input, Operation, Role, Steering
+from sublet.model.units import SECOND
+from sublet.protocol.reports import out_of_memory
+from sublet.stack.contract import Ended, StepFailed
+from sublet.stack.core.values import YIELD_MAX_BYTES
+
+_PROBE = "probe"
+
+
+def host_failure(error: BaseException) -> str:
+    if not isinstance(error, OSError):
+        return "Its host met a fault of its own. The server's log has the details."
+    return f"Its host failed: {error.strerror}" + (f" ({error.filename})." if error.filename else ".")
+
+
+class StepPrograms:
+    def __init__(self, sandbox: Sandbox, operation: Operation) -> None:
+        self._sandbox = sandbox
+        self._operation = operation
+        self._spec = operation.spec
+        self._streams = sandbox.premises.streams
+        self._lease = sandbox.attempt.lease
+        self._steering = Steering(input=operation.steering.input)
+        self._log_offset = 0
+
+    async def prepare(self, label: str) -> None:
+        self._create(label)
+        for child in self._children(label):
+            await child.is_ready.wait()
+
+    def has_started(self, label: str) -> bool:
+        return any(child.started_ms is not None for child in self._children(label))
+
+    def may_have_started_any(self) -> bool:
+        return self._sandbox.was_rebooted or any(child.started_ms is not None for child in self._children())
+
+    async def start(self, label: str, argv: Sequence[str], variables: Mapping[str, str]) -> None:
+        self._create(label)
+        if not self.has_started(label):
+            self._log_offset = self._streams.log_size(self._lease, self._spec.name)
+        waits = []
+        for child in [child for child in self._children(label) if child.started_ms is None]:
+            launched = asyncio.Event()
+            child.on_ready = partial(self._launch, child, argv, variables, launched)
+            child.on_ready()
+            waits.append((launched, child.has_ended))
+        for either in waits:
+            await _any_of(*either)
+
+    def ended(self, label: str) -> Ended | None:
+        children = self._children(label)
+        if not children:
+            return Ended(now_ms(), None, "Its host has no record of it.")
+        ended = sorted(
+            ((each.outcome, each) for each in children if each.outcome), key=lambda pair: pair[0].at_ms
+        )
+        for outcome, child in ended:
+            if outcome.code != 0:
+                return Ended(outcome.at_ms, outcome.code, self._failure(child, outcome))
+        return Ended(ended[-1][0].at_ms, 0, None) if len(ended) == len(children) else None
+
+    async def wait(self, label: str) -> Ended:
+        while (ended := self.ended(label)) is None:
+            await _any_of(*(child.has_ended for child in self._children(label) if child.outcome is None))
+        return ended
+
+    def output(self, label: str) -> str:
+        """Of the first part."""
+        try:
+            with open(os.open(self._children(label)[0].folder / "output", os.O_NONBLOCK), "rb") as file:
+                data = file.read(YIELD_MAX_BYTES + 1) or b""
+        except OSError:
+            return ""
+        if len(data) > YIELD_MAX_BYTES:
+            raise StepFailed(f"It wrote more than {YIELD_MAX_BYTES:,} bytes to $SUBLET_OUTPUT.")
+        return os.fsdecode(data)
+
+    async def succeeds(self, argv: Sequence[str], variables: Mapping[str, str]) -> bool:
+        await self._sandbox.tidy(self._children(_PROBE))
+        await self.start(_PROBE, argv, variables)
+        ended = await self.wait(_PROBE)
+        await self._sandbox.tidy(self._children(_PROBE))
+        return ended.code == 0
+
+    def terminate(self) -> None:
+        for child in self._children():
+            child.terminate()
+
+    def steer(self, steering: Steering) -> None:
+        old, self._steering = self._steering, steering
+        if steering.input is Input.CLOSED:
+            with suppress(OSError):
+                self._streams.close_input(self._lease, self._spec.name)
+            for child in self._children():
+                child.supervisor.wake()
+        if steering.kill_with and steering.kill_with != old.kill_with:
+            for child in self._children():
+                send(child.enclosure.pids(), steering.kill_with)
+
+    async def stop(self, *, whole_step: bool, patiently: bool) -> None:
+        step, grace_s = self._operation.id.step, self._operation.grace_ms / SECOND
+        every = [child for child in self._sandbox.children.values() if child.id.step == step]
+        grace_s = grace_s if patiently else min(grace_s, LEFTOVERS_GRACE_S)
+        # What has ended is kept until its step is down, as a crash may yet lose this result.
+        await asyncio.gather(*(child.stop(grace_s) for child in (every if whole_step else self._children())))
+
+    def _children(self, label: str | None = None) -> list[Child]:
+        mine = (self._operation.id.step, self._operation.id.attempt)
+        found = (each for key, each in self._sandbox.children.items() if key[:2] == mine)
+        return sorted((each for each in found if label in (None, each.id.label)), key=lambda each: each.id)
+
+    def _create(self, label: str) -> None:
+        operation, sandbox = self._operation, self._sandbox
+        for part in sandbox.parts if self._spec.on_all_parts else sandbox.parts[:1]:
+            child_id = ChildId(
+                operation.id.step, operation.id.attempt, label, part, not operation.needs_cores
+            )
+            if child_id in sandbox.children:
+                continue
+            if not sandbox.is_on_record():
+                raise StepFailed("Its host cannot write its journal. The disk may be full.")
+            if sandbox.is_killed and operation.needs_cores:
+                raise StepFailed("Its lease has ended.")
+            try:
+                self._streams.create_log(self._lease, self._spec.name)
+                sandbox.add(child_id, is_quiet=label == _PROBE).prepare()
+            except OSError as error:
+                raise StepFailed(host_failure(error)) from error
+
+    def _launch(
+        self, child: Child, argv: Sequence[str], variables: Mapping[str, str], launched: asyncio.Event
+    ) -> None:
+        """Called whenever it may have become possible, also for a supervisor that replaces a killed one."""
+        sandbox, caller = self._sandbox, self._operation.caller
+        if not child.supervisor.awaits_command or (sandbox.is_frozen and not child.id.is_aside):
+            return
+        with suppress(OSError):
+            sandbox.settle(child, self._spec.cpus)
+        grant = None if child.id.is_aside else sandbox.grants.get(child.id.part)
+        told = {
+            "PWD": caller.folder,
+            "SUBLET_STEP": self._spec.name,
+            "SUBLET_ATTEMPT": str(child.id.attempt),
+            "SUBLET_OUTPUT": str(child.folder / "output"),
+        }
+        if sandbox.hosts:
+            told |= {
+                "SUBLET_LEASE": str(self._lease),
+                "SUBLET_PART": str(child.id.part),
+                "SUBLET_CPUS": sandbox.cpus_of(child),
+                "SUBLET_HOSTS": ",".join(sandbox.hosts),
+                "CUDA_VISIBLE_DEVICES": ",".join(map(str, grant.gpus if grant else ())),
+            }
+        child.started_ms = now_ms()
+        has_input = self._steering.input is not Input.NONE
+        child.supervisor.launch(
+            argv,
+            replace(caller, environment={**caller.environment, **variables, **told}),
+            has_input=has_input,
+        )
+        launched.set()
+
+    def _failure(self, child: Child, outcome: Outcome) -> str:
+        limit_bytes = self._sandbox.memory_limits.get(child.id.part)
+        if limit_bytes and child.within.was_out_of_memory():
+            return out_of_memory(limit_bytes)
+        if outcome.error:
+            return outcome.error
+        is_attached = self._spec.role is Role.GUEST or self._spec.settings.get("verbatim")
+        said = (
+            ""
+            if is_attached
+            else self._streams.last_complaint(self._lease, self._spec.name, self._log_offset)
+        )
+        return f"It exited with code {outcome.code}" + (f", saying: {said.rstrip('.')}." if said else ".")
+
+
+async def _any_of(*events: asyncio.Event) -> None:
+    if any(event.is_set() for event in events):
+        return
+    waits = [asyncio.ensure_future(event.wait()) for event in events]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()

@@ -1,0 +1,179 @@
+"""Carrying out the logic's instructions for one attempt: its page, its sandbox and its operations."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from sublet.host.journal import Journal, Page
+from sublet.host.logic import events, lifecycle
+from sublet.host.logic.workload import Workload
+from sublet.host.premises import Premises
+from sublet.host.programs import StepPrograms, host_failure
+from sublet.host.sandbox import Sandbox
+from sublet.model.clock import now_ms
+from sublet.model.lease import Cause
+from sublet.model.stack import Action, Operation, OperationId
+from sublet.stack.core.declaration import Catalogue
+from sublet.stack.performance import Performance
+
+log = logging.getLogger(__name__)
+
+_MEMORY_CHECK_S = 0.2
+
+
+class _Running(NamedTuple):
+    performance: Performance
+    cue: asyncio.Event
+    task: asyncio.Task[None]
+
+
+class Tenancy:
+    def __init__(
+        self,
+        page: Page,
+        journal: Journal,
+        premises: Premises,
+        catalogue: Catalogue,
+        tell: Callable[[events.AttemptEvent], None],
+    ) -> None:
+        self.page = page
+        self._journal = journal
+        self._catalogue = catalogue
+        self._tell = tell
+        self._attempt = page.workload.attempt
+        workload = page.workload
+        limits = {
+            each.number: each.part.memory_bytes if workload.limits_memory else None
+            for each in workload.shares
+        }
+        self.sandbox = Sandbox(self._attempt, premises, page.cgroups, limits, workload.hosts)
+        self.sandbox.is_on_record = partial(journal.has_page, self._attempt)
+        self._running: dict[OperationId, _Running] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        if self.sandbox.needs_memory_checks:
+            self._in_the_background(self._check_memory())
+
+    def adopt(self, boot_id: str) -> Workload:
+        after_reboot = self.page.boot_id != boot_id
+        self.sandbox.adopt(after_reboot=after_reboot)
+        workload = self.page.workload
+        if after_reboot:
+            workload = replace(workload.killed_for(Cause.REBOOT, now_ms()), released=True)
+        self.sandbox.is_killed = workload.killed
+        self.page = replace(self.page, boot_id=boot_id)
+        return lifecycle.adopted(workload, has_programs=bool(self.sandbox.leased))
+
+    def detach(self) -> None:
+        """Leave its programs running."""
+        for task in self._tasks:
+            task.cancel()
+        self.sandbox.detach()
+
+    def carry_out(self, instruction: events.Instruction) -> None:
+        match instruction:
+            case events.Record(workload=workload):
+                self.page = replace(self.page, workload=workload)
+                self._journal.write(self.page)
+            case events.Pin():
+                self.sandbox.pin(instruction.grants, instruction.aside_cpus)
+            case events.Freeze() | events.Thaw():
+                self._set_frozen(is_frozen=isinstance(instruction, events.Freeze))
+            case events.Terminate(spared=spared):
+                self._terminate(spared)
+            case events.Kill():
+                self.sandbox.kill()
+                self._in_the_background(self._release())
+            case events.Prepare():
+                self._prepare(instruction.operation, is_resumed=instruction.is_resumed)
+            case events.Cue(task=task):
+                self._running[task].cue.set()
+            case events.Steer(task=task):
+                self._running[task].performance.steer(instruction.steering)
+            case events.Drop(task=task):
+                self._drop(task)
+
+    def forget(self, then: Callable[[], None]) -> None:
+        async def clear_away() -> None:
+            await self.sandbox.clear(aside_too=True)
+            self.sandbox.detach()
+            self._journal.erase(self._attempt)
+            then()
+
+        for task in self._tasks:
+            task.cancel()
+        self._in_the_background(clear_away())
+
+    def _set_frozen(self, *, is_frozen: bool) -> None:
+        self.sandbox.freeze() if is_frozen else self.sandbox.thaw()
+        for running in self._running.values():
+            running.performance.hold(is_frozen and running.performance.operation.needs_cores)
+
+    def _terminate(self, spared: tuple[str, ...]) -> None:
+        for child in self.sandbox.leased:
+            if child.id.step not in spared:
+                child.terminate()
+        if not spared:
+            self.sandbox.on_gone = self._tell_if_drained
+            self._tell_if_drained()
+
+    def _tell_if_drained(self) -> None:
+        if all(child.supervisor.ended is None for child in self.sandbox.leased):
+            self._tell(events.Drained(self._attempt))
+
+    async def _release(self) -> None:
+        await self.sandbox.clear(aside_too=False)
+        self._tell(events.Cleared(self._attempt))
+
+    def _prepare(self, operation: Operation, *, is_resumed: bool) -> None:
+        programs, host = StepPrograms(self.sandbox, operation), self.sandbox.premises.host
+        performance = Performance(
+            operation, self._catalogue, host, programs, owner=str(self._attempt), is_resumed=is_resumed
+        )
+        performance.hold(self.sandbox.is_frozen and operation.needs_cores)
+        cue = asyncio.Event()
+        self._running[operation.id] = _Running(
+            performance, cue, self._in_the_background(self._perform(performance, cue))
+        )
+
+    async def _perform(self, performance: Performance, cue: asyncio.Event) -> None:
+        result = await performance.perform(partial(self._await_cue, performance.operation.id, cue))
+        self._tell(events.Finished(self._attempt, result))
+
+    async def _await_cue(self, task: OperationId, cue: asyncio.Event) -> None:
+        self._tell(events.Ready(self._attempt, task))
+        await cue.wait()
+
+    def _drop(self, task: OperationId) -> None:
+        """The controller has its result. After a step's last, the folders of its programs can go."""
+        if running := self._running.pop(task, None):
+            running.task.cancel()
+        if task.action in (Action.DOWN, Action.WATCH) and not any(
+            each.step == task.step for each in self._running
+        ):
+            over = [
+                each
+                for each in self.sandbox.children.values()
+                if each.id.step == task.step and each.is_gone.is_set()
+            ]
+            self._in_the_background(self.sandbox.tidy(over))
+
+    async def _check_memory(self) -> None:
+        while not self.sandbox.is_killed:
+            await asyncio.sleep(_MEMORY_CHECK_S)
+            if not self.sandbox.is_frozen and self.sandbox.is_over_memory():
+                self._tell(events.OverMemory(self._attempt))
+
+    def _in_the_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._done)
+        return task
+
+    def _done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("Attempt %s met a fault.", self._attempt, exc_info=error)
+            self._tell(events.Broken(self._attempt, host_failure(error)))

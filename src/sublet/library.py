@@ -1,0 +1,194 @@
+"""The provisioning engine without a server: one durable stack, in a SQLite file.
+
+async with Provisioner("stack.db", {"bucket": Bucket}) as stack:
+    await stack.up({"data": {"type": "bucket"}})
+"""
+
+import asyncio
+import fcntl
+import os
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from sublet.host.cgroups import Roots
+from sublet.host.machine import boot_id
+from sublet.host.premises import Premises
+from sublet.host.programs import StepPrograms
+from sublet.host.sandbox import Sandbox
+from sublet.model.errors import BadInput, SubletError, WrongState
+from sublet.model.stack import Caller, Conduct, Goal, Operation, Signal, Step, Values
+from sublet.protocol.orders import Attempt
+from sublet.stack.contract import Image, Later, Run, Settings, Site, StepFailed, StepType
+from sublet.stack.core.checking import check
+from sublet.stack.core.declaration import Catalogue
+from sublet.stack.core.engine import Condition
+from sublet.stack.core.reading import StepState, describe_errors, state_of, summary
+from sublet.stack.core.revising import Move, plan_revision
+from sublet.stack.core.values import checked
+from sublet.stack.performance import Performance
+from sublet.stack.runner import Runner
+from sublet.steps import installed_types
+from sublet.store.stack_journal import StackJournal
+
+__all__ = [
+    "Conduct",
+    "Image",
+    "Later",
+    "Provisioner",
+    "Run",
+    "Settings",
+    "Site",
+    "StackFailed",
+    "StepFailed",
+    "StepType",
+]
+
+Steps = Mapping[str, Mapping[str, Any]]
+"""By name, as under `steps` in a stack file."""
+
+
+class StackFailed(SubletError):
+    def __init__(self, errors: list[str]) -> None:
+        super().__init__(" ".join(errors), code="stack_failed")
+        self.errors = errors
+
+
+class Provisioner:
+    """Opening it carries on with whatever was under way. Closing it leaves the stack as it stands.
+
+    Programs and their logs are kept in a folder beside the file, and run in this process's folder and
+    environment. Each method returns when the stack is at rest, and raises StackFailed if a step has failed.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        types: Mapping[str, type[StepType]] | None = None,
+        conduct: Conduct | None = None,
+        site: Site | None = None,
+    ) -> None:
+        self._path = Path(path).absolute()
+        self._catalogue = Catalogue({**installed_types(), **(types or {})}, site or Site())
+        self._conduct = conduct or Conduct()
+        self._caller = Caller(os.getcwd(), dict(os.environ))
+        self._resources = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as resources:
+            self._sandbox = self._open_sandbox(resources)
+            self._runner = Runner(resources.enter_context(closing(StackJournal(self._path))), self._stage)
+            self._engine = self._runner.engine
+            self._engine.head = replace(self._engine.head, conduct=self._conduct)
+            running = asyncio.create_task(self._runner.run())
+            resources.push_async_callback(asyncio.wait, [running])
+            resources.callback(running.cancel)
+            self._resources = resources.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._resources.aclose()
+
+    async def up(self, steps: Steps) -> None:
+        """Bring these steps up. If others are up, change the stack to these, or else leave it as it was."""
+        specs, engine = check(steps, self._catalogue), self._engine
+        if {
+            step.spec.name: step.spec for step in engine.steps.values()
+        } != specs or engine.head.goal is Goal.DOWN:
+            if await self._runner.at_rest() is Condition.DOWN:
+                engine.rewind()
+                engine.drop(list(engine.steps))
+            if not engine.may_be_revised:
+                raise WrongState(f"A stack can be changed only while it is up or stuck. Now {self}.")
+            if engine.steps:
+                engine.revise(plan_revision(engine.stack, specs, self._catalogue)[0])
+                await self._runner.at_rest()
+                if engine.head.revision_error:
+                    raise StackFailed([f"The change was rolled back. {engine.head.revision_error}"])
+            else:
+                engine.add(*(Step(name, spec) for name, spec in specs.items()))
+        await self._at_rest()
+
+    def plan(self, steps: Steps) -> list[Move]:
+        """What `up` would do."""
+        return plan_revision(self._engine.stack, check(steps, self._catalogue), self._catalogue)[1]
+
+    async def pause(self) -> None:
+        self._engine.aim(Goal.PAUSED)
+        await self._at_rest()
+
+    async def resume(self) -> None:
+        self._engine.aim(Goal.UP)
+        await self._at_rest()
+
+    async def recover(self) -> None:
+        """Try the steps that have failed again, in whichever direction they were going."""
+        self._engine.recover()
+        await self._at_rest()
+
+    async def down(self, *, force: bool = False) -> None:
+        """Only a failure to come down is raised. With `force`, none holds up the other steps."""
+        self._engine.aim(Goal.DOWN)
+        if force:
+            self._engine.hurry()
+            self._engine.force()
+        if await self._runner.at_rest() is Condition.DOWN:
+            await self._sandbox.tidy(list(self._sandbox.children.values()))
+        if errors := describe_errors(step for step in self._engine.steps.values() if step.blocked == "down"):
+            raise StackFailed(errors)
+
+    async def signal(
+        self, step: str, attempt: int, values: Values | None = None, error: str | None = None
+    ) -> None:
+        """Wake a step that waits in `Run.signal`. It returns once the signal is on disk."""
+        ports = self._catalogue.step_for(self._named(step).spec).yields
+        try:
+            self._engine.signal(step, attempt, Signal(checked(values or {}, ports, whole=False), error))
+        except StepFailed as failure:
+            raise BadInput(f"Step {step} cannot take this signal. {failure}") from None
+        await self._runner.committed()
+
+    def outputs(self, step: str) -> Values:
+        return self._named(step).outputs
+
+    def states(self) -> dict[str, StepState]:
+        return {step.spec.name: state_of(step) for step in self._engine.steps.values()}
+
+    def __str__(self) -> str:
+        return summary(self._engine.steps.values())
+
+    def _named(self, name: str) -> Step:
+        step = self._engine.named(name)
+        if step is None:
+            raise BadInput(f"There is no step {name!r}.")
+        return step
+
+    async def _at_rest(self) -> None:
+        await self._runner.at_rest()
+        if errors := describe_errors(self._engine.steps.values()):
+            raise StackFailed(errors)
+
+    def _stage(self, operation: Operation, is_resumed: bool) -> Performance:
+        operation = replace(operation, caller=self._caller)
+        programs, host = StepPrograms(self._sandbox, operation), self._sandbox.premises.host
+        return Performance(operation, self._catalogue, host, programs, owner="stack", is_resumed=is_resumed)
+
+    def _open_sandbox(self, resources: AsyncExitStack) -> Sandbox:
+        folder = self._path.with_name(f"{self._path.name}.d")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        lock = resources.enter_context((folder / "lock").open("a+"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise WrongState(f"{self._path} is open in another Provisioner.") from None
+        premises = resources.enter_context(closing(Premises(folder, self._catalogue.site)))
+        sandbox = Sandbox(Attempt(0, 0), premises, Roots(), {0: None})
+        sandbox.folder.mkdir(exist_ok=True)
+        lock.seek(0)
+        sandbox.adopt(after_reboot=lock.read() != boot_id())
+        lock.truncate(0)
+        print(boot_id(), end="", file=lock, flush=True)
+        resources.callback(sandbox.detach)
+        return sandbox

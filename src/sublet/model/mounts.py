@@ -1,0 +1,26 @@
+"""The kernel's table of mounts."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Mount(NamedTuple):
+    place: Path
+    root: Path
+    """The folder of the file system that is mounted there."""
+    kind: str
+    options: list[str]
+
+
+def mounts() -> list[Mount]:
+    return parse_mounts(Path("/proc/self/mountinfo").read_text(errors="surrogateescape"))
+
+
+def parse_mounts(mountinfo: str) -> list[Mount]:
+    rows = (line.split(" ") for line in mountinfo.split("\n") if line)
+    return [Mount(_path(row[4]), _path(row[3]), row[row.index("-") + 1], row[-1].split(",")) for row in rows]
+
+
+def _path(field: str) -> Path:
+    return Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field))

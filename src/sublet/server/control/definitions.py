@@ -1,0 +1,53 @@
+"""The stacks and steps that requests describe."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from sublet.model.shape import Shape
+from sublet.model.stack import MAIN, Caller, Conduct, Input, Role, Spec, Stack, Step
+from sublet.protocol.requests import CallerRequest, CommandRequest, LeaseRequest
+from sublet.stack.core.checking import check
+from sublet.stack.core.declaration import Catalogue, fault
+
+_GUEST_NAME = re.compile(r"exec-[0-9]+")
+
+
+def stack_of(catalogue: Catalogue, asked: LeaseRequest) -> Stack:
+    if asked.command is not None:
+        step = _command_step(catalogue, MAIN, asked.command, main=True, on="all")
+        return Stack((step,), caller=_caller(asked.command))
+    if asked.stack is None:
+        return Stack()
+    steps = tuple(Step(name, spec) for name, spec in specs_of(catalogue, asked.stack.steps).items())
+    conduct = Conduct(asked.stack.on_failure == "keep", asked.stack.keep_going, asked.stack.parallel)
+    return Stack(steps, conduct, _caller(asked.stack))
+
+
+def specs_of(catalogue: Catalogue, declared: Mapping[str, Any]) -> dict[str, Spec]:
+    for name in filter(_GUEST_NAME.fullmatch, declared):
+        raise fault(name, "that name is kept for what `sublet exec` adds. Choose another.")
+    return check(declared, catalogue)
+
+
+def guest_of(catalogue: Catalogue, asked: CommandRequest, number: int) -> Step:
+    step = _command_step(catalogue, f"exec-{number}", asked)
+    return replace(step, spec=replace(step.spec, role=Role.GUEST), caller=_caller(asked))
+
+
+def check_shares(stack: Stack, shape: Shape) -> None:
+    cpus = min(part.cpus for part in shape.parts)
+    for step in stack.steps:
+        if (step.spec.cpus or 0) > cpus:
+            raise fault(step.spec.name, f"it takes {step.spec.cpus} CPUs, and its lease has {cpus}.", "cpus")
+
+
+def _command_step(catalogue: Catalogue, name: str, asked: CommandRequest, **more: object) -> Step:
+    spec = check({name: {"type": "command", "run": asked.argv, "verbatim": True, **more}}, catalogue)[name]
+    return Step(name, spec, input=Input.OPEN if asked.input else Input.NONE)
+
+
+def _caller(asked: CallerRequest) -> Caller:
+    environment = {name: value for name, value in asked.environment.items() if name != "SUBLET_TOKEN"}
+    return Caller(asked.folder, environment, asked.umask, asked.nice, tuple(asked.limits.items()))

@@ -1,0 +1,70 @@
+"""Bringing a lease up to date after anything has happened to it. Every change to a lease ends here."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from sublet.model.lease import Cause, Lease, State
+from sublet.model.stack import Goal, Spec
+from sublet.server.control.assignments import SEND_AHEAD_MS, send_ms
+from sublet.server.control.endings import begun_ending, concluded
+from sublet.server.control.pool import Pool
+from sublet.stack.core.engine import Condition, Engine
+
+
+def drive(pool: Pool, lease: Lease, act: Callable[[Engine], None] | None = None) -> None:
+    """`act` tells the lease's engine what happened. If it raises, nothing has changed."""
+    lease = _with_plan(pool, lease)
+    if not lease.sent and lease.plan is not None and pool.now >= send_ms(lease):
+        lease = replace(lease, sent=True, attempt=lease.attempt + 1)
+    engine = engine_of(lease)
+    if act is not None:
+        act(engine)
+    if lease.sent:
+        engine.advance(pool.now)
+    if engine.head.goal is Goal.DOWN and lease.ending is None:
+        lease = _with_plan(pool, begun_ending(pool, lease, Cause.STACK))
+    if lease.ending and engine.condition is Condition.STUCK and pool.now >= lease.ending.term_end_ms:
+        engine.force()
+        engine.advance(pool.now)
+    lease = replace(lease, stack=engine.stack)
+    pool.stack_wakes[lease.id] = engine.next_wake_ms()
+    if not (lease.is_released and engine.condition is Condition.DOWN):
+        pool.put(lease.became(_state(lease, engine.condition, pool.now)))
+    elif again := concluded(pool, lease):
+        drive(pool, again, Engine.rewind)
+
+
+def engine_of(lease: Lease) -> Engine:
+    stack = lease.stack
+    if stack.conduct.grace_ms != lease.term.grace_ms:
+        stack = replace(stack, conduct=replace(stack.conduct, grace_ms=lease.term.grace_ms))
+    engine = Engine(stack, partial(_opens_ms, lease))
+    engine.aim(Goal.DOWN if lease.ending else Goal.PAUSED if lease.is_frozen else Goal.UP)
+    return engine
+
+
+def _with_plan(pool: Pool, lease: Lease) -> Lease:
+    return replace(lease, plan=pool.planner.plan(lease.id)) if lease.has_claims else lease
+
+
+def _opens_ms(lease: Lease, spec: Spec) -> int:
+    """A step that needs the leased cores is sent a little early, and its host holds it until the start."""
+    promise = lease.term.start_ms
+    return 0 if promise is None else promise - (spec.ahead_ms or SEND_AHEAD_MS)
+
+
+def _state(lease: Lease, condition: Condition, now: int) -> State:
+    if lease.ending and lease.ending.cause is Cause.MOVED:
+        return State.PLANNED
+    if lease.sent and condition is Condition.STUCK:
+        return State.STUCK
+    if lease.ending:
+        return State.ENDING
+    if lease.plan is None:
+        return State.QUEUED
+    if lease.started_ms is None:
+        return State.PLANNED if now < lease.plan.start_ms else State.STARTING
+    if lease.is_frozen:
+        return State.PAUSED
+    return State.RUNNING if lease.stack.has_been_up else State.STARTING

@@ -1,0 +1,159 @@
+"""How an attempt begins to end and, once its stack is down and its host is clear, what it comes to."""
+
+from dataclasses import replace
+
+from sublet.model.lease import Cause, Ending, Lease, OnPreempt, State
+from sublet.model.stack import Exit, Role
+from sublet.model.times import stamp
+from sublet.model.units import SECOND, format_duration
+from sublet.protocol.reports import out_of_memory
+from sublet.server.control.pool import Pool
+from sublet.stack.core.reading import describe_errors
+
+# A host makes up for less than this by itself. More than this is planned again, and told to the owner.
+DRIFT_MAX_MS = 250
+
+# HUP, KILL and TERM, which is how a shutdown ends a command.
+_SHUTDOWN_CODES = (129, 137, 143)
+
+
+def begun_ending(pool: Pool, lease: Lease, cause: Cause, detail: str | None = None) -> Lease:
+    """By the controller's decision. It keeps its claims for its grace period, if it has started."""
+    if lease.ending:
+        return lease
+    assert lease.plan is not None
+    ending = Ending(cause, pool.now, lease.plan.end_ms, detail=detail)
+    if pool.now < lease.plan.start_ms:
+        lease = pool.without_claims(lease)
+    elif lease.has_claims:
+        pool.planner.stop(lease.id)
+    return replace(lease, ending=ending)
+
+
+def may_start_again(lease: Lease) -> bool:
+    """Whether a booking must keep its place while its stack comes down."""
+    return (
+        lease.term.is_booking
+        and lease.ending is not None
+        and lease.ending.cause in (Cause.MOVED, Cause.REBOOT)
+    )
+
+
+def concluded(pool: Pool, lease: Lease) -> Lease | None:
+    """Close the lease, or else return it ready for another attempt."""
+    ending, main = lease.ending, _main_exit(lease)
+    assert ending is not None
+    lease = replace(lease, exit_code=main.code if main else None)
+    failures = errors_of(lease)
+    if ending.cause is Cause.CANCELLED:
+        _close(pool, lease, State.CANCELLED, "Cancelled.", *failures)
+    elif ending.cause is Cause.MOVED:
+        return _again(pool, lease, lease.reason)
+    elif ending.cause is Cause.STACK or _ended_by_itself(lease, ending):
+        if main and main.code and not failures:
+            failures = [f"It exited with code {main.code}."]
+        ended_ms = main.at_ms if main and is_lone_command(lease) else None
+        _close(pool, lease, State.FAILED if failures else State.DONE, *failures, ended_ms=ended_ms)
+    elif ending.cause is Cause.TIME:
+        return _timed_out(pool, lease, ending, failures)
+    elif ending.cause is Cause.MISSED:
+        return _missed(pool, lease)
+    elif ending.cause is Cause.MEMORY:
+        _close(pool, lease, State.FAILED, out_of_memory(lease.request.shape.parts[0].memory_bytes))
+    elif ending.cause is Cause.REBOOT:
+        return _rebooted(pool, lease)
+    else:
+        _close(pool, replace(lease, exit_code=None), State.FAILED, ending.detail or "Its host dropped it.")
+    return None
+
+
+def is_lone_command(lease: Lease) -> bool:
+    members = [step for step in lease.stack.steps if step.spec.role is not Role.GUEST]
+    return len(members) == 1 and bool(members[0].spec.settings.get("verbatim"))
+
+
+def errors_of(lease: Lease) -> list[str]:
+    if is_lone_command(lease):
+        return [step.error for step in lease.stack.steps if step.blocked and step.error]
+    return describe_errors(lease.stack.steps)
+
+
+def _main_exit(lease: Lease) -> Exit | None:
+    return lease.stack.main.exit if lease.stack.main else None
+
+
+def _ended_by_itself(lease: Lease, ending: Ending) -> bool:
+    """While no agent ran, the main step may have ended before whatever seemed to end the lease."""
+    main = _main_exit(lease)
+    if main is None or main.code is None or main.at_ms >= ending.at_ms:
+        return False
+    return not (ending.cause is Cause.REBOOT and main.code in _SHUTDOWN_CODES)
+
+
+def _timed_out(pool: Pool, lease: Lease, ending: Ending, failures: list[str]) -> Lease | None:
+    assert lease.plan is not None
+    term = lease.term
+    ended_ms = min(pool.now, lease.plan.end_ms) if term.is_booking else None
+    may_go_on = (
+        term.open_ended and term.duration_ms < pool.rules.defaults_for(lease.request.shape).max_time_ms
+    )
+    prefers_to_restart = may_go_on and lease.request.on_preempt is OnPreempt.REQUEUE
+    was_cut_short = ending.worked_ms < term.duration_ms - DRIFT_MAX_MS or lease.plan.cut_ms > term.grace_ms
+    if failures:
+        _close(pool, lease, State.FAILED, *failures, ended_ms=ended_ms)
+    elif not term.is_booking and (was_cut_short or prefers_to_restart):
+        return _interrupted(pool, lease, f"Stopped at {stamp(ending.at_ms)} to make room for a booking.")
+    elif lease.stack.main is None and lease.stack.has_been_up:
+        _close(pool, lease, State.DONE, ended_ms=ended_ms)
+    else:
+        cause = "could not be extended past" if term.open_ended else "reached its time limit of"
+        early = "" if lease.stack.has_been_up else " before its stack was up"
+        way_out = "Reserve the time that it needs with -t." if term.open_ended else "Raise -t."
+        reason = f"Stopped because it {cause} {format_duration(term.duration_ms)}{early}. {way_out}"
+        _close(pool, lease, State.EXPIRED, reason, ended_ms=ended_ms)
+    return None
+
+
+def _missed(pool: Pool, lease: Lease) -> Lease | None:
+    """A job too short to outlast its own start would be missed every time, so it is not tried again."""
+    if not lease.term.is_booking and (lease.term.duration_ms > SECOND or lease.attempt == 1):
+        return _again(pool, lease, lease.reason)
+    _close(pool, lease, State.FAILED, "Its time was over before the server and its host could start it.")
+    return None
+
+
+def _rebooted(pool: Pool, lease: Lease) -> Lease | None:
+    """What a lease set up ahead of its start may not have survived, so it is all done again."""
+    if lease.started_ms is None:
+        return _again(pool, lease, lease.reason)
+    return _interrupted(pool, lease, "Its host was rebooted while it ran.")
+
+
+def _interrupted(pool: Pool, lease: Lease, cause: str) -> Lease | None:
+    assert lease.plan is not None
+    has_time = not lease.term.is_booking or lease.plan.stop_ms(lease.term.grace_ms) > pool.now
+    if lease.request.on_preempt is OnPreempt.REQUEUE and has_time:
+        return _again(pool, lease, f"{cause} It was requeued, to start from the beginning.")
+    _close(pool, replace(lease, exit_code=None), State.FAILED, cause)
+    return None
+
+
+def _again(pool: Pool, lease: Lease, reason: str | None) -> Lease:
+    """Queued work gets its old place in the queue, and a booking what is left of its term."""
+    if not lease.term.is_booking:
+        pool.without_claims(lease)
+        pool.planner.requeue(lease.request)
+    waiting = lease.became(State.PLANNED if lease.term.is_booking else State.QUEUED)
+    return Lease(
+        lease.request,
+        lease.stack,
+        waiting.state,
+        lease.submitted_ms,
+        lease.limits_memory,
+        attempt=lease.attempt,
+        reason=reason,
+    )
+
+
+def _close(pool: Pool, lease: Lease, state: State, *reasons: str, ended_ms: int | None = None) -> None:
+    pool.close(lease, state, " ".join(filter(None, (lease.reason, *reasons))) or None, ended_ms or pool.now)

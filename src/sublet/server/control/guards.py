@@ -1,0 +1,29 @@
+"""The states in which a lease can be changed."""
+
+from sublet.model.errors import WrongState
+from sublet.model.lease import Cause, Lease
+from sublet.server.control.assignments import stop_ms
+from sublet.server.control.pool import Pool
+
+
+def require_running(pool: Pool, lease: Lease, verb: str, *, or_paused: bool = False) -> None:
+    """It must have its cores, whether or not its stack is up."""
+    if lease.started_ms is None or (lease.is_frozen and not or_paused):
+        raise WrongState(
+            f"Only a running lease can be {verb}, and {lease.request} is {lease.state}. "
+            f"`sublet why {lease.id}` says more."
+        )
+    assert lease.plan is not None
+    if lease.ending or lease.plan.stop_ms(lease.term.grace_ms) <= pool.now:
+        raise _too_late(lease, verb)
+
+
+def require_time_left(pool: Pool, lease: Lease, verb: str) -> None:
+    if lease.ending and lease.ending.cause is Cause.MOVED:
+        return
+    if lease.ending or (lease.plan is not None and stop_ms(lease) <= pool.now):
+        raise _too_late(lease, verb)
+
+
+def _too_late(lease: Lease, verb: str) -> WrongState:
+    return WrongState(f"It is too late for {lease.request} to be {verb}: it is ending.")

@@ -1,0 +1,192 @@
+"""What a step type is, and what it is given to work with."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from sublet.model.stack import Action, Caller, Values
+
+Ports = Mapping[str, type]
+"""Names with their types: `str`, `int`, `float`, `bool`, `list`, `dict`, or `object` for any of them."""
+
+_NONE: Ports = MappingProxyType({})
+_Result = TypeVar("_Result")
+
+
+class StepFailed(Exception):
+    """Fails an attempt with just this message. Any other exception fails it too, and is named."""
+
+
+class Later(NamedTuple):
+    """From `check`: not ready, and not worth asking again for this long."""
+
+    seconds: float
+
+
+class Settings(BaseModel):
+    """A step type's own keys. An underscore in a field's name is a dash in a stack file."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        alias_generator=lambda name: name.replace("_", "-"),
+        coerce_numbers_to_str=True,
+    )
+
+
+class Image(NamedTuple):
+    path: str
+    read_only: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """What an administrator has declared."""
+
+    images: Mapping[str, Image] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """How a program ended. On several parts, that is the first failure, or else the last success."""
+
+    at_ms: int
+    code: int | None
+    error: str | None
+    """A sentence, unless the code is 0."""
+
+
+class Programs(Protocol):
+    """One attempt's programs, each known by a label. They outlive a crash, and end with their step."""
+
+    async def prepare(self, label: str) -> None:
+        """Do the slow part of starting one ahead of time."""
+
+    def has_started(self, label: str) -> bool: ...
+
+    async def start(self, label: str, argv: Sequence[str], variables: Mapping[str, str]) -> None:
+        """Does nothing if it has been started already, as it may have been before a crash."""
+
+    def ended(self, label: str) -> Ended | None: ...
+
+    async def wait(self, label: str) -> Ended: ...
+
+    def output(self, label: str) -> str:
+        """What it has written to the file that SUBLET_OUTPUT names."""
+
+    async def succeeds(self, argv: Sequence[str], variables: Mapping[str, str]) -> bool:
+        """Run a program that may be repeated at will, and drop its output."""
+
+    def terminate(self) -> None: ...
+
+
+class Keyed(Protocol):
+    async def run(
+        self,
+        key: str,
+        name: str,
+        operation: Callable[[], Awaitable[_Result]],
+        *,
+        sub_key: str = "",
+        timeout_s: float = ...,
+    ) -> _Result: ...
+
+    def is_busy(self, key: str, sub_key: str = "") -> bool: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """What all steps on one machine share."""
+
+    folder: str
+    """For state that must outlive a crash."""
+    keyed: Keyed
+    site: Site
+
+
+class Run(Protocol):
+    """One attempt at one action."""
+
+    name: str
+    identity: str
+    """The same for every action of this step, and different from that of any other step on this host."""
+    action: Action
+    attempt: int
+    inputs: Values
+    outputs: Values
+    """What `up` yielded."""
+    caller: Caller
+    host: Host
+    programs: Programs
+    is_forced: bool
+    ended: Ended | None
+    """Set this to make a program's exit code the step's own."""
+
+    async def signal(self) -> Values:
+        """Wait for this attempt's signal, and return the values that it brings."""
+
+    async def unless_called_off(self, waiting: Awaitable[_Result]) -> _Result:
+        """Wait for something that is not worth a grace period."""
+
+
+class StepType:
+    """Subclass this, and define `up` and whichever other hooks apply. Each takes a `Run`.
+
+    A hook may be `async`, or else it gets a thread of its own. It returns the values that it yields,
+    or None for none, and fails by raising.
+
+    `up`, `down`
+        `down` also follows an `up` that failed or was called off, so it must cope with a half-made step.
+    `check`
+        Asked after `up` until the step is ready: True or more values if it is, and False or `Later` if not.
+    `watch`
+        Runs while the step is up. If it raises, the step has failed. If it returns, the step has finished.
+    `recover`
+        Runs before `run.action` is tried again after a crash or a repair. If it returns values, even an
+        empty dict, the action counts as done. Without it, an action must be safe to repeat.
+    `update`
+        Changes the step in place, to the new settings from `old`, its second argument. It yields nothing.
+    `pause`, `resume`
+    `prepare`
+        Runs shortly before `up`, perhaps before the lease has started.
+    `cancel`
+        Called at once when `up` or `update` is called off. It must not block.
+    """
+
+    Settings: ClassVar[type[Settings]] = Settings
+
+    requires: Ports = _NONE
+    """Inputs, as `step.key`, or as a bare `key` for the nearest earlier step that yields it."""
+    accepts: Ports = _NONE
+    """Inputs that may be absent."""
+    yields: Ports = _NONE
+    down_requires: Ports = _NONE
+    """As `requires`, from the `down` of later steps. One whose step never came up is absent."""
+    down_accepts: Ports = _NONE
+    down_yields: Ports = _NONE
+    mentions: Sequence[str] = ()
+    """Values, as `step.key`, that hooks after `up` use. They may be the step's own."""
+    sees_all: bool = False
+    """Whether it is also given all that earlier steps yielded, as `step.key`."""
+    acts_only_through_programs: bool = False
+    """If so, an `up` that was called off before it started any has nothing to take down."""
+    first_check_s: float = 0.001
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    def has(self, hook: str) -> bool:
+        return hasattr(self, hook)
+
+    def check_site(self, site: Site) -> None:
+        """Raise ValueError if this site could never run the step."""
+
+    def can_update(self, old: Any) -> bool:
+        return self.has("update")
+
+    def can_stand_beside(self, old: Any) -> bool:
+        """Whether it can come up while the step that it replaces is still there."""
+        return True

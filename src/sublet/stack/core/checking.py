@@ -1,0 +1,148 @@
+"""Checking a whole stack before any of it runs: its graph, and that every input has a source of its type."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from sublet.model.errors import BadInput, quoted, suggestion
+from sublet.model.stack import Action, Role, Spec, Wiring
+from sublet.stack.contract import Ports, StepType
+from sublet.stack.core.declaration import Catalogue, fault
+from sublet.stack.core.graph import reachable
+from sublet.stack.core.values import satisfies, type_name
+
+_OPTIONAL_HOOKS = (Action.DOWN, Action.PAUSE, Action.RESUME, Action.WATCH)
+_CYCLE_SHOWN = 12
+
+
+def check(declared: Mapping[str, Any], catalogue: Catalogue) -> dict[str, Spec]:
+    """The steps by name, in the order in which they were declared."""
+    specs, steps = {}, {}
+    for name, declaration in declared.items():
+        specs[name], steps[name] = catalogue.read(name, declaration)
+    _check_names(specs, steps)
+    for name in reversed(_in_order(specs)):
+        _hand_down_lead(specs, specs[name])
+    needs = {name: spec.needs for name, spec in specs.items()}
+    dependents: dict[str, list[str]] = {name: [] for name in specs}
+    for name, spec in specs.items():
+        for need in spec.needs:
+            dependents[need].append(name)
+    up = _Direction(needs, {name: step.yields for name, step in steps.items()}, "it needs", "yields")
+    down = _Direction(
+        dependents, {name: step.down_yields for name, step in steps.items()}, "needs it", "down-yields"
+    )
+    for name, step in steps.items():
+        own = {f"{name}.{key}" for key in step.yields}
+        mentioned = {each: object for each in step.mentions if each not in own and each not in step.accepts}
+        wiring = Wiring(
+            tuple(hook for hook in _OPTIONAL_HOOKS if step.has(hook)),
+            up.sources(name, {**mentioned, **step.requires}, step.accepts),
+            down.sources(name, step.down_requires, step.down_accepts),
+            step.sees_all,
+        )
+        specs[name] = replace(specs[name], wiring=wiring)
+    return specs
+
+
+def variable(source: str) -> str:
+    """The name under which a program finds `step.key`."""
+    return "SUBLET_" + source.upper().replace(".", "_").replace("-", "_")
+
+
+def _check_names(specs: dict[str, Spec], steps: dict[str, StepType]) -> None:
+    main = None
+    variables: dict[str, str] = {}
+    for name, spec in specs.items():
+        for index, need in enumerate(spec.needs):
+            if need not in specs:
+                raise fault(
+                    name,
+                    f"it needs {quoted(need)}, which is no step. {suggestion(need, specs)}",
+                    "needs",
+                    index,
+                )
+        if spec.role is Role.MAIN and main:
+            raise fault(name, f"only one step can be main, and {main} is.", "main")
+        if spec.role is Role.MAIN and spec.ahead_ms:
+            raise fault(name, "the main step runs on the leased cores, so it cannot run ahead.", "ahead")
+        main = name if spec.role is Role.MAIN else main
+        for source in (f"{name}.{key}" for key in steps[name].yields):
+            if (other := variables.setdefault(variable(source), source)) != source:
+                raise fault(
+                    name, f"{source} and {other} would both be ${variable(source)}. Rename one.", "yields"
+                )
+
+
+def _in_order(specs: dict[str, Spec]) -> list[str]:
+    try:
+        return list(TopologicalSorter({name: spec.needs for name, spec in specs.items()}).static_order())
+    except CycleError as error:
+        cycle: list[str] = error.args[1][::-1]
+    shown = " needs ".join(cycle[:_CYCLE_SHOWN]) + (" needs …" if len(cycle) > _CYCLE_SHOWN else "")
+    raise BadInput(f"The steps form a cycle: {shown}.", code="bad_stack", field=("steps", cycle[0], "needs"))
+
+
+def _hand_down_lead(specs: dict[str, Spec], spec: Spec) -> None:
+    """What a step needs must begin at least as far ahead as the step itself."""
+    for need in spec.needs if spec.ahead_ms else ():
+        if not specs[need].ahead_ms:
+            raise fault(spec.name, f"it runs ahead, so {need}, which it needs, must run ahead too.", "ahead")
+        specs[need] = replace(specs[need], ahead_ms=max(specs[need].ahead_ms, spec.ahead_ms))
+
+
+class _Direction:
+    """Values flow from the steps that are done first: needs on the way up, dependents on the way down."""
+
+    def __init__(self, before: Mapping[str, Any], yields: dict[str, Ports], relation: str, verb: str) -> None:
+        self._before = before
+        self._yields = yields
+        self._relation = relation
+        self._verb = verb
+
+    def sources(self, name: str, requires: Ports, accepts: Ports) -> dict[str, str]:
+        sources = {}
+        for wanted, kind in {**accepts, **requires}.items():
+            step, _, key = wanted.rpartition(".")
+            source = self._named(name, step, key) if step else self._nearest(name, key)
+            if source is None and wanted in requires:
+                raise fault(name, self._absence(wanted), "requires")
+            if source is not None:
+                if not satisfies(given := self._yields[source][key], kind):
+                    offer = f"{source} {self._verb} {type_name(given)}"
+                    cause = f"it takes {wanted} as {type_name(kind)}, but {offer}."
+                    raise fault(name, cause, "requires" if wanted in requires else "accepts", wanted)
+                sources[wanted] = f"{source}.{key}"
+        return sources
+
+    def _named(self, name: str, step: str, key: str) -> str | None:
+        if key not in self._yields.get(step, ()):
+            return None
+        return next((other for other, _ in reachable(name, self._before.__getitem__) if other == step), None)
+
+    def _nearest(self, name: str, key: str) -> str | None:
+        found: tuple[str, int] | None = None
+        for other, distance in reachable(name, self._before.__getitem__):
+            if found and distance > found[1]:
+                break
+            if key in self._yields[other]:
+                if found:
+                    raise fault(
+                        name, f"both {found[0]} and {other} yield {key}. Name one, as in {other}.{key}."
+                    )
+                found = other, distance
+        return found[0] if found else None
+
+    def _absence(self, wanted: str) -> str:
+        step, _, key = wanted.rpartition(".")
+        uses = f"it uses {wanted}, but"
+        if not step:
+            return f"{uses} no step that {self._relation} {self._verb} that."
+        if step not in self._yields:
+            return f"{uses} there is no step {step}. {suggestion(step, self._yields)}"
+        if key not in self._yields[step]:
+            return (
+                f"{uses} {key} is not among what {step} {self._verb}. {suggestion(key, self._yields[step])}"
+            )
+        return f"{uses} {step} is not a step that {self._relation}, even through others."

@@ -1,0 +1,128 @@
+"""Reading one step's declaration: the keys that every step has, and those of its type."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from sublet.model.errors import BadInput, quoted, suggestion
+from sublet.model.fields import Duration, GracePeriod
+from sublet.model.stack import Replace, Role, Spec
+from sublet.model.units import HOUR
+from sublet.stack.contract import Settings, Site, StepType
+
+NAME = r"^[A-Za-z][A-Za-z0-9_-]{0,63}$"
+TIMEOUT_MS = HOUR
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+class _Common(Settings):
+    type: str
+    needs: Annotated[
+        tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+    ] = ()
+    main: bool = False
+    retries: int = Field(default=0, ge=0, le=100)
+    timeout: Duration | None = None
+    grace: GracePeriod | None = None
+    ahead: Duration | None = None
+    on: Literal["first", "all"] = "first"
+    cpus: int | None = Field(default=None, ge=1)
+    replace: Replace | None = None
+
+
+def fault(step: str, cause: str, *keys: str | int) -> BadInput:
+    return BadInput(f"Step {step}: {cause}", code="bad_stack", field=("steps", step, *keys))
+
+
+@dataclass(frozen=True, slots=True)
+class Catalogue:
+    """The step types that can be used, by name. A stack names one of these, and never code of its own."""
+
+    types: Mapping[str, type[StepType]]
+    site: Site = field(default_factory=Site)
+
+    def step_for(self, spec: Spec) -> StepType:
+        kind = self.types[spec.type]
+        return kind(kind.Settings.model_validate(spec.settings))
+
+    def read(self, name: str, declared: Any) -> tuple[Spec, StepType]:
+        if not isinstance(name, str) or not re.fullmatch(NAME, name):
+            cause = "A name is up to 64 letters, digits, dashes and underscores, and begins with a letter."
+            raise BadInput(f"{quoted(str(name))} cannot name a step. {cause}", field=("steps", name))
+        if not isinstance(declared, Mapping):
+            raise fault(name, "it must be a table of keys, such as type and needs.")
+        given = {key: value for key, value in declared.items() if value is not None}
+        kind = self._type_of(name, given)
+        settings = {key: value for key, value in given.items() if key not in _Common.model_fields}
+        common = _valid(_Common, {key: given[key] for key in given.keys() - settings.keys()}, name)
+        step = kind(_valid(kind.Settings, settings, name))
+        try:
+            step.check_site(self.site)
+        except ValueError as error:
+            raise fault(name, str(error)) from None
+        # A main step that runs to completion is the lease's work, and has the lease's own limit.
+        timeout_ms = common.timeout or (None if common.main and not step.has("watch") else TIMEOUT_MS)
+        spec = Spec(
+            name,
+            common.type,
+            _as_json(name, settings),
+            tuple(dict.fromkeys(common.needs)),
+            Role.MAIN if common.main else Role.MEMBER,
+            common.retries,
+            timeout_ms,
+            common.grace,
+            common.ahead or 0,
+            common.on == "all",
+            common.cpus,
+            common.replace,
+        )
+        return spec, step
+
+    def _type_of(self, name: str, given: Mapping[str, Any]) -> type[StepType]:
+        if "type" not in given:
+            raise fault(name, f"it needs a type. {suggestion('', self.types)}")
+        chosen = str(given["type"])
+        if chosen not in self.types:
+            raise fault(name, f"there is no type {quoted(chosen)}. {suggestion(chosen, self.types)}", "type")
+        return self.types[chosen]
+
+
+def _as_json(step: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """As they will be when they are read back from a store."""
+    try:
+        return json.loads(json.dumps(settings)) if settings else {}
+    except (TypeError, ValueError) as error:
+        raise fault(step, f"its settings must be JSON: {error}.") from None
+
+
+def _valid(model: type[_Model], given: Mapping[str, Any], step: str) -> _Model:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        # A key that is missing has often only been misspelt, which is the more useful thing to hear.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    path = first["loc"]
+    dotted = ".".join(map(str, path))
+    if first["type"] == "extra_forbidden":
+        choices = _keys_at(model, path[:-1]) + ([] if path[:-1] else list(_Common.model_fields))
+        raise fault(step, f"there is no key {quoted(dotted)}. {suggestion(str(path[-1]), choices)}", *path)
+    if first["type"] == "missing":
+        raise fault(step, f"it needs the key {dotted}.", *path)
+    cause = first["msg"].removeprefix("Value error, ").rstrip(".")
+    raise fault(step, f"{dotted}: {cause}." if path else f"{cause}.", *path)
+
+
+def _keys_at(model: type[BaseModel], path: tuple[str | int, ...]) -> list[str]:
+    fields = {each.alias or name: each for name, each in model.model_fields.items()}
+    if not path:
+        return list(fields)
+    kind = fields[str(path[0])].annotation if path[0] in fields else None
+    tables = [
+        each for each in (kind, *get_args(kind)) if isinstance(each, type) and issubclass(each, BaseModel)
+    ]
+    return _keys_at(tables[0], path[1:]) if tables else []

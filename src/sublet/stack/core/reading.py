@@ -1,0 +1,75 @@
+"""What can be read off steps as they stand: the work to perform, and how things are going."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+
+from sublet.model.stack import Action, Operation, OperationId, Role, Stack, Status, Steering, Step
+
+
+class StepState(StrEnum):
+    WAITING = "waiting"
+    WORKING = "working"
+    UP = "up"
+    PAUSED = "paused"
+    FAILED = "failed"
+    DOWN = "down"
+
+
+_STATES = {Status.UP: StepState.UP, Status.PAUSED: StepState.PAUSED, Status.GONE: StepState.DOWN}
+
+
+def state_of(step: Step) -> StepState:
+    if step.action:
+        return StepState.WORKING
+    if step.blocked or (step.spec.role is Role.GUEST and step.error):
+        return StepState.FAILED
+    if step.exit and step.status is not Status.PARTIAL:
+        return StepState.DOWN
+    return _STATES.get(step.status, StepState.WAITING)
+
+
+def summary(steps: Iterable[Step]) -> str:
+    """One line for a log."""
+    by_state = defaultdict(list)
+    for step in steps:
+        by_state[state_of(step)].append(f"{step.id} ({step.action})" if step.action else step.id)
+    return (
+        "; ".join(f"{state}: {', '.join(by_state[state])}" for state in StepState if by_state[state])
+        or "no steps"
+    )
+
+
+def operations(stack: Stack, step: Step) -> Iterator[Operation]:
+    """What should be running for a step. `stack` need not hold its steps."""
+    grace_ms = stack.conduct.grace_ms if step.spec.grace_ms is None else step.spec.grace_ms
+    common = (grace_ms, step.caller or stack.caller, step.approach, step.inputs, step.outputs)
+    steering = Steering(step.is_called_off, stack.is_forced, step.signal, step.input, step.kill_with)
+    if is_watched(step):
+        watching = Steering(input=step.input, kill_with=step.kill_with)
+        yield Operation(
+            OperationId(step.id, step.up_attempt, Action.WATCH), step.spec, *common, None, watching
+        )
+    if step.action:
+        spec, old = (step.updating_to, step.spec.settings) if step.updating_to else (step.spec, None)
+        yield Operation(OperationId(step.id, step.attempt, step.action), spec, *common, old, steering)
+
+
+def is_watched(step: Step) -> bool:
+    is_up = step.status in (Status.UP, Status.PAUSED)
+    return is_up and Action.WATCH in step.spec.wiring.hooks and step.exit is None and not step.error
+
+
+def describe_errors(steps: Iterable[Step]) -> list[str]:
+    """A sentence for each step that has failed for good."""
+    verbs = {Action.DOWN: " to come down", Action.UP: ""}
+    return [
+        f"Step {step.spec.name} failed{verbs.get(step.blocked, f' to {step.blocked}')}: {step.error}"
+        for step in steps
+        if step.blocked
+    ]
+
+
+def runs_to_completion(step: Step) -> bool:
+    is_service = Action.WATCH in step.spec.wiring.hooks
+    return step.spec.role is Role.MAIN and step.action is Action.UP and not is_service

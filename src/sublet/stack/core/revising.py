@@ -1,0 +1,107 @@
+"""Working out how to get from a stack's definition to another."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from graphlib import TopologicalSorter
+
+from sublet.model.errors import Refused
+from sublet.model.stack import Action, Replace, Revision, Role, Spec, Stack, Status, Step
+from sublet.stack.core.declaration import Catalogue
+
+
+class Verb(StrEnum):
+    KEEP = "keep"
+    ADD = "add"
+    UPDATE = "update"
+    REPLACE = "replace"
+    REMOVE = "remove"
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    step: str
+    verb: Verb
+    why: str = ""
+    old_first: bool = False
+
+
+def plan_revision(stack: Stack, wanted: dict[str, Spec], catalogue: Catalogue) -> tuple[Revision, list[Move]]:
+    """The moves are in the order in which steps come up, and then removals in the order in which they go."""
+    current = {step.spec.name: step for step in stack.steps if step.spec.role is not Role.GUEST}
+    moves: dict[str, Move] = {}
+    for name in TopologicalSorter({name: spec.needs for name, spec in wanted.items()}).static_order():
+        spec = wanted[name]
+        moves[name] = (
+            _move(current[name], spec, moves, catalogue) if name in current else Move(name, Verb.ADD)
+        )
+        if moves[name].verb is Verb.REPLACE and spec.replace is Replace.NEVER:
+            raise Refused(
+                f"Step {name} would have to be replaced, as {moves[name].why}, and it says never to."
+            )
+    old_order = list(
+        TopologicalSorter({name: step.spec.needs for name, step in current.items()}).static_order()
+    )
+    moves |= {name: Move(name, Verb.REMOVE) for name in reversed(old_order) if name not in wanted}
+
+    # What is leaving and stands on a step that goes first has to go before it.
+    first = {name for name, move in moves.items() if move.old_first}
+    for name in old_order:
+        move = moves[name]
+        if move.verb in (Verb.REPLACE, Verb.REMOVE) and not first.isdisjoint(current[name].spec.needs):
+            first.add(name)
+            moves[name] = Move(name, move.verb, move.why, old_first=True)
+
+    def id_of(name: str) -> str:
+        if name not in current:
+            return name
+        return f"{name}~{stack.revisions + 1}" if moves[name].verb is Verb.REPLACE else current[name].id
+
+    revision = Revision(
+        {step.id: step.spec for step in current.values()},
+        {id_of(name): spec for name, spec in wanted.items()},
+        tuple(step.id for name, step in current.items() if name in first),
+    )
+    return revision, list(moves.values())
+
+
+def _move(step: Step, spec: Spec, moves: dict[str, Move], catalogue: Catalogue) -> Move:
+    old, new = step.spec, catalogue.step_for(spec)
+    if step.status is Status.NEW:
+        return Move(spec.name, Verb.KEEP if old == spec else Verb.REPLACE, "it has not come up yet")
+    if step.blocked or (step.status is Status.PARTIAL and not step.action):
+        return Move(spec.name, Verb.REPLACE, "it failed", old_first=True)
+    is_alike = old.type == spec.type
+    old_settings = catalogue.step_for(old).settings if is_alike else None
+    if not is_alike or (old.role, old.on_all_parts, old.cpus) != (spec.role, spec.on_all_parts, spec.cpus):
+        why = "its type, place or role changed"
+    elif source := _renewed_source(step, spec, moves):
+        why = f"its inputs from {source} may change"
+    elif old_settings == new.settings:
+        return Move(spec.name, Verb.KEEP)
+    elif (
+        step.action is not Action.UP
+        and new.yields == catalogue.step_for(old).yields
+        and new.can_update(old_settings)
+    ):
+        return Move(spec.name, Verb.UPDATE, "its settings changed")
+    else:
+        why = "its settings changed"
+    can_overlap = spec.role is not Role.MAIN and (not is_alike or new.can_stand_beside(old_settings))
+    old_first = spec.replace is Replace.OLD_FIRST or (
+        spec.replace is not Replace.NEW_FIRST and not can_overlap
+    )
+    return Move(spec.name, Verb.REPLACE, why, old_first)
+
+
+def _renewed_source(step: Step, spec: Spec, moves: dict[str, Move]) -> str | None:
+    """A step that is new or replaced, and whose values this one was given or will be."""
+    given = {source.partition(".")[0] for source in step.inputs if "." in source}
+    given |= {
+        source.partition(".")[0]
+        for wiring in (step.spec.wiring, spec.wiring)
+        for source in wiring.sources.values()
+    }
+    return next(
+        (name for name in sorted(given) if name in moves and moves[name].verb in (Verb.REPLACE, Verb.ADD)),
+        None,
+    )

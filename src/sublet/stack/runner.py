@@ -1,0 +1,123 @@
+"""Runs an engine in this process: results in, one commit for them all, and the next operations out."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from sublet.model.clock import now_ms
+from sublet.model.stack import Action, Operation, OperationId, Result, Stack, Step
+from sublet.model.units import SECOND
+from sublet.stack.core.engine import Condition, Engine
+from sublet.stack.core.reading import operations
+from sublet.stack.performance import Performance
+
+
+class Journal(Protocol):
+    def load(self) -> Stack: ...
+
+    def commit(self, head: Stack | None, steps: Mapping[str, Step | None]) -> None:
+        """All is on disk when this returns. `head` is the stack without its steps, if that has changed."""
+
+
+class Runner:
+    def __init__(self, journal: Journal, stage: Callable[[Operation, bool], Performance]) -> None:
+        """`stage` makes an operation's performance, and is told whether a crash interrupted it."""
+        self.engine = Engine(journal.load())
+        self._journal = journal
+        self._stage = stage
+        self._stored_head = self.engine.head
+        self._running: dict[str, dict[OperationId, tuple[Performance, asyncio.Task[None]]]] = {}
+        self._results: list[Result] = []
+        self._work = asyncio.Event()
+        self._rounds: list[asyncio.Future[None]] = []
+        self._at_rest: list[asyncio.Future[None]] = []
+        self._failure: BaseException | None = None
+
+    async def run(self) -> None:
+        """Until it is cancelled. Operations that are in flight then are recovered by the next runner."""
+        timer = None
+        try:
+            for step in self.engine.steps.values():
+                self._reconcile(step.id, step, is_resumed=True)
+            while True:
+                self._work.clear()
+                await self._round()
+                if timer is not None:
+                    timer.cancel()
+                if (wake_ms := self.engine.next_wake_ms()) is not None:
+                    timer = asyncio.get_running_loop().call_later(
+                        (wake_ms - now_ms()) / SECOND, self._work.set
+                    )
+                await self._work.wait()
+        except Exception as failure:
+            self._failure = failure
+            _wake(self._rounds + self._at_rest, failure)
+        finally:
+            tasks = [task for running in self._running.values() for _, task in running.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def committed(self) -> None:
+        """Wait until all that has been done to the engine is on disk."""
+        await self._waiting(self._rounds)
+
+    async def at_rest(self) -> Condition:
+        """Wait until nothing more will happen by itself."""
+        await self.committed()
+        if self.engine.condition is Condition.WORKING or self.engine.changed:
+            await self._waiting(self._at_rest)
+        return self.engine.condition
+
+    async def _waiting(self, waiters: list[asyncio.Future[None]]) -> None:
+        if self._failure is not None:
+            raise self._failure
+        waiters.append(asyncio.get_running_loop().create_future())
+        self._work.set()
+        await waiters[-1]
+
+    async def _round(self) -> None:
+        engine, now = self.engine, now_ms()
+        results, self._results = self._results, []
+        for result in results:
+            engine.settle(result, now)
+        engine.advance(now)
+        head, changed, answered = engine.head, engine.changed, len(self._rounds)
+        engine.changed = {}
+        if changed or head is not self._stored_head:
+            await asyncio.to_thread(
+                self._journal.commit, None if head is self._stored_head else head, changed
+            )
+            self._stored_head = head
+        for key, step in changed.items():
+            self._reconcile(key, step)
+        _wake(self._rounds[:answered])
+        del self._rounds[:answered]
+        if engine.condition is not Condition.WORKING and not self._rounds:
+            _wake(self._at_rest)
+            self._at_rest.clear()
+
+    def _reconcile(self, key: str, step: Step | None, *, is_resumed: bool = False) -> None:
+        wanted = {each.id: each for each in operations(self._stored_head, step)} if step else {}
+        running = self._running.pop(key, {})
+        for unwanted in running.keys() - wanted.keys():
+            running.pop(unwanted)[1].cancel()
+        for operation in wanted.values():
+            if operation.id in running:
+                running[operation.id][0].steer(operation.steering)
+            else:
+                performance = self._stage(operation, is_resumed and operation.id.action is not Action.WATCH)
+                running[operation.id] = performance, asyncio.create_task(self._perform(performance))
+        if running:
+            self._running[key] = running
+
+    async def _perform(self, performance: Performance) -> None:
+        result = await performance.perform()
+        self._results.append(result)
+        self._work.set()
+
+
+def _wake(waiters: list[asyncio.Future[None]], failure: BaseException | None = None) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_exception(failure) if failure else waiter.set_result(None)

@@ -1,0 +1,84 @@
+"""The `script` step: programs that run to completion, on the way up and on the way down."""
+
+from typing import Any
+
+from sublet.model.stack import Values
+from sublet.stack.contract import Ports, Run
+from sublet.steps.programs import (
+    Inputs,
+    Outputs,
+    Program,
+    ProgramSettings,
+    ProgramStep,
+    ports,
+    references,
+    succeeded,
+    yielded,
+)
+
+_OPTIONAL = ("down", "update", "pause", "resume", "recover")
+
+
+class ScriptSettings(ProgramSettings):
+    up: Program
+    down: Program | None = None
+    update: Program | None = None
+    pause: Program | None = None
+    resume: Program | None = None
+    recover: Program | None = None
+    down_requires: Inputs = {}
+    down_accepts: Inputs = {}
+    down_yields: Outputs = {}
+
+
+class Script(ProgramStep):
+    Settings = ScriptSettings
+
+    def __init__(self, settings: ScriptSettings) -> None:
+        super().__init__(settings, [settings.up])
+        self.down_requires = ports(settings.down_requires)
+        self.down_accepts = ports(settings.down_accepts)
+        self.down_yields = ports(settings.down_yields)
+        later = references(getattr(settings, name) for name in _OPTIONAL)
+        self.mentions = [name for name in later if name not in {*self.down_requires, *self.down_accepts}]
+
+    def has(self, hook: str) -> bool:
+        if hook in _OPTIONAL:
+            return getattr(self.settings, hook) is not None
+        return super().has(hook) and (hook != "check" or self.settings.ready is not None)
+
+    def can_update(self, old: Any) -> bool:
+        """With an `update` script, or if nothing that has already run has changed."""
+        return self.has("update") or (self.settings.up, self.settings.ready) == (old.up, old.ready)
+
+    async def prepare(self, run: Run) -> None:
+        await run.programs.prepare("up")
+
+    async def up(self, run: Run) -> Values:
+        return await self._run(run, "up", self.yields)
+
+    async def check(self, run: Run) -> Values | bool:
+        return await self.readiness(run)
+
+    async def down(self, run: Run) -> Values:
+        return await self._run(run, "down", self.down_yields)
+
+    async def update(self, run: Run, _old: ScriptSettings) -> Values:
+        return await self._run(run, "update", {})
+
+    async def pause(self, run: Run) -> Values:
+        return await self._run(run, "pause", {})
+
+    async def resume(self, run: Run) -> Values:
+        return await self._run(run, "resume", {})
+
+    async def recover(self, run: Run) -> None:
+        """A script that was started before a crash has simply gone on, and needs no recovering."""
+        if not run.programs.has_started(run.action):
+            await self._run(run, "recover", {})
+
+    async def _run(self, run: Run, name: str, declared: Ports) -> Values:
+        argv, variables = self.invocation(run, getattr(self.settings, name))
+        await run.programs.start(name, argv, variables | {"SUBLET_ACTION": run.action.value})
+        succeeded(run, await run.programs.wait(name))
+        return yielded(run.programs.output(name), declared)

@@ -1,0 +1,59 @@
+"""A stack in a SQLite file of its own, for the engine as a library."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from sublet.model.documents import Codec
+from sublet.model.errors import Unavailable
+from sublet.model.stack import Stack, Step
+from sublet.store.database import Database, upsert
+
+FORMAT = 1
+
+_STACK, _STEP = Codec(Stack), Codec(Step)
+_HEAD = ""
+
+_metadata = sa.MetaData()
+_rows = sa.Table(
+    "stack",
+    _metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("document", sa.Text, nullable=False),
+)
+"""A row for each step, in the order of their rowids, and one with an empty id for the stack as a whole."""
+
+_UPSERT = upsert(_rows)
+_DELETE = sa.delete(_rows).where(_rows.c.id == sa.bindparam("gone"))
+
+
+class StackJournal:
+    def __init__(self, path: Path) -> None:
+        self._database = Database(path)
+        with self._database.transaction("open") as connection:
+            found = connection.exec_driver_sql("PRAGMA user_version").scalar()
+            if not sa.inspect(connection).get_table_names():
+                _metadata.create_all(connection)
+                connection.exec_driver_sql(f"PRAGMA user_version = {FORMAT}")
+            elif found != FORMAT:
+                raise Unavailable(f"{path} is not a stack's journal, or was written by a newer Sublet.")
+
+    def close(self) -> None:
+        self._database.close()
+
+    def load(self) -> Stack:
+        with self._database.transaction("read") as connection:
+            rows = connection.execute(sa.select(_rows).order_by(sa.text("rowid"))).all()
+        head = next((_STACK.load(row.document) for row in rows if row.id == _HEAD), Stack())
+        return replace(head, steps=tuple(_STEP.load(row.document) for row in rows if row.id != _HEAD))
+
+    def commit(self, head: Stack | None, steps: Mapping[str, Step | None]) -> None:
+        written = [{"id": key, "document": _STEP.dump(step)} for key, step in steps.items() if step]
+        written += [{"id": _HEAD, "document": _STACK.dump(head)}] if head else []
+        gone = [{"gone": key} for key, step in steps.items() if step is None]
+        with self._database.transaction("write to") as connection:
+            for statement, rows in ((_UPSERT, written), (_DELETE, gone)):
+                if rows:
+                    connection.execute(statement, rows)
