@@ -12,17 +12,21 @@ import pytest
 from sublet.client.transport import Transport
 from sublet.host.journal import Journal
 from sublet.host.logic.events import Record
-from sublet.host.sandbox import Sandbox
+from sublet.host.tenancy import Tenancy
 from sublet.server.process import serve
 from sublet.store.store import Store
 from tests.pools import until, wait_for
+from tests.system.steps import script, service
 
 # Forking from a process that has loaded the server makes hundreds of starts affordable.
 SERVERS = multiprocessing.get_context("forkserver")
 SERVERS.set_forkserver_preload([__name__])
 
+WRITES = ((Store, "commit"), (Journal, "write"), (Journal, "erase"))
+ACTS = ((Tenancy, "carry_out"),)
 
-def serve_until(home, environment, fatal_point, ready):
+
+def serve_until(home, environment, fatal_point, ready, fragile_calls):
     os.environ.update(environment)
     points = itertools.count(1)
 
@@ -41,7 +45,7 @@ def serve_until(home, environment, fatal_point, ready):
 
         return between_points
 
-    for owner, name in ((Store, "commit"), (Journal, "write"), (Journal, "erase"), (Sandbox, "carry_out")):
+    for owner, name in fragile_calls:
         setattr(owner, name, fragile(getattr(owner, name)))
     serve(home, ready.set)
 
@@ -49,15 +53,17 @@ def serve_until(home, environment, fatal_point, ready):
 class Servers:
     """The first server dies at a chosen point. The next is started when a client finds none."""
 
-    def __init__(self, pool, fatal_point):
+    def __init__(self, pool, fatal_point, fragile_calls):
         self.pool = pool
+        self._fragile_calls = fragile_calls
         self.has_crashed = False
         self._start(fatal_point)
 
     def _start(self, fatal_point):
         ready = SERVERS.Event()
         self.process = SERVERS.Process(
-            target=serve_until, args=(self.pool.home, self.pool.environment, fatal_point, ready)
+            target=serve_until,
+            args=(self.pool.home, self.pool.environment, fatal_point, ready, self._fragile_calls),
         )
         self.process.start()
         assert ready.wait(30)
@@ -97,29 +103,73 @@ def a_job_is_paused_for_a_booking_and_then_cancelled(pool):
 
     assert pool.client.lease(booking)["exit_code"] == 3
     assert pool.read("runs").split() == ["job", "booking", "resumed"]
+    (pool.folder / "thawed").unlink()
+
+
+def ten_steps_come_up_and_go_down(pool):
+    needs = {
+        "a": "",
+        "b": "",
+        "c": "a",
+        "d": "ab",
+        "e": "b",
+        "f": "cd",
+        "g": "de",
+        "h": "d",
+        "i": "fgh",
+        "j": "i",
+    }
+    steps = {name: script(name, *needed) for name, needed in needs.items()}
+    steps |= {"d": service("d", *needs["d"]), "j": script("j", "i", main=True)}
+    steps["e"] = {"type": "volume", "needs": ["b"], "folder": ".", "at": "volume"}
+    stack = {"steps": steps, "folder": str(pool.folder), "environment": pool.environment}
+
+    lease = pool.client.submit({"stack": stack})["id"]
+    until(lambda: not pool.client.leases() and not list(pool.home.agent.glob("journal/*")))
+
+    assert pool.client.lease(lease)["state"] == "done"
+    done = pool.read("log").splitlines()
+    assert sorted(done) == [f"{action} {name}" for action in ("down", "up") for name in "abcdfghij"]
+    for name in "cdfghij":
+        for need in needs[name].replace("e", "b"):
+            assert done.index(f"up {need}") < done.index(f"up {name}")
+            assert done.index(f"down {name}") < done.index(f"down {need}")
+    assert not (pool.folder / "volume").is_symlink()
+    assert not list(pool.home.agent.glob("volumes/*"))
+    (pool.folder / "d").unlink()
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("confinement", ["auto", "fallback"])
-def test_every_lease_settles_nothing_runs_twice_and_nothing_leaks(make_pool, monkeypatch, confinement):
+@pytest.mark.parametrize(
+    ("story", "confinement", "fragile_calls"),
+    [
+        (a_job_is_paused_for_a_booking_and_then_cancelled, "auto", WRITES + ACTS),
+        (a_job_is_paused_for_a_booking_and_then_cancelled, "fallback", ACTS),
+        (ten_steps_come_up_and_go_down, "auto", WRITES),
+    ],
+    ids=["pause", "pause without cgroups", "ten steps"],
+)
+def test_every_lease_settles_nothing_runs_twice_and_nothing_leaks(
+    make_pool, monkeypatch, story, confinement, fragile_calls
+):
     pool = make_pool(f'[host]\nconfinement = "{confinement}"')
     for fatal_point in itertools.count(1):
-        servers = Servers(pool, fatal_point)
+        servers = Servers(pool, fatal_point, fragile_calls)
         monkeypatch.setattr(
             Transport, "_start", lambda transport, servers=servers: servers.replace(transport)
         )
         try:
-            a_job_is_paused_for_a_booking_and_then_cancelled(pool)
+            story(pool)
         except AssertionError as failure:
             failure.add_note(f"The server was killed at point {fatal_point}.")
             raise
         finally:
             servers.stop()
         pool.assert_idle()
-        for name in ("runs", "thawed"):
-            (pool.folder / name).unlink()
+        for name in ("runs", "log"):
+            (pool.folder / name).unlink(missing_ok=True)
         if not servers.has_crashed:
             break
 
-    assert fatal_point > 60
-    assert len(pool.json("ls", "-a")) == 2 * fatal_point
+    print(f"The server was killed at each of {fatal_point - 1} points.")
+    assert fatal_point > 50

@@ -1,0 +1,172 @@
+import asyncio
+import random
+
+import pytest
+
+from sublet.library import Conduct, StackFailed
+from sublet.model.errors import Refused
+from tests.stack.probes import probe
+
+pytestmark = pytest.mark.anyio
+
+OLD = {
+    "net": probe(),
+    "db": probe("net", version="1"),
+    "web": probe("db", colour="red"),
+    "cache": probe("net"),
+    "warm": probe("cache"),
+}
+NEW = {
+    "net": probe(),
+    "db": probe("net", version="2"),
+    "web": probe("db", colour="blue"),
+    "cron": probe("web"),
+}
+
+
+@pytest.fixture
+async def stack(world):
+    async with world.open(conduct=Conduct(parallel=1)) as stack:
+        await stack.up(OLD)
+        world.taken()
+        yield stack
+
+
+async def test_the_plan_says_what_happens_to_each_step_and_changes_nothing(stack, world):
+    plan = [f"{move.verb} {move.step}" for move in stack.plan(NEW)]
+
+    assert plan == ["keep net", "replace db", "update web", "add cron", "remove warm", "remove cache"]
+    assert world.log == []
+
+
+async def test_all_that_is_new_is_up_before_anything_old_goes(stack, world):
+    await stack.up(NEW)
+
+    assert world.log[:3] == ["up db2", "paint web blue", "up cron"]
+    assert sorted(world.log[3:]) == ["down cache", "down db1", "down warm"]
+    assert world.log.index("down warm") < world.log.index("down cache")
+    world.taken()
+    await stack.down()
+    assert world.log == ["down cron", "down web", "down db2", "down net"]
+
+
+async def test_applying_the_same_steps_or_only_another_policy_runs_nothing(stack, world):
+    await stack.up(OLD)
+    await stack.up(OLD | {"net": probe(retries=3)})
+
+    assert world.log == []
+
+
+async def test_a_failed_change_goes_back_to_the_old_steps_and_reuses_them(stack, world):
+    world.fail("up cron")
+
+    with pytest.raises(StackFailed, match=r"rolled back\. Step cron failed"):
+        await stack.up(NEW)
+
+    assert sorted(world.log[3:]) == ["down cron", "down db2", "paint web red"]
+    assert stack.states() == dict.fromkeys(OLD, "up")
+
+
+async def test_a_failed_update_in_place_is_undone(stack, world):
+    world.fail("paint web blue")
+
+    with pytest.raises(StackFailed):
+        await stack.up(OLD | {"web": probe("db", colour="blue")})
+
+    assert [each for each in world.log if each.startswith("paint")] == ["paint web blue", "paint web red"]
+    assert stack.states() == dict.fromkeys(OLD, "up")
+
+
+async def test_a_step_that_cannot_stand_beside_its_old_self_follows_it_and_is_restored_on_failure(
+    stack, world
+):
+    world.fail("up db2")
+
+    with pytest.raises(StackFailed):
+        await stack.up(OLD | {"db": probe("net", version="2", replace="old-first")})
+
+    assert world.log == ["down db1", "up db2", "down db2", "up db1"]
+
+
+async def test_a_step_may_forbid_its_replacement(stack, world):
+    with pytest.raises(Refused, match="db would have to be replaced"):
+        await stack.up(OLD | {"db": probe("net", version="2", replace="never")})
+
+    assert world.log == []
+
+
+async def test_a_step_is_replaced_with_the_one_whose_values_it_was_given(world):
+    async with world.open() as stack:
+        await stack.up({"a": probe(version="1", gives="x"), "b": probe("a")})
+        world.taken()
+
+        await stack.up({"a": probe(version="2", gives="y"), "b": probe("a")})
+
+    assert world.log == ["up a2", "up b", "down b", "down a1"]
+
+
+async def test_replacing_a_failed_step_releases_its_dependents(world):
+    world.fail("up a1")
+    async with world.open(conduct=Conduct(keep_on_failure=True)) as stack:
+        with pytest.raises(StackFailed):
+            await stack.up({"a": probe(version="1"), "b": probe("a")})
+
+        await stack.up({"a": probe(version="2"), "b": probe("a")})
+
+    assert world.log == ["up a1", "down a1", "up a2", "up b"]
+
+
+async def test_a_change_goes_on_after_a_crash(world):
+    world.hold("up db2")
+    async with world.open() as stack:
+        await stack.up(OLD)
+        changing = asyncio.create_task(stack.up(NEW))
+        await world.reaches("up db2")
+        changing.cancel()
+    world.holding.clear()
+
+    async with world.open() as stack:
+        await stack.up(NEW)
+        assert stack.states() == dict.fromkeys(NEW, "up")
+    assert world.log.count("down db1") == 1
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_any_series_of_changes_and_failures_leaves_just_the_last_good_definition_standing(world, seed):
+    choose = random.Random(seed)
+
+    def any_steps():
+        names = choose.sample("abcdef", choose.randint(1, 6))
+        return {
+            name: probe(
+                *choose.sample(names[:index], min(index, choose.randint(0, 2))),
+                version=choose.choice("112"),
+                colour=choose.choice("xy"),
+                gives=choose.choice([None, None, "v"]),
+                replace=choose.choice(["new-first", "old-first"]),
+            )
+            for index, name in enumerate(names)
+        }
+
+    def standing():
+        counts = {}
+        for action, step in (each.split()[:2] for each in world.log):
+            counts[step] = counts.get(step, 0) + {"up": 1, "down": -1}.get(action, 0)
+        return sorted(step for step, count in counts.items() for _ in range(abs(count)))
+
+    async with world.open(conduct=Conduct(parallel=choose.choice([None, 1]))) as stack:
+        await stack.up(current := any_steps())
+        for _ in range(5):
+            wanted = any_steps()
+            new = [f"up {name}{step['version']}" for name, step in wanted.items() if name not in current]
+            world.failing.clear()
+            if new and choose.random() < 0.5:
+                world.fail(choose.choice(new))
+                with pytest.raises(StackFailed):
+                    await stack.up(wanted)
+            else:
+                await stack.up(current := wanted)
+            assert standing() == sorted(name + step["version"] for name, step in current.items())
+            assert stack.states() == dict.fromkeys(current, "up")
+        await stack.down()
+        assert standing() == []

@@ -1,0 +1,13 @@
+"""Steps that note what they do in the file `log`."""
+
+
+def script(name, *needed, **keys):
+    noting = {action: f"echo {action} {name} >>log" for action in ("up", "down")}
+    more = {key: f"{noting[key]}; {text}" for key, text in keys.items() if key in noting}
+    return {"type": "script", "needs": needed} | noting | keys | more
+
+
+def service(name, *needed, then="true", **keys):
+    on_term = f"trap '{then}; echo down {name} >>log; exit' TERM"
+    run = f"{on_term}; echo up {name} >>log; echo $$ >{name}; while :; do sleep 0.02; done"
+    return {"type": "command", "needs": needed, "run": run, "ready": {"file": name}} | keys
