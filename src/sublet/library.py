@@ -19,7 +19,7 @@ from sublet.host.premises import Premises
 from sublet.host.programs import StepPrograms
 from sublet.host.sandbox import Sandbox
 from sublet.model.errors import BadInput, SubletError, WrongState
-from sublet.model.stack import Caller, Conduct, Goal, Operation, Signal, Step, Values
+from sublet.model.stack import Caller, Conduct, Goal, Operation, Signal, Stack, Step, Values
 from sublet.protocol.orders import Attempt
 from sublet.stack.contract import Image, Later, Run, Settings, Site, StepFailed, StepType
 from sublet.stack.core.checking import check
@@ -94,12 +94,15 @@ class Provisioner:
     async def up(self, steps: Steps) -> None:
         """Bring these steps up. If others are up, change the stack to these, or else leave it as it was."""
         specs, engine = check(steps, self._catalogue), self._engine
-        if {
-            step.spec.name: step.spec for step in engine.steps.values()
-        } != specs or engine.head.goal is Goal.DOWN:
+        is_same = {step.spec.name: step.spec for step in engine.steps.values()} == specs
+        # A change that a crash interrupted may yet be rolled back.
+        if not is_same or engine.head.goal is Goal.DOWN or engine.head.revision:
             if await self._runner.at_rest() is Condition.DOWN:
                 engine.rewind()
                 engine.drop(list(engine.steps))
+            # What a step that is gone has left would pass for the work of a new one of its name.
+            children = self._sandbox.children.values()
+            await self._sandbox.tidy([child for child in children if child.id.step not in engine.steps])
             if not engine.may_be_revised:
                 raise WrongState(f"A stack can be changed only while it is up or stuck. Now {self}.")
             if engine.steps:
@@ -113,7 +116,8 @@ class Provisioner:
 
     def plan(self, steps: Steps) -> list[Move]:
         """What `up` would do."""
-        return plan_revision(self._engine.stack, check(steps, self._catalogue), self._catalogue)[1]
+        stack = Stack() if self._engine.head.goal is Goal.DOWN else self._engine.stack
+        return plan_revision(stack, check(steps, self._catalogue), self._catalogue)[1]
 
     async def pause(self) -> None:
         self._engine.aim(Goal.PAUSED)

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from sublet.library import Conduct, StackFailed
-from sublet.model.errors import Refused
+from sublet.model.errors import Refused, WrongState
 from tests.stack.probes import probe
 
 pytestmark = pytest.mark.anyio
@@ -170,3 +170,38 @@ async def test_any_series_of_changes_and_failures_leaves_just_the_last_good_defi
             assert stack.states() == dict.fromkeys(current, "up")
         await stack.down()
         assert standing() == []
+
+
+async def test_a_signal_from_a_step_does_not_count_for_the_one_that_replaces_it(stack, world):
+    world.hold("up db2")
+    changing = asyncio.create_task(stack.up(NEW))
+    await world.reaches("up db2")
+
+    with pytest.raises(WrongState):
+        await stack.signal("db", 1)
+    await stack.signal("db", 2)
+
+    world.let_go("up db2")
+    await changing
+
+
+async def test_the_plan_for_a_stack_that_is_down_adds_every_step(stack):
+    await stack.down()
+
+    assert {move.verb for move in stack.plan(OLD)} == {"add"}
+
+
+async def test_a_change_that_is_rolled_back_after_a_crash_is_reported(world):
+    new = {"db": probe(version="2")}
+    world.hold("up db2")
+    async with world.open() as stack:
+        await stack.up({"db": probe(version="1")})
+        changing = asyncio.create_task(stack.up(new))
+        await world.reaches("up db2")
+        changing.cancel()
+    world.let_go("up db2")
+    world.fail("up db2")
+
+    async with world.open() as stack:
+        with pytest.raises(StackFailed, match="rolled back"):
+            await stack.up(new)

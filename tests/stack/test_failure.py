@@ -179,3 +179,18 @@ async def test_one_file_has_one_provisioner(world):
     async with world.open():
         with pytest.raises(WrongState, match="another Provisioner"):
             await world.open().__aenter__()
+
+
+async def test_a_hook_fails_its_step_even_with_an_exception_that_asyncio_treats_apart(world):
+    class Cancelled(StepType):
+        async def up(self, run):
+            raise asyncio.CancelledError
+
+    class Exhausted(StepType):
+        def up(self, run):
+            next(iter([]))
+
+    world.types |= {"cancelled": Cancelled, "exhausted": Exhausted}
+    async with world.open(conduct=Conduct(keep_going=True)) as stack, asyncio.timeout(10):
+        with pytest.raises(StackFailed, match=r"was cancelled.*StopIteration"):
+            await stack.up({"a": {"type": "cancelled"}, "b": {"type": "exhausted"}})

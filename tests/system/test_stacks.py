@@ -489,7 +489,7 @@ def test_another_package_adds_a_step_type_by_entry_point(pool):
         "    yields = {'word': str}\n"
         "    def up(self, run): return {'word': 'hello'}\n"
     )
-    pool.environment["PYTHONPATH"] = str(plugin)
+    pool.environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(plugin), os.getenv("PYTHONPATH")]))
 
     lease = pool.apply(
         {
@@ -531,3 +531,38 @@ def test_the_library_example_runs_without_a_server(pool):
     assert (done.stdout, done.stderr) == ("up: note, copy\n", "")
     assert ((pool.folder / "copy").read_text(), (pool.folder / "note").exists()) == ("hello\n", False)
     assert pool.processes() == []
+
+
+def test_a_main_script_does_not_hold_up_a_change_and_takes_on_its_new_needs(pool):
+    main = {"up": "trap 'sleep 0.3; exit 1' TERM; sleep 60 & wait", "main": True}
+    lease = pool.apply({"a": script("a"), "main": script("main", "a", **main)}, time="5m", parallel=1)["id"]
+    until(lambda: "up main" in log(pool))
+    steps = {"b": script("b"), "main": script("main", "b", **main)}
+
+    pool.apply(steps, "--lease", lease, "--wait")
+
+    assert [move["action"] for move in pool.apply(steps, "--lease", lease, "--dry-run")] == ["keep", "keep"]
+    pool.sublet("cancel", lease)
+    pool.ended(lease)
+    assert log(pool) == ["up a", "up main", "up b", "down a", "down main", "down b"]
+
+
+def test_a_change_that_replaces_a_main_script_can_still_be_rolled_back(pool):
+    first = {"replace": "old-first"}
+    steps = {"a": script("a", **first), "main": script("main", "a", up="sleep 60", main=True)}
+    lease = pool.apply(steps, time="5m")["id"]
+    until(lambda: "up main" in log(pool))
+    steps = {"a": script("a", up="false", **first), "main": script("main", "a", up="sleep 61", main=True)}
+
+    changed = pool.apply(steps, "--lease", lease, "--wait", code=1)
+
+    assert (changed["state"], states(changed)) == ("running", {"a": "up", "main": "working"})
+
+
+def test_a_stack_does_not_keep_going_towards_its_start_after_a_failure_ahead_of_it(pool):
+    steps = {"fetch": script("fetch", up="exit 1", ahead="2h"), "other": script("other")}
+
+    lease = pool.apply(steps, at="+1h", time="5m", **{"keep-going": True})["id"]
+
+    assert pool.ended(lease)["state"] == "failed"
+    assert log(pool) == ["up fetch", "down fetch"]

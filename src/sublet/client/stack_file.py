@@ -12,6 +12,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.reader import ReaderError
 
 from sublet.model.errors import BadInput, quoted
 from sublet.model.text import read_text
@@ -24,6 +25,11 @@ EXPANDED_MAX = 1_000_000
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _MERGE = "<<"
+_HINTS = {
+    "\\t": " Indent with spaces, not tabs.",
+    "but got '{'": " In a list, put a word such as ${step.key} in quotes.",
+    "mapping values": " Check the indentation, or put text that holds ': ' in quotes.",
+}
 
 Keys = tuple[str | int, ...]
 
@@ -55,11 +61,15 @@ def read_stack_file(path: Path) -> StackFile:
         document = _Builder(source, YAML(typ="safe", pure=True).parse(text)).document()
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        hint = next((hint for sign, hint in _HINTS.items() if sign in str(error.problem)), "")
         raise BadInput(
             f"{source.name}, line {mark.line + 1}: this is not valid YAML: {error.problem}.{hint}"
         ) from None
-    except YAMLError as error:
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise BadInput(f"{source.name}, line {line}: YAML does not allow {chr(error.character)!r}.") from None
+    # The parser lets the others through, for an escape past Unicode's end and for an unknown %YAML version.
+    except (YAMLError, ValueError, OverflowError, AssertionError) as error:
         raise BadInput(f"{source.name} is not valid YAML: {str(error).splitlines()[0]}.") from None
     if not isinstance(document, dict):
         raise BadInput(f"{source.name} holds no stack. It needs keys such as `time` and `steps`.")

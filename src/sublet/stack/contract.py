@@ -117,7 +117,7 @@ class Run(Protocol):
     attempt: int
     inputs: Values
     outputs: Values
-    """What `up` yielded."""
+    """What `up` yielded. An `up` that may yet fail can set this, so that `down` finds what it has made."""
     caller: Caller
     host: Host
     programs: Programs

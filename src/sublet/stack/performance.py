@@ -90,7 +90,9 @@ class Performance:
             self._was_interrupted = True
         except asyncio.CancelledError:
             if not (self._was_interrupted or self._has_timed_out):
-                raise
+                if self._task is not None and self._task.cancelling():
+                    raise
+                error = "Something that it waited for was cancelled."
         except StepFailed as failure:
             error = str(failure)
         except (Exception, SystemExit) as failure:
@@ -115,12 +117,20 @@ class Performance:
         has_failed = bool(error) or was_called_off
         return Result(
             self.operation.id,
-            values,
+            self._yielded_so_far() if has_failed else values,
             error and error[:_ERROR_MAX],
             was_called_off,
             self._had_begun(),
             self._exit(has_failed),
         )
+
+    def _yielded_so_far(self) -> Values:
+        if self.action is Action.UP and self._step is not None:
+            ports = self._step.yields
+            with suppress(StepFailed):
+                declared = {key: value for key, value in self.outputs.items() if key in ports}
+                return checked(declared, ports, whole=False)
+        return {}
 
     def _had_begun(self) -> bool:
         if self._step is None:
@@ -237,8 +247,10 @@ class Performance:
         values = await self._recovered(step)
         if values is None:
             values = await self._done(step)
-        if self.action is Action.UP and step.has("check"):
-            values = values | await self._ready(step)
+        if self.action is Action.UP:
+            self.outputs = values
+            if step.has("check"):
+                self.outputs = values = values | await self._ready(step)
         return checked(values, {Action.UP: step.yields, Action.DOWN: step.down_yields}.get(self.action, {}))
 
     async def _recovered(self, step: StepType) -> Values | None:
@@ -254,6 +266,8 @@ class Performance:
             with suppress(Exception):
                 await self._call(step, "down")
             self.ended = None
+        if self.action is Action.UP:
+            self.outputs = {}
         if not step.has(self.action):
             return {}
         old = self.operation.old_settings
@@ -295,6 +309,9 @@ def _in_own_thread(work: Callable[[], _Result]) -> "asyncio.Future[_Result]":
     def run() -> None:
         try:
             outcome.set_result(work())
+        except StopIteration:
+            # No future can carry this one.
+            outcome.set_exception(StepFailed("It raised StopIteration."))
         except BaseException as error:
             outcome.set_exception(error)
 

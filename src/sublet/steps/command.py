@@ -1,7 +1,9 @@
 """The `command` step: a program that runs until its lease ends, and is up once it is ready."""
 
 import asyncio
-from typing import Any
+from typing import Any, Self
+
+from pydantic import model_validator
 
 from sublet.model.stack import Values
 from sublet.stack.contract import Run, StepFailed
@@ -14,6 +16,12 @@ class CommandSettings(ProgramSettings):
     run: Program
     verbatim: bool = False
     """Leave `${step.key}` in a list as it is."""
+
+    @model_validator(mode="after")
+    def _says_when_it_has_yielded(self) -> Self:
+        if self.yields and self.ready is None:
+            raise ValueError("a command that yields needs `ready`, or it is up before it can write anything.")
+        return self
 
 
 class Command(ProgramStep):

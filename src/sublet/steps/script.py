@@ -1,9 +1,10 @@
 """The `script` step: programs that run to completion, on the way up and on the way down."""
 
+from contextlib import suppress
 from typing import Any
 
 from sublet.model.stack import Values
-from sublet.stack.contract import Ports, Run
+from sublet.stack.contract import Ports, Run, StepFailed
 from sublet.steps.programs import (
     Inputs,
     Outputs,
@@ -55,7 +56,12 @@ class Script(ProgramStep):
         await run.programs.prepare("up")
 
     async def up(self, run: Run) -> Values:
-        return await self._run(run, "up", self.yields)
+        try:
+            return await self._run(run, "up", self.yields)
+        finally:
+            if self.yields and run.programs.has_started("up"):
+                with suppress(StepFailed):
+                    run.outputs = yielded(run.programs.output("up"), self.yields)
 
     async def check(self, run: Run) -> Values | bool:
         return await self.readiness(run)
@@ -78,7 +84,12 @@ class Script(ProgramStep):
             await self._run(run, "recover", {})
 
     async def _run(self, run: Run, name: str, declared: Ports) -> Values:
-        argv, variables = self.invocation(run, getattr(self.settings, name))
+        program = getattr(self.settings, name)
+        unyielded = {f"{run.name}.{key}" for key in self.yields if key not in run.outputs}
+        if not unyielded.isdisjoint(references([program])):
+            # With nothing in a value's place, `${data.path}/cache` would name quite another folder.
+            return {}
+        argv, variables = self.invocation(run, program)
         await run.programs.start(name, argv, variables | {"SUBLET_ACTION": run.action.value})
         succeeded(run, await run.programs.wait(name))
         return yielded(run.programs.output(name), declared)

@@ -28,7 +28,7 @@ def begun(step: Step, action: Action, wanted: Spec, inputs: Values) -> Step:
             attempt=attempt,
             up_attempt=attempt,
             inputs=inputs,
-            outputs={},
+            outputs=step.outputs if step.stands else {},
             exit=None,
         )
     updating_to = wanted if action is Action.UPDATE else None
@@ -96,6 +96,8 @@ def _at_rest(step: Step, result: Result) -> Step:
         action=None,
         is_called_off=False,
         signal=None,
+        # Its teardown needs what it had yielded so far.
+        outputs=step.outputs | result.values,
         exit=result.exit if is_own_exit else step.exit,
     )
 

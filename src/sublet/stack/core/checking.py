@@ -63,6 +63,9 @@ def _check_names(specs: dict[str, Spec], steps: dict[str, StepType]) -> None:
                     "needs",
                     index,
                 )
+            if specs[need].role is Role.MAIN and not steps[need].has("watch"):
+                cause = f"it could never run, as the lease ends as soon as {need}, its main step, is done."
+                raise fault(name, cause, "needs", index)
         if spec.role is Role.MAIN and main:
             raise fault(name, f"only one step can be main, and {main} is.", "main")
         if spec.role is Role.MAIN and spec.ahead_ms:

@@ -131,7 +131,9 @@ class Engine:
     def revise(self, revision: Revision) -> None:
         for key, spec in revision.new.items():
             if key not in self.steps:
-                self.steps[key] = self.changed[key] = Step(key, spec)
+                # It counts on from the step that it replaces, so that a signal from that one is stale.
+                old = self.named(spec.name)
+                self.steps[key] = self.changed[key] = Step(key, spec, attempt=old.attempt if old else 0)
         self.head = replace(
             self.head, revision=revision, revisions=self.head.revisions + 1, revision_error=None
         )
@@ -209,7 +211,7 @@ class Engine:
                 self._unseen[heappop(self._timers)[1]] = None
             self._call_off()
             limit = self.head.conduct.parallel
-            while self._unseen or (self._held_back and len(self._working) < (limit or 0)):
+            while self._unseen or (self._held_back and self._busy < (limit or 0)):
                 self._consider(self.steps[(self._unseen or self._held_back).popitem(last=False)[0]], now)
             if not self._turn():
                 return
@@ -220,7 +222,7 @@ class Engine:
             return
         wanted = self._graph.wanted.get(step.id, step.spec)
         due_ms = max(step.not_before_ms, self._opens_ms(wanted) if action is Action.UP else 0)
-        is_at_limit = len(self._working) >= (self.head.conduct.parallel or len(self.steps))
+        is_at_limit = self._busy >= (self.head.conduct.parallel or len(self.steps))
         if action in (Action.PAUSE, Action.RESUME) and action not in step.spec.wiring.hooks:
             self._put(replace(step, status=attempts.STATUS_AFTER[action]))
         elif action is Action.UPDATE and wanted.settings == step.spec.settings and not step.updating_to:
@@ -281,7 +283,8 @@ class Engine:
 
     @property
     def _is_halted(self) -> bool:
-        return bool(self._blocked) and not self.head.conduct.keep_going
+        """To keep going after a failure ahead of the start would be to pause others for nothing."""
+        return bool(self._blocked_ahead or (self._blocked and not self.head.conduct.keep_going))
 
     def _call_off(self) -> None:
         """Stop building what is no longer wanted, or what a failure has made pointless."""
@@ -313,10 +316,12 @@ class Engine:
         return False
 
     def _is_built(self) -> bool:
+        return not (self._timers or self._busy)
+
+    @property
+    def _busy(self) -> int:
         """A main step that runs to completion is the stack's work, and not part of setting it up."""
-        if self._timers or len(self._working) > 1:
-            return False
-        return all(runs_to_completion(self.steps[key]) for key in self._working)
+        return len(self._working) - len(self._main_work)
 
     def _turn_revision(self, revision: Revision, *, is_quiet: bool, has_failed: bool) -> bool:
         if revision.stage is Stage.BUILDING and has_failed:
@@ -329,6 +334,9 @@ class Engine:
         ):
             if not (is_quiet or self._is_built()):
                 return False
+            # It is never at rest, so this is its one chance to take on its new needs.
+            for key in list(self._main_work):
+                self.amend(key, spec=self._graph.wanted[key])
             self.head = replace(self.head, revision=None)
             self.drop(list(self._graph.leaving))
         else:
@@ -357,7 +365,9 @@ class Engine:
         self._timers = []
         self._unmet: dict[str, list[str]] = {}
         self._working: set[str] = set()
+        self._main_work: set[str] = set()
         self._blocked: dict[str, None] = {}
+        self._blocked_ahead: set[str] = set()
         self._may_need_calling_off = True
         for step in self.steps.values():
             self._index(step)
@@ -377,12 +387,20 @@ class Engine:
             self._working.add(step.id)
         else:
             self._working.discard(step.id)
+        if runs_to_completion(step) and not step.is_called_off:
+            self._main_work.add(step.id)
+        else:
+            self._main_work.discard(step.id)
         blocks = self._is_wanted(step) or (step.blocked is Action.DOWN and step.stands)
         if step.blocked and blocks:
-            self._may_need_calling_off = self._may_need_calling_off or not self._blocked
+            was_halted = self._is_halted
             self._blocked[step.id] = None
+            if step.spec.ahead_ms:
+                self._blocked_ahead.add(step.id)
+            self._may_need_calling_off = self._may_need_calling_off or self._is_halted != was_halted
         else:
             self._blocked.pop(step.id, None)
+            self._blocked_ahead.discard(step.id)
 
 
 def _is_absent(step: Step) -> bool:

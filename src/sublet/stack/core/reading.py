@@ -33,7 +33,7 @@ def summary(steps: Iterable[Step]) -> str:
     """One line for a log."""
     by_state = defaultdict(list)
     for step in steps:
-        by_state[state_of(step)].append(f"{step.id} ({step.action})" if step.action else step.id)
+        by_state[state_of(step)].append(step.spec.name + (f" ({step.action})" if step.action else ""))
     return (
         "; ".join(f"{state}: {', '.join(by_state[state])}" for state in StepState if by_state[state])
         or "no steps"

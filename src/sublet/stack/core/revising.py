@@ -38,9 +38,11 @@ def plan_revision(stack: Stack, wanted: dict[str, Spec], catalogue: Catalogue) -
             raise Refused(
                 f"Step {name} would have to be replaced, as {moves[name].why}, and it says never to."
             )
-    old_order = list(
-        TopologicalSorter({name: step.spec.needs for name, step in current.items()}).static_order()
-    )
+    # A step that a failed change could not restore may still name one that is gone.
+    old_needs = {
+        name: [need for need in step.spec.needs if need in current] for name, step in current.items()
+    }
+    old_order = list(TopologicalSorter(old_needs).static_order())
     moves |= {name: Move(name, Verb.REMOVE) for name in reversed(old_order) if name not in wanted}
 
     # What is leaving and stands on a step that goes first has to go before it.
@@ -52,9 +54,9 @@ def plan_revision(stack: Stack, wanted: dict[str, Spec], catalogue: Catalogue) -
             moves[name] = Move(name, move.verb, move.why, old_first=True)
 
     def id_of(name: str) -> str:
-        if name not in current:
-            return name
-        return f"{name}~{stack.revisions + 1}" if moves[name].verb is Verb.REPLACE else current[name].id
+        """Never one that was used before, as a host may still hold the results of that step's programs."""
+        is_new = moves[name].verb in (Verb.ADD, Verb.REPLACE)
+        return f"{name}~{stack.revisions + 1}" if is_new else current[name].id
 
     revision = Revision(
         {step.id: step.spec for step in current.values()},
