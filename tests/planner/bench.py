@@ -1,6 +1,6 @@
 """A planner with a clock, for tests that read as stories. Times are counted from 0."""
 
-from dataclasses import replace
+from collections import defaultdict
 from itertools import count
 
 from sublet.model.host import Cell, Host
@@ -11,61 +11,82 @@ from sublet.model.term import Grace, Kind, Term
 from sublet.model.units import GIB
 from sublet.planner import Planner
 
+# At these rates a size in bytes is also its time in milliseconds.
+A_BYTE_A_TICK = {"save_bytes_per_s": 1000, "restore_bytes_per_s": 1000, "copy_bytes_per_s": 1000}
 
-def host(cores=4, *, name="h1", memory=64 * GIB, gpus=0, labels=(), **cell):
-    return Host(name, (Cell(cores, memory_bytes=memory, **cell),), ((GPU, gpus),), labels)
+
+def host(cores=4, *, name="h1", memory=64 * GIB, gpus=0, labels=(), counters=(), **cell):
+    return Host(name, (Cell(cores, memory_bytes=memory, **cell),), ((GPU, gpus), *counters), labels)
 
 
-def shape(cpus=1, *, dedicated=False, memory=0, gpus=0, parts=1, **where):
-    return Shape((Part(cpus, dedicated, memory, ((GPU, gpus),) if gpus else ()),) * parts, **where)
+def hosts(number, cores=4, **more):
+    return [host(cores, name=f"h{each + 1}", **more) for each in range(number)]
+
+
+def shape(cpus=1, *, dedicated=False, memory=0, gpus=0, counters=(), parts=1, **where):
+    counters = ((GPU, gpus), *counters) if gpus else counters
+    return Shape((Part(cpus, dedicated, memory, counters),) * parts, **where)
 
 
 class Bench:
-    def __init__(self, *hosts, backfill=EASY, min_run_ms=1):
-        self.planner = Planner(hosts or [host()], Policy(backfill, min_run_ms))
+    def __init__(self, *hosts, backfill=EASY, min_run_ms=1, **policy):
+        self.policy = Policy(backfill, min_run_ms, **A_BYTE_A_TICK | policy)
+        self.planner = Planner(hosts or [host()], self.policy)
         self.now = 0
         self.plans = {}
         self.history = {}
-        self.requests = {}
+        self.stays = defaultdict(list)
+        """Those that are over."""
+        self.fetches = defaultdict(list)
+        self.prices = {}
         self._ids = count(1)
 
-    def queue(self, duration, wanted, on_preempt="freeze", grace=0):
-        return self._submit(wanted, Term(Kind.QUEUED, duration, None, Grace(grace)), on_preempt)
+    def queue(self, duration, wanted, on_preempt="freeze", grace=0, least=None, **more):
+        term = Term(Kind.QUEUED, duration, None, Grace(grace), least_ms=least)
+        return self._submit(wanted, term, on_preempt, **more)
 
-    def book(self, start, duration, wanted, **more):
-        return self._submit(wanted, Term(Kind.AT, duration, start), "never", **more)
+    def book(self, start, duration, wanted, least=None, **more):
+        return self._submit(wanted, Term(Kind.AT, duration, start, least_ms=least), "never", **more)
+
+    def by(self, deadline, duration, wanted, on_preempt="freeze", earliest=0, **more):
+        term = Term(Kind.BY, duration, earliest_ms=earliest, deadline_ms=deadline)
+        return self._submit(wanted, term, on_preempt, **more)
 
     def _submit(self, wanted, term, on_preempt, **more):
         lease = next(self._ids)
-        self.do("submit", Request(lease, wanted, term, OnPreempt(on_preempt), **more))
+        request = Request(lease, wanted, term, OnPreempt(on_preempt), arrival_ms=self.now, **more)
+        self.prices[lease] = self.do("submit", request)
         return lease
+
+    def when(self, wanted, duration, after=0, **more):
+        return self.planner.when(Request(10**6, wanted, Term(Kind.AT, duration, after), **more))
+
+    @property
+    def outlook(self):
+        return self.planner.outlook()
 
     def do(self, verb, *arguments, **options):
         try:
-            getattr(self.planner, verb)(*arguments, **options)
-            self._note(verb, *arguments)
+            result = getattr(self.planner, verb)(*arguments, **options)
+            if verb == "release":
+                self.plans.pop(arguments[0], None)
+            return result
         finally:
             self.advance()
 
-    def _note(self, verb, subject, *more):
-        if verb == "release":
-            self.plans.pop(subject, None)
-        elif verb == "submit":
-            self.requests[subject.id] = subject
-        elif verb == "resize":
-            request = self.requests[subject]
-            self.requests[subject] = replace(request, term=replace(request.term, duration_ms=more[0]))
-
     def advance(self):
-        """As a host would, it ends each lease whose plan is over. Every lease uses all of its plan."""
+        """As a host would, it ends each stay that is over. Every lease uses all of its plan."""
         while True:
             for lease, plan in list(self.plans.items()):
-                if plan.end_ms <= self.now:
-                    self.planner.release(lease)
+                if plan.leaves_ms <= self.now:
+                    self.stays[lease].append(self.plans.pop(lease))
                     if plan.cut_ms:
-                        self.planner.requeue(self.requests[lease])
-                    del self.plans[lease]
+                        self.planner.requeue(self.planner.request(lease))
+                    else:
+                        self.planner.release(lease)
             decisions = dict(self.planner.advance())
+            for lease, fetch in self.planner.begun:
+                self.fetches[lease].append(fetch)
             if not decisions:
                 return
             self.plans |= decisions
@@ -74,6 +95,9 @@ class Bench:
     def runs(self, lease):
         """Its latest plan, even if it has ended, or None while it waits."""
         return list(self.history[lease].runs) if lease in self.history else None
+
+    def hosts(self, lease):
+        return list(self.history[lease].hosts)
 
     def go_to(self, instant):
         while self.now < instant:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import chain, combinations
+from itertools import chain, combinations, pairwise
 from math import ceil
 
 
@@ -18,9 +18,9 @@ class Use:
 
 
 def use_of(request, plan):
-    span = frozenset(range(plan.start_ms, plan.end_ms))
-    runs = frozenset(tick for start, end in plan.runs for tick in range(start, end))
-    return Use(request, plan.cells, span if request.term.is_booking else runs, span)
+    span = frozenset(range(plan.start_ms - plan.restore_ms, plan.end_ms + plan.save_ms))
+    frozen = {tick for (_, paused), (resumed, _) in pairwise(plan.runs) for tick in range(paused, resumed)}
+    return Use(request, plan.cells, span if request.term.is_fixed else span - frozen, span)
 
 
 def is_overbooked(hosts, uses, tick):
@@ -54,7 +54,7 @@ def could_book(hosts, requests, plans, booking, now):
     pausable = [
         lease
         for lease, plan in sorted(plans.items())
-        if not requests[lease].term.is_booking
+        if not requests[lease].term.is_fixed
         and requests[lease].on_preempt != "never"
         and plan.left_ms(now) > requests[lease].term.grace_ms
     ]

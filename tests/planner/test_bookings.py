@@ -25,7 +25,7 @@ def test_twenty_four_hours_fill_a_day_exactly():
     leases = [bench.book(hour * HOUR, HOUR, ALL) for hour in reversed(range(24))]
 
     assert sum(end - start for lease in leases for start, end in bench.runs(lease)) == 86_400 * SECOND
-    assert bench.planner.when(shape(1), 1, 0)[0] == (DAY, DAY + 1)
+    assert bench.when(shape(1), 1, 0)[0] == (DAY, DAY + 1)
 
 
 def test_an_extension_into_the_next_booking_is_refused_with_the_most_that_fits():
@@ -127,7 +127,7 @@ def test_when_offers_slots_that_pause_work_but_none_that_firm_claims_cover():
     bench.queue(10 * HOUR, ALL)
     bench.book(90 * MINUTE, HOUR, ALL)
 
-    starts = [start for start, _ in bench.planner.when(ALL, HOUR, 0)]
+    starts = [start for start, _ in bench.when(ALL, HOUR, 0)]
 
     assert starts == [0, 150 * MINUTE, 210 * MINUTE]
 

@@ -14,7 +14,7 @@ from sublet.model.lease import OnPreempt, Request
 from sublet.model.plan import Plan
 from sublet.model.policy import CONSERVATIVE, EASY, OFF, Backfill
 from sublet.model.term import Grace, Kind, Term
-from sublet.planner.timeline import Timeline
+from sublet.planner.capacity.timeline import Timeline
 from tests.planner.bench import Bench, shape
 from tests.planner.brute_force import could_book, is_overbooked, use_of
 
@@ -90,7 +90,7 @@ class History:
         try:
             change()
         except Refused:
-            if self.is_one_cell and request.term.is_booking:
+            if self.is_one_cell and request.term.is_fixed:
                 now, term = self.bench.now, request.term
                 wanted = Plan(
                     (CellId("h0", 0),), ((max(term.start_ms, now), term.start_ms + term.duration_ms),)
@@ -101,7 +101,7 @@ class History:
             raise
 
     def queue(self):
-        if sum(not self.requests[lease].term.is_booking for lease in self.live) < QUEUED_MAX:
+        if sum(not self.requests[lease].term.is_fixed for lease in self.live) < QUEUED_MAX:
             term = Term(Kind.QUEUED, self.random.randint(1, 30), None, Grace(self.random.choice([0, 0, 3])))
             self.submit(term, self.random.choice(["freeze", "freeze", "freeze", "requeue", "never"]))
 
@@ -110,7 +110,7 @@ class History:
 
     def take_offer(self):
         wanted, duration = self.any_shape(), self.random.randint(1, 12)
-        start, _ = self.random.choice(self.bench.planner.when(wanted, duration, self.bench.now))
+        start, _ = self.random.choice(self.bench.when(wanted, duration, self.bench.now))
         if start < self.bench.now + 200:
             try:
                 self.submit(Term(Kind.AT, duration, start), wanted=wanted)
@@ -190,7 +190,7 @@ class History:
             assert plan.left_ms(0) + plan.cut_ms == term.claimed_ms
             assert not plan.cut_ms or request.on_preempt == "requeue"
             assert len(plan.runs) == 1 or request.on_preempt == "freeze"
-            if term.is_booking:
+            if term.is_fixed:
                 assert plan.runs == ((term.start_ms, term.start_ms + term.duration_ms),)
             elif old and not time_passed and not self.was_evicted_at_once(lease):
                 assert (plan.cells, plan.runs_before(now)) == (old.cells, old.runs_before(now))

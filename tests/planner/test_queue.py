@@ -1,7 +1,7 @@
 import pytest
 
 from sublet.model.policy import CONSERVATIVE, EASY, OFF, Backfill
-from sublet.planner.explain import FORECAST_DEPTH
+from sublet.planner.outlook import FORECAST_DEPTH
 from tests.planner.bench import Bench, host, shape
 
 
@@ -39,7 +39,7 @@ def test_a_wide_lease_amid_endless_narrow_ones_starts_by_its_first_estimate(back
         bench.go_to(instant)
         bench.queue(20, narrow, on_preempt)
     wide = bench.queue(10, shape(gpus=8), on_preempt)
-    first_estimate = bench.planner.estimates()[wide].start_ms
+    first_estimate = bench.outlook.estimate(wide).start_ms
 
     for instant in range(8, 60):
         bench.go_to(instant)
@@ -57,7 +57,7 @@ def test_a_booking_displaces_holds_and_an_early_end_brings_them_forward(backfill
     second = bench.queue(10, shape(4), "never")
 
     bench.book(15, 10, shape(1))
-    assert bench.planner.estimates()[second].start_ms == 25
+    assert bench.outlook.estimate(second).start_ms == 25
 
     bench.go_to(5)
     bench.do("release", first)
@@ -79,10 +79,10 @@ def test_the_front_of_the_queue_has_estimates_and_asking_changes_nothing():
     bench = Bench()
     leases = [bench.queue(10, shape(4)) for _ in range(FORECAST_DEPTH + 2)]
 
-    estimates = bench.planner.estimates()
+    estimates = {lease: plan for lease in leases[1:] if (plan := bench.outlook.estimate(lease))}
 
     assert [estimates[lease].start_ms for lease in leases[1:4]] == [10, 20, 30]
-    assert [bench.planner.has_estimate(lease) for lease in leases[-2:]] == [True, False]
+    assert [lease in estimates for lease in leases[-2:]] == [True, False]
     assert bench.planner.advance() == []
 
 
@@ -93,10 +93,11 @@ def test_why_names_whatever_is_really_in_the_way():
     for_memory = bench.queue(10, shape(4, memory=5), "never")
     behind_a_hold = bench.queue(15, shape(1), "never")
 
-    assert bench.planner.why_waiting(for_memory).blockers == (running,)
-    assert f"lease {for_memory} is ahead in the queue" in bench.planner.why_waiting(behind_a_hold).reason
+    assert bench.outlook.why_waiting(for_memory).blockers == (running,)
+    assert f"lease {for_memory} is ahead in the queue" in bench.outlook.why_waiting(behind_a_hold).reason
     bench.do("release", for_memory)
-    assert bench.planner.why_waiting(bench.queue(31, shape(1), "never")).blockers == (booking,)
+    too_long = bench.queue(31, shape(1), "never")
+    assert bench.outlook.why_waiting(too_long).blockers == (booking,)
 
 
 def test_why_says_so_when_only_the_order_holds_a_lease_back():
@@ -104,4 +105,5 @@ def test_why_says_so_when_only_the_order_holds_a_lease_back():
     bench.queue(10, shape(3), "never")
     bench.queue(10, shape(4), "never")
 
-    assert "backfilling is off" in bench.planner.why_waiting(bench.queue(1, shape(1))).reason
+    small = bench.queue(1, shape(1))
+    assert "backfilling is off" in bench.outlook.why_waiting(small).reason

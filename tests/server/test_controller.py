@@ -1,104 +1,19 @@
-"""The controller's decisions, with a real store and a host that the test plays."""
+"""The controller's decisions."""
 
 from dataclasses import replace
 
 import pytest
 
 from sublet.model.errors import BadInput, Refused, SubletError, WrongState
-from sublet.model.lease import Cause, Grant
+from sublet.model.lease import Cause, Request
 from sublet.model.records import Key
-from sublet.model.stack import Action, Exit, Result
-from sublet.model.times import parse_stamp, stamp
+from sublet.model.term import Kind, Term
+from sublet.model.times import stamp
 from sublet.model.units import DAY, GIB, HOUR, MINUTE, SECOND
 from sublet.protocol.orders import Attempt
-from sublet.protocol.reports import Hello, Phase, Progress, Report
-from sublet.protocol.requests import CancelRequest, ExtendRequest, LeaseRequest, MoveRequest, PauseRequest
-from sublet.server.control.controller import Controller
-from sublet.server.control.events import Change, Done, Submit
-from sublet.server.control.views import Views
-from sublet.server.settings import Settings
-from sublet.store.store import Store
-from tests.planner.bench import host
-
-NOON = parse_stamp("2027-01-05T12:00:00Z")
-HOST = host(4, memory=64 * GIB, gpus=1)
-
-
-def job(cpus=4, **more):
-    return Submit(LeaseRequest(**{"shape": {"cpus": cpus}, "command": {"argv": ["work"]}} | more), "lab1")
-
-
-def booking(at, duration_ms, cpus=4, **more):
-    return job(cpus, kind="at", at=at, duration_ms=duration_ms, **more)
-
-
-class Site:
-    def __init__(self, folder, settings=None):
-        self.store, self.now = Store(folder / "store.db"), NOON
-        self.rules = Settings.model_validate(settings or {}).rules
-        self.restart()
-
-    def restart(self, *attempts, boot_id="boot"):
-        self.controller = Controller(self.rules, self.store.snapshot(), self.now)
-        self.step(heard=[Hello(HOST, boot_id, 0, attempts)])
-
-    def step(self, *calls, heard=()):
-        known = self.store.receipts([call.key for call in calls if call.key])
-        outcome = self.controller.step(self.now, heard, calls, known)
-        self.store.commit(outcome.changes)
-        if "h1" in outcome.orders:
-            self.orders = {each.attempt.lease: each for each in outcome.orders["h1"].assignments}
-        return outcome
-
-    def call(self, call):
-        (answer,) = self.step(call).answers
-        if isinstance(answer, SubletError):
-            raise answer
-        return answer.lease
-
-    def go_to(self, instant):
-        while self.now < instant:
-            self.now = min(self.controller.next_wake_ms() or instant, instant)
-            self.step()
-
-    def progress(self, lease, phase=Phase.RUNNING, **more):
-        started = self.orders[lease].runs[0][0]
-        facts = {"started_ms": started, "worked_ms": self.now - started, "grants": (Grant(0, "0-3"),)}
-        return Progress(self.orders[lease].attempt, phase, self.now, **facts | more)
-
-    def report(self, *changed):
-        return self.step(heard=[Report("h1", 0, changed)])
-
-    def start(self, call):
-        lease = self.call(call)
-        self.finish_operations(lease)
-        return lease
-
-    def finish_operations(self, lease, phase=Phase.RUNNING, code=None, **more):
-        """Each that is in flight succeeds. With a code, the programs that are watched end too."""
-        results = [
-            Result(each.id, exit=Exit(self.now, code) if each.id.action is Action.WATCH else None)
-            for each in self.orders[lease].operations
-            if each.id.action is not Action.WATCH or code is not None
-        ]
-        self.report(progress := self.progress(lease, phase, results=tuple(results), **more))
-        return progress
-
-    def release(self, lease, cause=Cause.TIME, code=143):
-        attempt = self.orders[lease].attempt
-        while lease in self.orders and self.orders[lease].attempt == attempt:
-            progress = self.finish_operations(lease, Phase.RELEASED, code, cause=cause)
-        return progress
-
-    def view(self, lease):
-        return Views(self.controller.pool).lease(self.store.lease(lease))
-
-
-@pytest.fixture
-def site(tmp_path):
-    site = Site(tmp_path)
-    yield site
-    site.store.close()
+from sublet.protocol.requests import CancelRequest, ExtendRequest, MoveRequest, PauseRequest
+from sublet.server.control.events import Change, Done
+from tests.server.site import NOON, Site, booking, job
 
 
 def test_a_batch_is_one_transaction_and_one_order_and_the_first_to_ask_wins(site):
@@ -202,7 +117,7 @@ def test_an_invalid_edit_leaves_every_lease_and_the_calendar_as_they_were(site, 
     site.call(booking("+3h", HOUR))
     shape = site.store.lease(lease).request.shape
     slots, plan = (
-        site.controller.pool.planner.when(shape, HOUR, NOON),
+        site.controller.pool.planner.when(Request(99, shape, Term(Kind.AT, HOUR, NOON))),
         site.controller.pool.planner.plan(running),
     )
 
@@ -212,7 +127,7 @@ def test_an_invalid_edit_leaves_every_lease_and_the_calendar_as_they_were(site, 
     assert not outcome.changes
     assert not outcome.orders
     assert (
-        site.controller.pool.planner.when(shape, HOUR, NOON),
+        site.controller.pool.planner.when(Request(99, shape, Term(Kind.AT, HOUR, NOON))),
         site.controller.pool.planner.plan(running),
     ) == (slots, plan)
 

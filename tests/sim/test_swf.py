@@ -3,8 +3,7 @@ import gzip
 import pytest
 
 from sublet.model.errors import BadInput
-from sublet.sim.swf import read_swf
-from sublet.sim.trace import Job
+from tests.sim.samples import batch_job, hosts, read
 
 
 def row(job, submit, run, cpus, requested, *, allocated=-1):
@@ -18,15 +17,10 @@ CLEAN = (
     + row(3, 5, 7, 8, -1)
 )
 JOBS = [
-    Job("2", 0, 3, 30_000, 30_000, "7"),
-    Job("1", 5000, 2, 20_000, 10_000, "7"),
-    Job("3", 5000, 8, 7000, 7000, "7"),
+    batch_job("2", 0, 3, 30, 30, "7", "1"),
+    batch_job("1", 5, 2, 20, 10, "7", "1"),
+    batch_job("3", 5, 8, 7, 7, "7", "1"),
 ]
-
-
-def read(tmp_path, data, cpus=None):
-    (tmp_path / "trace").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return read_swf([tmp_path / "trace"], cpus)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +43,7 @@ def read(tmp_path, data, cpus=None):
 def test_a_trace_gives_the_same_jobs_however_it_was_saved(tmp_path, data):
     trace = read(tmp_path, data)
 
-    assert (trace.cpus, trace.jobs, trace.dropped) == (8, JOBS, {})
+    assert (trace.hosts, trace.jobs, trace.dropped) == (hosts(8), JOBS, {})
 
 
 def test_rows_that_cannot_be_used_are_counted_by_reason(tmp_path):
@@ -92,13 +86,15 @@ def test_a_broken_trace_is_refused_with_its_line_and_cause(tmp_path, data, cause
         read(tmp_path, data)
 
 
-def test_several_traces_are_merged_and_keep_their_ids_apart(tmp_path):
-    (tmp_path / "a").write_text(CLEAN)
-    (tmp_path / "b").write_text(row(1, 2, 5, 1, 5))
+def test_jobs_of_one_width_and_limit_share_their_shape_and_term(tmp_path):
+    first, second = read(tmp_path, row(1, 0, 5, 2, 9) + row(2, 1, 6, 2, 9), cpus=2).jobs
 
-    assert [job.id for job in read_swf([tmp_path / "a", tmp_path / "b"], None).jobs] == [
-        "1:2",
-        "2:1",
-        "1:1",
-        "1:3",
-    ]
+    assert first.shape is second.shape
+    assert first.term is second.term
+
+
+def test_a_long_trace_keeps_its_line_numbers(tmp_path):
+    rows = "".join(row(job, job, 5, 1, 5) for job in range(12_000))
+
+    with pytest.raises(BadInput, match="line 12001: job 7 is on line 8 too"):
+        read(tmp_path, rows + row(7, 0, 5, 1, 5))

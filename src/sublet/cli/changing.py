@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import click
 
 from sublet.cli import options, output, wording
+from sublet.client import Client
 from sublet.model.errors import BadInput, SubletError
-from sublet.model.units import parse_duration
+from sublet.model.units import counted, parse_duration
 
 if TYPE_CHECKING:
     from sublet.protocol.views import LeaseView
@@ -21,12 +22,16 @@ def _report(lease: LeaseView) -> None:
 @click.command()
 @click.argument("leases", metavar="ID...", type=options.NUMBER, nargs=-1, required=True)
 @click.option("--force", is_flag=True, help="Run every teardown that is left, whichever of them fail.")
+@click.option("--series", is_flag=True, help="End each lease's whole series.")
 @output.json_option
-def cancel(leases: tuple[int, ...], force: bool) -> None:
+def cancel(leases: tuple[int, ...], force: bool, series: bool) -> None:
     """End leases. Running work gets TERM, and KILL after its grace period."""
     client = options.connect()
     # An unknown id changes nothing. Waiting leases go first, or the room that others leave would start them.
     known = sorted(map(client.lease, dict.fromkeys(leases)), key=lambda lease: lease["started"] is not None)
+    if series:
+        _cancel_series(client, known, force=force)
+        return
     cancelled, failures = [], []
     for lease in known:
         try:
@@ -39,6 +44,21 @@ def cancel(leases: tuple[int, ...], force: bool) -> None:
     if failures:
         raise SubletError(" ".join(error.message for error in failures), code=failures[0].code)
     output.result(cancelled)
+
+
+def _cancel_series(client: Client, leases: list[LeaseView], *, force: bool) -> None:
+    for lease in leases:
+        if lease["series"] is None:
+            raise BadInput(f"Lease {lease['id']} is not part of a series. Leave out --series.")
+    members = []
+    for series in dict.fromkeys(lease["series"] or 0 for lease in leases):
+        live = client.leases(series=series)
+        client.cancel(series, force=force, series=True)
+        members += live
+        if not output.wants_json:
+            output.say(f"Series {series} is cancelled, with {counted(len(live), 'live lease')}.")
+    if output.wants_json:
+        output.result([client.lease(each["id"]) for each in members])
 
 
 def _signed_duration(text: str) -> int:

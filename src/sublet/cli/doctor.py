@@ -35,7 +35,7 @@ def doctor(sysroot: Path | None) -> None:
         return
 
     home = Home.find()
-    enforced = machine.enforcement(cgroups_for(read_settings(home.settings).host))
+    enforced = machine.enforcement(cgroups_for(read_settings(home.settings).for_host(machine.host_name())))
     usable = format_cpus(CpuSet(os.sched_getaffinity(0)))
     lines += [("Usable", usable), ("Memory", format_size(machine.memory_bytes())), ("Home", home.folder)]
 

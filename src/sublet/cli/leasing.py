@@ -1,10 +1,10 @@
-"""Commands that get resources: run, book, when and exec."""
+"""Commands that get resources: run, book, maintenance, when and exec."""
 
 from typing import Any
 
 import click
 
-from sublet.cli import attach, options, output, wording
+from sublet.cli import asking, attach, options, output, wording
 from sublet.cli.options import DURATION, TIME
 from sublet.client import Client
 
@@ -12,18 +12,16 @@ _COMMAND_LAST = {"allow_interspersed_args": False}
 
 
 @click.command(context_settings=_COMMAND_LAST)
-@options.shape_options
+@asking.shape_options
 @click.option(
     "-t", "--time", "duration_ms", type=DURATION, help="Time limit. Without one it runs while there is room."
 )
-@click.option("--now", is_flag=True, help="Start at once, pausing queued work, or be refused.")
 @click.option("-d", "--detach", is_flag=True, help="Print the id and return.")
-@options.lease_options
+@asking.queue_options
+@asking.lease_options
 @output.json_option
 @click.argument("command", nargs=-1, required=True)
-def run(
-    command: tuple[str, ...], now: bool, detach: bool, chdir: str | None, key: str | None, **asked: Any
-) -> int:
+def run(command: tuple[str, ...], detach: bool, chdir: str | None, key: str | None, **asked: Any) -> int:
     """Queue a command, relay its input and output, and return its exit code.
 
     Ctrl-C cancels the lease. Losing this client does not.
@@ -31,15 +29,15 @@ def run(
     \b
       sublet run -- make test
       sublet run -c 8 --mem 16G -t 2h -d -- ./train.py
+      sublet run --by 09:00 -t 4h -d -- ./nightly.sh
     """
     has_input = not detach and attach.has_input()
-    asked |= {
-        "kind": "now" if now else "queued",
-        "command": options.command_request(command, chdir, has_input=has_input),
+    asked = asking.with_kind(asked) | {
+        "command": options.command_request(command, chdir, has_input=has_input)
     }
     client = options.connect()
     if detach:
-        return _announce(client.submit(asked, key))
+        return _announce(client, asked, key)
     client.server(start=True)
     interrupts = attach.Interrupts()
     lease = client.submit(asked, key)
@@ -51,12 +49,11 @@ def run(
 
 
 @click.command(context_settings=_COMMAND_LAST)
-@options.shape_options
-@click.option("--at", type=TIME, required=True, help="The start: 14:00, 'fri 09:00', +10m, now or RFC 3339.")
-@click.option(
-    "-t", "--time", "duration_ms", type=DURATION, required=True, help="How long, as in 90s or 1h30m."
-)
-@options.lease_options
+@asking.shape_options
+@asking.start_option
+@asking.time_option
+@asking.every_option
+@asking.lease_options
 @output.json_option
 @click.argument("command", nargs=-1)
 def book(command: tuple[str, ...], chdir: str | None, key: str | None, **asked: Any) -> int:
@@ -66,10 +63,30 @@ def book(command: tuple[str, ...], chdir: str | None, key: str | None, **asked: 
 
     \b
       sublet book --at 14:00 -t 2h -c 4 --dedicated -- ./bench.sh
-      sublet book --at 'fri 09:00' -t 8h -G 1
+      sublet book --at 'fri 09:00' -t 8h -G 1 --every weekly
     """
-    asked |= {"kind": "at", "command": options.command_request(command, chdir) if command else None}
-    return _announce(options.connect().submit(asked, key))
+    asked["command"] = options.command_request(command, chdir) if command else None
+    return _announce(options.connect(), asking.with_kind(asked), key)
+
+
+@click.command()
+@asking.start_option
+@asking.time_option
+@asking.every_option
+@asking.host_options
+@asking.name_option
+@options.key_option
+@output.json_option
+def maintenance(key: str | None, **asked: Any) -> int:
+    """Keep all work off some hosts, or the whole pool, for a time.
+
+    It is a booking of all that they have, so `move`, `extend` and `cancel` apply.
+
+    \b
+      sublet maintenance --at 'sat 06:00' -t 4h --host gpu1
+    """
+    asked |= {"shape": asking.take_shape(asked), "maintenance": True}
+    return _announce(options.connect(), asking.with_kind(asked), key)
 
 
 def _cancel(client: Client, lease: int) -> None:
@@ -78,18 +95,20 @@ def _cancel(client: Client, lease: int) -> None:
         output.note(f"{wording.standing(cancelled)} Press Ctrl-C again to stop waiting for it.")
 
 
-def _announce(lease: Any) -> int:
+def _announce(client: Client, asked: dict[str, Any], key: str | None) -> int:
+    lease = client.submit(asked, key)
     output.note(wording.submitted(lease))
+    if lease["series"] and (members := client.leases(series=lease["series"])):
+        output.note(wording.series(members))
     output.result(lease, lambda: click.echo(lease["id"]))
     return 0
 
 
 @click.command()
-@options.shape_options
-@click.option(
-    "-t", "--time", "duration_ms", type=DURATION, required=True, help="How long, as in 90s or 1h30m."
-)
+@asking.shape_options
+@asking.time_option
 @click.option("--after", type=TIME, default="now", help="Look from this time on.")
+@asking.project_option
 @output.json_option
 def when(**asked: Any) -> None:
     """Find the earliest slots that `book` would accept.

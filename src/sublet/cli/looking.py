@@ -28,10 +28,17 @@ def ls(ended: bool) -> None:
 
 def _row(lease: LeaseView) -> tuple[object, ...]:
     shape = lease["shape"]
-    cpus = f"{shape['cpus'] * shape['parts']}{' ded.' if shape['dedicated'] else ''}"
-    certainty = lease["start_is"] or ("too far back to estimate" if lease["state"] == "queued" else None)
+    count = sum(each["cpus"] * each["parts"] for each in (shape, *shape["also"]))
+    cpus = "all" if lease["is_maintenance"] else f"{count}{' ded.' if shape['dedicated'] else ''}"
+    certainty = lease["start_is"] or (_why_no_estimate(lease) if lease["state"] == "queued" else None)
     time = format_duration(lease["duration_ms"]) + ("+" if lease["open_ended"] else "")
     return lease["id"], lease["name"], lease["state"], cpus, lease["start"], certainty, time
+
+
+def _why_no_estimate(lease: LeaseView) -> str:
+    if lease["after"]:
+        return f"after {', '.join(map(str, lease['after'][:5]))}"
+    return f"inside {lease['within']}" if lease["within"] else "too far back to estimate"
 
 
 @click.command()
@@ -49,6 +56,7 @@ def _describe(lease: LeaseView, why: str) -> None:
         [
             ("Lease", f"{lease['id']} ({lease['name']})" if lease["name"] else lease["id"]),
             ("Owner", lease["owner"]),
+            ("Project", lease["project"]),
             ("State", lease["state"]),
             ("Why", why),
             ("Command", shlex.join(lease["command"] or ())),
@@ -58,10 +66,15 @@ def _describe(lease: LeaseView, why: str) -> None:
                 "Term",
                 "; ".join(filter(None, (lease["kind"], wording.term(lease), wording.if_in_the_way(lease)))),
             ),
+            ("Series", lease["series"] and f"{lease['series']} ({lease['every']})"),
+            ("Inside", lease["within"] and f"lease {lease['within']}"),
+            ("Priority", lease["priority"] or None),
+            ("Price", f"{lease['price']:,.2f}" if lease["price"] else None),
             ("Submitted", lease["submitted"]),
             ("Start", lease["start"] and f"{lease['start']} ({lease['start_is']})"),
             *(("Pause", f"{pause['start']} to {pause['end']}") for pause in lease["pauses"]),
             ("End", lease["end"]),
+            ("Deadline", lease["deadline"]),
             *((f"Part {number}", _place(part)) for number, part in enumerate(lease["parts"])),
         ]
     )

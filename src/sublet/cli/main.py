@@ -17,7 +17,13 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Look": {"looking": ("ls", "show", "why", "logs", "wait")},
     "Change": {"changing": ("cancel", "extend", "move", "pause", "resume")},
     "Stacks": {"stacks": ("apply", "recover", "signal")},
-    "The pool": {"pool": ("hosts", "config"), "doctor": ("doctor",), "server": ("server",)},
+    "The pool": {
+        "pool": ("hosts", "config"),
+        "usage": ("usage",),
+        "leasing": ("maintenance",),
+        "doctor": ("doctor",),
+        "server": ("server",),
+    },
     "Try things": {"demo": ("demo",), "simulate": ("simulate",)},
 }
 _MODULE_OF = {
@@ -52,7 +58,7 @@ class _Commands(click.Group):
             names = [name for names in section.values() for name in names]
             with formatter.section(title):
                 formatter.write_dl(
-                    [(f"{name:8}", self.get_command(ctx, name).get_short_help_str(70)) for name in names]
+                    [(f"{name:11}", self.get_command(ctx, name).get_short_help_str(66)) for name in names]
                 )
 
 

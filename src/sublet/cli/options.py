@@ -1,9 +1,9 @@
-"""The options that commands share, and the parts of a request that they make."""
+"""The options that commands share, and what a request says about its caller."""
 
 import os
 import resource
 from collections.abc import Callable
-from functools import reduce, wraps
+from functools import reduce
 from typing import Any, TypeVar
 
 import click
@@ -21,13 +21,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Parsed(click.ParamType):  # type: ignore[type-arg]
     """An option that one of the model's parsers reads."""
 
-    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
         self.name = name
-        self._parse = parse
+        self.parse = parse
 
     def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> object:
         try:
-            return self._parse(value) if isinstance(value, str) else value
+            return self.parse(value) if isinstance(value, str) else value
         except BadInput as error:
             raise click.BadParameter(error.message, ctx, param) from error
 
@@ -47,30 +47,11 @@ def _whole_number(text: str) -> int:
     return int(text)
 
 
-def _label(text: str) -> tuple[str, str]:
-    key, _, value = text.partition("=")
-    if not (key and value):
-        raise BadInput(f"{quoted(text)} is not a label. Write it as KEY=VALUE.")
-    return key, value
-
-
-def _on_preempt(text: str) -> str:
-    word = text.lower()
-    if word not in ("freeze", "requeue", "never"):
-        why = (
-            "Only a virtual machine can be saved."
-            if word == "save"
-            else f"{quoted(text)} is not a way to pause."
-        )
-        raise BadInput(f"{why} Choose freeze, requeue or never.")
-    return word
-
-
 NUMBER = Parsed("number", _whole_number)
 COUNT = Parsed("count", _more_than_zero(_whole_number))
 DURATION = Parsed("duration", _more_than_zero(parse_duration))
 TIME = Parsed("time", lambda text: str(parse_time(text, now_ms())))
-ON_PREEMPT = Parsed("freeze|requeue|never", _on_preempt)
+SIZE = Parsed("size", _more_than_zero(parse_size))
 
 lease_argument = click.argument("lease", metavar="ID", type=NUMBER)
 key_option = click.option(
@@ -78,49 +59,11 @@ key_option = click.option(
 )
 
 
-def _all(*decorators: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
+def together(*decorators: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
     return lambda function: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), function)
 
 
-def shape_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the options of a shape, and passes them on as one `shape`."""
-
-    @_all(
-        click.option("-c", "--cpus", type=COUNT, default=1, help="Hardware threads for each part (1)."),
-        click.option("--dedicated", is_flag=True, help="Whole cores that no other lease runs on."),
-        click.option(
-            "--mem",
-            "memory_bytes",
-            type=Parsed("size", _more_than_zero(parse_size)),
-            help="Memory limit, as in 32G.",
-        ),
-        click.option("-G", "--gpus", type=NUMBER, default=0, help="GPUs for each part."),
-        click.option("-N", "--parts", type=COUNT, default=1, help="Parts, each on its own host (1)."),
-        click.option("--pack", is_flag=True, help="Let parts share a host."),
-        click.option("--host", help="Only this host."),
-        click.option(
-            "--label", "labels", type=Parsed("k=v", _label), multiple=True, help="Only hosts with this."
-        ),
-    )
-    @wraps(function)
-    def with_shape(**given: Any) -> Any:
-        names = ("cpus", "dedicated", "memory_bytes", "gpus", "parts", "pack", "host")
-        shape = {name: given.pop(name) for name in names} | {"labels": dict(given.pop("labels"))}
-        return function(shape=shape, **given)
-
-    return with_shape
-
-
 chdir_option = click.option("--chdir", metavar="FOLDER", help="Run there instead of in this folder.")
-lease_options = _all(
-    click.option("--name", help="A name for lists and messages."),
-    click.option(
-        "--grace", "grace_ms", type=Parsed("duration", parse_duration), help="Time from TERM to KILL."
-    ),
-    click.option("--on-preempt", type=ON_PREEMPT, help="What a booking may do to this lease (freeze)."),
-    chdir_option,
-    key_option,
-)
 
 
 def caller_request(chdir: str | None) -> dict[str, object]:

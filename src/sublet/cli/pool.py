@@ -51,14 +51,18 @@ def config() -> None:
 
 def _toml(table: Mapping[str, object], path: str = "") -> Iterator[str]:
     for key, value in table.items():
-        name = key if key.isascii() and key.isidentifier() else _literal(key)
+        name = _key(key)
         if value is None:
             yield f"# {name} is not set"
         elif not isinstance(value, dict):
             yield f"{name} = {_literal(value)}"
     for key, value in table.items():
         if isinstance(value, dict):
-            yield from ("", f"[{path}{key}]", *_toml(value, f"{path}{key}."))
+            yield from ("", f"[{path}{_key(key)}]", *_toml(value, f"{path}{_key(key)}."))
+
+
+def _key(key: str) -> str:
+    return key if key.isascii() and key.isidentifier() else _literal(key)
 
 
 def _literal(value: object) -> str:

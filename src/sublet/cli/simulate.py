@@ -1,107 +1,204 @@
 """`sublet simulate`."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from enum import StrEnum
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
+from sublet.cli import figures as shown
 from sublet.cli import options, output
-from sublet.model.errors import BadInput, SubletError
+from sublet.cli.files import Write, written_whole
+from sublet.cli.options import DURATION, Parsed
+from sublet.model.errors import BadInput, quoted, suggestion
+from sublet.model.host import Host
 from sublet.model.lease import OnPreempt
-from sublet.model.policy import Backfill, Policy, parse_backfill
-from sublet.model.units import SECOND, counted, format_duration
+from sublet.model.policy import Overheads, Policy, Staging, parse_backfill
+from sublet.model.units import parse_duration, parse_rate, parse_size
 from sublet.sim import report
-from sublet.sim.replay import replay
-from sublet.sim.swf import read_swf
+from sublet.sim.outcome import Outcome
+from sublet.sim.replay import Setup, replay
+from sublet.sim.setups import combinations
+from sublet.sim.trace import Trace
+from sublet.sim.traces import read_lwf_site, read_traces
 
-_LONG_REPLAY_JOBS = 10_000
+_LONG_REPLAY_PARTS = 10_000
 _FILE = click.Path(path_type=Path)
+
+
+def _one_of(kind: type[StrEnum], text: str) -> StrEnum:
+    known = [each.value for each in kind]
+    if text.lower() not in known:
+        raise BadInput(f"{quoted(text)} is not known. {suggestion(text, known)}")
+    return kind(text.lower())
+
+
+def _percentage(text: str) -> float:
+    number = text.strip().removesuffix("%")
+    if not (text.strip().endswith("%") and number.isascii() and number.replace(".", "", 1).isdigit()):
+        raise BadInput(f"{quoted(text)} is not a percentage, such as 10%.")
+    if float(number) > 1000:
+        raise BadInput("It is at most 1000%.")
+    return float(number) / 100
+
+
+_POLICIES: dict[str, tuple[str, Callable[[str], object], str]] = {
+    "backfill": ("off|easy|N|conservative", parse_backfill, "How many waiting jobs get a hold (easy)."),
+    "order": ("arrival|smallest|fair|express", str.lower, "The order of the queue (arrival)."),
+    "on-preempt": ("never|requeue|freeze|save", partial(_one_of, OnPreempt), "How jobs may be paused."),
+    "admission": ("all|no-bookings", str.lower, "Which leases are taken (all)."),
+    "host-choice": ("snug|spread|first", str.lower, "Which hosts a lease gets (snug)."),
+    "victims": ("cheapest|widest", str.lower, "Who is paused first (cheapest)."),
+    "price": ("rate|free", str.lower, "What a lease costs, at the rates of --site (rate)."),
+    "min-run": ("DURATION", lambda text: parse_duration(text) or 1, "The shortest run before a pause (1s)."),
+    "save-rate": ("RATE", parse_rate, "For saving and restoring (50MB/s)."),
+    "bandwidth": ("RATE", parse_rate, "For migrating and staging (10MB/s)."),
+    "stage": (
+        "none|unicast|multicast",
+        lambda text: None if text.lower() == "none" else _one_of(Staging, text),
+        "How images reach hosts (none: they are there).",
+    ),
+    "image-cache": ("SIZE", lambda text: 0 if text == "0" else parse_size(text), "On each host (0)."),
+}
+
+
+def _policy_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    def with_its_words(parse: Callable[[str], object], text: str) -> tuple[str, object]:
+        return text, parse(text)
+
+    for name, (values, parse, meaning) in reversed(_POLICIES.items()):
+        kind = Parsed(values, partial(with_its_words, parse))
+        function = click.option(f"--{name}", type=kind, metavar=values, multiple=True, help=meaning)(function)
+    return function
 
 
 @click.command()
 @click.argument("traces", metavar="TRACE...", type=_FILE, nargs=-1, required=True)
-@click.option("--cpus", type=options.COUNT, help="The host's size (the trace's MaxProcs).")
+@click.option("--cpus", type=options.COUNT, help="One host of this size (the trace's MaxProcs).")
+@click.option("--site", type=_FILE, help="The hosts of a sublet.toml, or of an LWF <site>.")
+@click.option("--annotations", type=_FILE, help="LWF annotations to apply to the jobs.")
 @click.option("--limit", type=options.COUNT, help="Replay only this many jobs, the first to arrive.")
-@click.option("--backfill", type=options.Parsed("off|easy|n|conservative", parse_backfill), default="easy")
-@click.option("--order", type=click.Choice(["arrival"]), expose_value=False, help="The order of the queue.")
-@click.option(
-    "--on-preempt", type=options.ON_PREEMPT, default="never", help="With freeze, jobs fill short gaps."
-)
-@click.option("--schedule", type=_FILE, help="Write when each job ran, as lines of JSON.")
+@_policy_options
+@click.option("--no-migrate", is_flag=True, help="A saved job resumes only where it was.")
+@click.option("--shared-storage", is_flag=True, help="The whole pool saves and restores one job at a time.")
+@click.option("--boot", type=DURATION, help="Time that each lease needs before its work.")
+@click.option("--teardown", type=DURATION, help="Time that each lease needs after its work.")
+@click.option("--slowdown", type=Parsed("percent", _percentage), help="How much longer work takes, as in 5%.")
+@click.option("--book", type=Parsed("percent", _percentage), help="Add bookings for this much of the pool.")
+@click.option("--book-time", type=DURATION, default="3h", help="How long each of those lasts (3h).")
+@click.option("--book-notice", type=DURATION, default="24h", help="How far ahead each is asked for (24h).")
+@click.option("--seed", type=options.NUMBER, default=0, help="Chooses their sizes and times (0).")
+@click.option("--schedule", type=_FILE, help="Write what each job did when, as lines of JSON.")
+@click.option("--csv", type=_FILE, help="Write each job's figures.")
+@click.option("--report", type=_FILE, help="Write one HTML page of charts.")
 @output.json_option
-def simulate(
-    traces: tuple[Path, ...],
-    cpus: int | None,
-    limit: int | None,
-    backfill: Backfill,
-    on_preempt: str,
-    schedule: Path | None,
-) -> None:
-    """Replay SWF traces, gzipped or not, through the planner.
+def simulate(traces: tuple[Path, ...], **given: Any) -> None:
+    """Replay SWF, LWF and sacct traces through the planner.
+
+    Repeat any option from --backfill to --image-cache to compare its values side by side.
 
     \b
-      sublet simulate KTH-SP2.swf.gz --backfill conservative --schedule out.jsonl
+      sublet simulate KTH-SP2.swf.gz --order arrival --order smallest
+      sublet simulate jobs.sacct --cpus 512 --book 20% --on-preempt freeze --report out.html
     """
-    trace = read_swf(traces, cpus)
-    trace.jobs = trace.jobs[:limit]
-    if schedule is not None and schedule.exists() and any(map(schedule.samefile, traces)):
-        raise BadInput(f"--schedule would overwrite the trace {schedule}. Name another file.")
-    with _written_whole(schedule) if schedule else nullcontext() as write:
-        with _progress(len(trace.jobs)) as progress:
-            outcomes = replay(trace, Policy(backfill), OnPreempt(on_preempt), progress)
-        if write:
-            write(report.schedule_lines(outcomes))
-    figures = report.figures(trace, outcomes)
-    dropped = [f"{count:,} with {reason}" for reason, count in trace.dropped.items()]
-    lines = [
-        ("Jobs", f"{len(outcomes):,} on {counted(trace.cpus, 'CPU')}, backfilling {backfill}"),
-        ("Dropped", ", ".join(dropped)),
-        *(_in_words(figures) if outcomes else ()),
-    ]
-    output.result({**figures, "cpus": trace.cpus, "dropped": trace.dropped}, lambda: output.fields(lines))
+    files = {name: given[name] for name in ("schedule", "csv", "report") if given[name]}
+    _check_files(files, [*traces, *filter(None, (given["site"], given["annotations"]))])
+    hosts, limits = _site(given["site"])
+    choices = {name: dict(given[name.replace("-", "_")]) for name in _POLICIES}
+    labels, setups = zip(*combinations(_setup(limits, given), choices), strict=True)
+    if len(setups) > 1 and (only_one := files.keys() - {"report"}):
+        raise BadInput(f"--{min(only_one)} describes one replay. Give each policy once, or use --report.")
+    trace = _trace(traces, hosts, given)
+    with ExitStack() as stack:
+        writers = {name: stack.enter_context(written_whole(path)) for name, path in files.items()}
+        replays = _replay(trace, setups)
+        names = [shown.title(each) or shown.policies(setups[0].policy) for each in labels]
+        _write(
+            writers, ", ".join(path.name for path in traces), trace, list(zip(names, replays, strict=True))
+        )
+    totals = [report.figures(trace, outcomes) for outcomes in replays]
+    if len(setups) == 1:
+        shown.one(trace, setups[0].policy, totals[0], replays[0])
+    else:
+        shown.side_by_side(trace, labels, totals)
 
 
-def _in_words(figures: dict[str, float]) -> list[tuple[str, object]]:
-    def time(name: str) -> str:
-        return format_duration(int(figures[f"{name}_s"]) * SECOND)
+def _check_files(written: Mapping[str, Path], read: Sequence[Path]) -> None:
+    taken = {path.resolve(): f"the trace {path}" for path in read}
+    for name, path in written.items():
+        if path.resolve() in taken and (path.is_file() or not path.exists()):
+            raise BadInput(f"--{name} would overwrite {taken[path.resolve()]}. Name another file.")
+        taken[path.resolve()] = f"the file of --{name}"
 
-    return [
-        ("Wait", f"mean {time('mean_wait')}, longest {time('max_wait')}"),
-        ("Turnaround", f"mean {time('mean_turnaround')}, longest {time('max_turnaround')}"),
-        ("Bounded slowdown", f"mean {figures['mean_bounded_slowdown']}"),
-        ("Utilisation", f"{figures['utilisation']:.1%}"),
-        ("Pauses", f"{figures['pauses']:,}"),
-    ]
+
+def _site(path: Path | None) -> tuple[tuple[Host, ...] | None, Policy]:
+    if path is None:
+        return None, Policy()
+    if hosts := read_lwf_site(path):
+        return hosts, Policy()
+    from sublet.server.site import read_site
+
+    return read_site(path)
+
+
+def _setup(limits: Policy, given: Mapping[str, Any]) -> Setup:
+    overheads = Overheads(given["boot"] or 0, given["teardown"] or 0, 1 + (given["slowdown"] or 0))
+    policy = replace(limits, migrates=not given["no_migrate"], has_shared_storage=given["shared_storage"])
+    return Setup(policy, overheads=None if overheads == Overheads() else overheads)
+
+
+def _trace(paths: Sequence[Path], hosts: tuple[Host, ...] | None, given: Mapping[str, Any]) -> Trace:
+    trace = read_traces(
+        paths, cpus=given["cpus"], site=hosts, annotations=given["annotations"], limit=given["limit"]
+    )
+    if not given["book"]:
+        return trace
+    from sublet.sim.bookings import with_bookings
+
+    return with_bookings(
+        trace,
+        given["book"],
+        seed=given["seed"],
+        duration_ms=given["book_time"],
+        notice_ms=given["book_notice"],
+    )
+
+
+def _replay(trace: Trace, setups: Sequence[Setup]) -> list[list[Outcome]]:
+    with _progress(trace, len(setups)) as progress:
+        if len(setups) == 1:
+            return [replay(trace, setups[0], progress)]
+        from sublet.sim.comparing import replay_each
+
+        return replay_each(trace, setups, progress)
+
+
+def _write(
+    writers: Mapping[str, Write], title: str, trace: Trace, runs: Sequence[tuple[str, list[Outcome]]]
+) -> None:
+    if write := writers.get("schedule"):
+        write(report.schedule_lines(runs[0][1]))
+    if write := writers.get("csv"):
+        write(report.csv_lines(runs[0][1], units_per_cpu=trace.units_per_cpu))
+    if write := writers.get("report"):
+        write([report.html_page(title, trace, runs)])
 
 
 @contextmanager
-def _written_whole(path: Path) -> Iterator[Callable[[Iterator[str]], None]]:
-    """Fails before a long replay, not after it, and leaves an older file as it was if anything fails."""
-    is_special = path.exists() and not path.is_file()
-    target = path if is_special else path.resolve()
-    draft = target if is_special else target.with_name(f".{target.name}.draft")
-    try:
-        with draft.open("w") as file:
-            yield file.writelines
-        if not is_special:
-            draft.replace(target)
-    except OSError as error:
-        raise SubletError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        if not is_special and draft.exists():
-            draft.unlink()
-
-
-@contextmanager
-def _progress(jobs: int) -> Iterator[Callable[[int], None]]:
-    if jobs < _LONG_REPLAY_JOBS or not sys.stderr.isatty():
+def _progress(trace: Trace, times: int) -> Iterator[Callable[[int], None]]:
+    jobs = len(trace.jobs) * times
+    if not sys.stderr.isatty() or jobs * len(trace.hosts) < _LONG_REPLAY_PARTS:
         yield lambda _: None
         return
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True) as bar:
+    # No thread refreshes it, since a comparison forks.
+    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
         task = bar.add_task(f"Replaying {jobs:,} jobs", total=jobs)
-        yield lambda arrived: bar.update(task, completed=arrived)
+        yield lambda arrived: bar.update(task, completed=arrived, refresh=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sublet.cli import attach, following, leasing, options, output, wording
+from sublet.cli import asking, attach, following, leasing, options, output, wording
 from sublet.client import Client
 from sublet.model.errors import BadInput, WrongState, quoted, suggestion
 
@@ -20,7 +20,6 @@ _CONDUCT = (
     click.Option(["--keep-going"], is_flag=True),
     click.Option(["--parallel"], type=options.COUNT),
 )
-_SHAPE = ("cpus", "dedicated", "memory_bytes", "gpus", "parts", "pack", "host", "labels")
 
 
 @click.command()
@@ -78,19 +77,14 @@ def _request(source: StackFile) -> dict[str, Any]:
     steps = source.document.get("steps")
     if not steps or not isinstance(steps, dict):
         raise BadInput("A stack needs `steps`, with each step under its name.", field=["steps"])
-    if "at" in given and given.get("now"):
-        raise BadInput("Give at or now, and not both.", field=["now"])
-    if "at" in given and "duration_ms" not in given:
-        raise BadInput("A booking needs a time, as in `time: 2h`.", field=["at"])
-    kind = "now" if given.pop("now", False) else "at" if "at" in given else "queued"
-    shape = {name: given.pop(name) for name in _SHAPE if name in given}
+    shape = asking.take_shape(given)
     conduct = {str(each.name): given.pop(str(each.name)) for each in _CONDUCT if each.name in given}
     stack = options.caller_request(given.pop("chdir", None)) | conduct | {"steps": steps}
-    return given | {"kind": kind, "shape": shape, "stack": stack}
+    return asking.with_kind(given) | {"shape": shape, "stack": stack}
 
 
 def _value(name: str, param: click.Parameter, written: Any) -> Any:
-    if param.multiple and isinstance(written, dict):
+    if name in ("label", "counter") and isinstance(written, dict):
         written = [f"{key}={value}" for key, value in written.items()]
     texts = written if param.multiple and isinstance(written, list) else [written]
     if not all(isinstance(text, str) for text in texts):
@@ -99,7 +93,7 @@ def _value(name: str, param: click.Parameter, written: Any) -> Any:
         values = [param.type.convert(text, None, None) for text in texts]
     except click.BadParameter as error:
         raise BadInput(f"{name}: {error.message}", field=[name]) from None
-    return dict(values) if param.multiple else values[0]
+    return values if param.multiple else values[0]
 
 
 def _revise(client: Client, lease: int, steps: Any, *, dry_run: bool, wait: bool, key: str | None) -> int:

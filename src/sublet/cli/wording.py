@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from sublet.model.units import counted, format_duration, format_size
+from sublet.model.units import counted, format_amount, format_duration, format_size
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views import LeaseView, PartsView
 
 _IF_IN_THE_WAY = {
     "freeze": "a booking may freeze it for a while",
@@ -17,12 +17,17 @@ _IF_IN_THE_WAY = {
 
 
 def shape(lease: LeaseView) -> str:
-    asked = lease["shape"]
+    groups = (lease["shape"], *lease["shape"]["also"])
+    return "; and ".join(_parts(each, is_enforced=lease["limits_memory"]) for each in groups)
+
+
+def _parts(asked: PartsView, *, is_enforced: bool) -> str:
     memory = f"{format_size(asked['memory_bytes'])} of memory"
     amounts = [
         counted(asked["cpus"], "dedicated CPU" if asked["dedicated"] else "shared CPU"),
-        memory if lease["limits_memory"] else f"{memory} (not enforced)",
+        memory if is_enforced else f"{memory} (not enforced)",
         *([counted(asked["gpus"], "GPU")] if asked["gpus"] else []),
+        *(f"{format_amount(count)} of {name}" for name, count in asked["counters"].items()),
     ]
     return (f"{asked['parts']} parts, each " if asked["parts"] > 1 else "") + ", ".join(amounts)
 
@@ -31,18 +36,22 @@ def term(lease: LeaseView) -> str:
     duration, grace = format_duration(lease["duration_ms"]), format_duration(lease["grace_ms"])
     if lease["open_ended"]:
         return f"{duration}, and longer while there is room"
-    if lease["kind"] == "queued":
+    if lease["least_ms"]:
+        return f"from {format_duration(lease['least_ms'])} to {duration}, as fits"
+    if lease["kind"] in ("queued", "by"):
         return f"at most {duration}"
     return f"{duration}, with TERM {grace} before the end" if lease["steps"] else duration
 
 
 def if_in_the_way(lease: LeaseView) -> str | None:
-    return _IF_IN_THE_WAY[lease["on_preempt"]] if lease["kind"] == "queued" else None
+    return _IF_IN_THE_WAY[lease["on_preempt"]] if lease["kind"] in ("queued", "by") else None
 
 
 def standing(lease: LeaseView) -> str:
     """Where a lease stands, in a sentence."""
     name, state = f"Lease {lease['id']}", lease["state"]
+    if state in ("planned", "starting") and lease["kind"] == "by":
+        return f"{name} will finish by {lease['deadline']}, and is planned to start at {lease['start']}."
     if state == "planned" or (state == "starting" and lease["kind"] != "queued"):
         return f"{name} is booked from {lease['start']} to {lease['end']}."
     if state == "queued":
@@ -57,5 +66,17 @@ def standing(lease: LeaseView) -> str:
 
 
 def submitted(lease: LeaseView) -> str:
+    if lease["is_maintenance"]:
+        hosts = ", ".join(dict.fromkeys(part["host"] or "" for part in lease["parts"]))
+        return f"{standing(lease)} No other lease runs on {hosts} then."
     limits = "; ".join(filter(None, (shape(lease), term(lease), if_in_the_way(lease))))
-    return " ".join(filter(None, (standing(lease), f"Limits: {limits}.", lease["reason"])))
+    price = f"Price: {lease['price']:,.2f}." if lease["price"] else None
+    return " ".join(filter(None, (standing(lease), f"Limits: {limits}.", price, lease["reason"])))
+
+
+def series(members: list[LeaseView]) -> str:
+    last, rule = members[-1], members[-1]["every"] or ""
+    more = "" if "COUNT=" in rule or "UNTIL=" in rule else " Later ones are booked as they come near."
+    return (
+        f"Series {last['series']} has {counted(len(members), 'booking')}, the last at {last['start']}.{more}"
+    )

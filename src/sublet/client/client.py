@@ -44,11 +44,12 @@ class Client:
     def check(self, request: Body) -> list[MoveView]:
         return cast("list[MoveView]", self._call("POST", "/leases/check", request))
 
-    def leases(self, *, ended: bool = False) -> list[LeaseView]:
+    def leases(self, *, ended: bool = False, series: int | None = None) -> list[LeaseView]:
         found: list[LeaseView] = []
+        which = f"ended={ended}" if series is None else f"series={series}"
         while True:
             after = found[-1]["id"] if found else 0
-            page = self._call("GET", f"/leases?ended={ended}&after={after}&limit={_PAGE}")
+            page = self._call("GET", f"/leases?{which}&after={after}&limit={_PAGE}")
             found += page
             if len(page) < _PAGE:
                 return found
@@ -80,8 +81,9 @@ class Client:
     def recover(self, lease: int) -> LeaseView:
         return cast("LeaseView", self._change(f"/leases/{lease}/recover", {}))
 
-    def cancel(self, lease: int, *, force: bool = False) -> LeaseView:
-        return cast("LeaseView", self._call("POST", f"/leases/{lease}/cancel", {"force": force}))
+    def cancel(self, lease: int, *, force: bool = False, series: bool = False) -> LeaseView:
+        body = {"force": force, "series": series}
+        return cast("LeaseView", self._call("POST", f"/leases/{lease}/cancel", body))
 
     def extend(self, lease: int, by_ms: int | Literal["max"], key: str | None = None) -> LeaseView:
         return cast("LeaseView", self._change(f"/leases/{lease}/extend", {"by_ms": by_ms}, key))

@@ -12,7 +12,7 @@ from sublet.host.logic.cores import Machine
 from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
 from sublet.model.errors import BadInput
 from sublet.model.host import Cell, Host
-from sublet.model.shape import GPU, Labels
+from sublet.model.shape import Counters, Labels
 from sublet.model.units import format_size
 
 
@@ -58,20 +58,26 @@ def host_name() -> str:
     return socket.gethostname().partition(".")[0] or "localhost"
 
 
-def describe(name: str, cpus: CpuSet | None, memory: int | None, gpus: int, labels: Labels) -> Machine:
-    """This machine as one cell: the CPUs that this process may use, unless the settings name fewer."""
+def describe(
+    name: str, wanted: int | CpuSet | None, memory: int | None, counters: Counters, labels: Labels
+) -> Machine:
+    """This machine as one cell: the CPUs that this process may use, unless the settings want fewer."""
     allowed = CpuSet(os.sched_getaffinity(0))
-    if cpus is not None and not cpus <= allowed:
+    if isinstance(wanted, int) and wanted > len(allowed):
+        raise BadInput(f"host.cpus is {wanted:,}, but Sublet may use only {len(allowed)} CPUs here.")
+    in_order = [cpu for core in read_topology().cores for cpu in sorted(core & allowed)]
+    cpus = CpuSet(in_order[-wanted:]) if isinstance(wanted, int) else wanted or allowed
+    if not cpus <= allowed:
         raise BadInput(
             f"host.cpus names CPUs {format_cpus(cpus - allowed)}, but Sublet may use only "
             f"{format_cpus(allowed)} here."
         )
     if memory is not None and memory > memory_bytes():
         raise BadInput(f"host.memory is more than the {format_size(memory_bytes())} that this machine has.")
-    cores = tuple(filter(None, (core & (cpus or allowed) for core in read_topology().cores)))
+    cores = tuple(filter(None, (core & cpus for core in read_topology().cores)))
     # A cell's cores must be interchangeable, so unlike ones all count as the smallest.
     cell = Cell(len(cores), min(map(len, cores)), memory or memory_bytes())
-    return Machine(Host(name, (cell,), ((GPU, gpus),) if gpus else (), labels), (cores,))
+    return Machine(Host(name, (cell,), counters, labels), (cores,))
 
 
 @dataclass(frozen=True, slots=True)

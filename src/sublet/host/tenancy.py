@@ -81,6 +81,9 @@ class Tenancy:
                 self.sandbox.pin(instruction.grants, instruction.aside_cpus)
             case events.Freeze() | events.Thaw():
                 self._set_frozen(is_frozen=isinstance(instruction, events.Freeze))
+            case events.Signal(number=number):
+                for child in self.sandbox.leased:
+                    child.supervisor.status().command.send(number)
             case events.Terminate(spared=spared):
                 self._terminate(spared)
             case events.Kill():

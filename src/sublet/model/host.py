@@ -1,5 +1,6 @@
 """What a host offers, in the counts that the planner needs."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -61,3 +62,17 @@ class Host:
     @property
     def gpus(self) -> int:
         return dict(self.counters).get(GPU, 0)
+
+    def inside(self, booked: Collection[tuple[int, Part]]) -> "Host":
+        """What a booking's parts, each with its cell's number, offer to work that is queued inside it."""
+        cells, counters = [], Counter[str]()
+        for number, cell in enumerate(self.cells):
+            parts = [part for where, part in booked if where == number]
+            memory = sum(part.memory_bytes for part in parts)
+            if own_cores := sum(cell.cores_for(part.cpus) for part in parts if part.dedicated):
+                cells.append(Cell(own_cores, cell.threads_per_core, memory))
+            else:
+                cells.append(Cell(sum(part.cpus for part in parts), 1, memory))
+        for _, part in booked:
+            counters.update(dict(part.counters))
+        return Host(self.name, tuple(cells), tuple(counters.items()), self.labels)

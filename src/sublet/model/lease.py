@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import NamedTuple
 
+from sublet.model.errors import BadInput, quoted
 from sublet.model.plan import Plan
-from sublet.model.shape import Shape
+from sublet.model.shape import Image, Shape
 from sublet.model.stack import Stack
 from sublet.model.term import Term
 
@@ -13,8 +15,22 @@ class OnPreempt(StrEnum):
     """What a booking may do to queued work that is in its way."""
 
     FREEZE = "freeze"
+    SAVE = "save"
     REQUEUE = "requeue"
     NEVER = "never"
+
+
+def parse_on_preempt(text: str) -> OnPreempt:
+    """For a lease that runs programs, which cannot be saved."""
+    word = text.strip().lower()
+    if word not in ("freeze", "requeue", "never"):
+        why = (
+            "Only a virtual machine can be saved"
+            if word == "save"
+            else f"{quoted(text)} is not a way to pause"
+        )
+        raise BadInput(f"{why}. Choose freeze, requeue or never.")
+    return OnPreempt(word)
 
 
 class State(StrEnum):
@@ -41,8 +57,8 @@ _UNDER_WAY = {State.STARTING, State.RUNNING, State.PAUSED, State.STUCK, State.EN
 
 # A host reports where a lease stands, not each move, so a lease may skip states.
 TRANSITIONS: dict[State, set[State]] = {
-    State.QUEUED: {State.STARTING, State.FAILED, State.CANCELLED},
-    State.PLANNED: _UNDER_WAY | _FINAL,
+    State.QUEUED: {State.STARTING, State.PLANNED, State.FAILED, State.CANCELLED},
+    State.PLANNED: _UNDER_WAY | _WAITING | _FINAL,
     State.STARTING: _UNDER_WAY | _WAITING | _FINAL,
     State.RUNNING: (_UNDER_WAY - {State.STARTING}) | _WAITING | _FINAL,
     State.PAUSED: _UNDER_WAY | _WAITING | _FINAL,
@@ -76,6 +92,13 @@ class Ending:
     detail: str | None = None
 
 
+class Checkpoint(NamedTuple):
+    """A signal that comes this long before the TERM of a requeue."""
+
+    signal: int
+    wait_ms: int
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """All that the planner knows of a lease. Ids rise in order of arrival."""
@@ -88,9 +111,27 @@ class Request:
     name: str = ""
     ahead_ms: int = 0
     """How long before its start a booking begins the steps that need no leased cores."""
+    arrival_ms: int = 0
+    project: str = ""
+    priority: int = 0
+    """Higher goes first, whatever the order of the queue."""
+    image: Image | None = None
+    checkpoint: Checkpoint | None = None
+    min_run_ms: int = 0
+    may_pause_others: bool = True
+    max_price: float | None = None
+    within: int | None = None
+    """The booking inside which it is queued."""
+    is_maintenance: bool = False
+
+    @property
+    def notice_ms(self) -> int:
+        """How long it takes to evict."""
+        return self.term.grace_ms + (self.checkpoint.wait_ms if self.checkpoint else 0)
 
     def __str__(self) -> str:
-        return f"lease {self.id} ({self.name})" if self.name else f"lease {self.id}"
+        noun = "maintenance window" if self.is_maintenance else "lease"
+        return f"{noun} {self.id} ({self.name})" if self.name else f"{noun} {self.id}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +148,6 @@ class Lease:
     request: Request
     stack: Stack
     state: State
-    submitted_ms: int
     limits_memory: bool = False
     plan: Plan | None = None
     attempt: int = 0
@@ -124,6 +164,12 @@ class Lease:
     ended_ms: int | None = None
     exit_code: int | None = None
     reason: str | None = None
+    price: float = 0.0
+    series: int | None = None
+    """The id of its first lease."""
+    every: str | None = None
+    after: tuple[int, ...] = ()
+    """Leases that have yet to succeed before it joins the queue."""
 
     @property
     def id(self) -> int:
@@ -132,6 +178,16 @@ class Lease:
     @property
     def term(self) -> Term:
         return self.request.term
+
+    @property
+    def leaders(self) -> tuple[int, ...]:
+        """The leases on whose state it depends."""
+        return self.after if self.request.within is None else (*self.after, self.request.within)
+
+    @property
+    def is_gated(self) -> bool:
+        """It waits for its leaders, and the planner knows nothing of it."""
+        return self.state is State.QUEUED and not self.has_claims
 
     def became(self, state: State) -> "Lease":
         if state is not self.state and state not in TRANSITIONS.get(self.state, ()):

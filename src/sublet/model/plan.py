@@ -10,14 +10,25 @@ Interval = tuple[int, int]
 Runs = tuple[Interval, ...]
 
 
+class Fetch(NamedTuple):
+    """A copy to some hosts: of a lease's image from the repository, or of its save from other hosts."""
+
+    start_ms: int
+    end_ms: int
+    hosts: tuple[str, ...]
+    sources: tuple[str, ...] = ()
+    """Empty for an image."""
+
+
 class Plan(NamedTuple):
-    """The lease has its cores during each run, and is frozen between them, keeping all else.
+    """One stay in one place. The lease works during each run, and is frozen between them.
 
     ::
 
-        cores    ████████      ██████████
-        memory   ████████████████████████
-                 start   pause resume   end (KILL)
+        cores             ░░░░░░░████████      ██████████░░░░░░
+        memory            ░░░░░░░████████████████████████░░░░░░
+                  fetch   arrive start   pause resume    end   leave
+                          restore                        save
     """
 
     cells: tuple[CellId, ...]
@@ -25,9 +36,15 @@ class Plan(NamedTuple):
     runs: Runs
     """Past runs too. Together they last for the duration and the grace period."""
     cut_ms: int = 0
-    """The work that it has no room for: after an eviction, or after an outage that cost it time."""
+    """The work that it has no room for: after a save or an eviction, or after an outage."""
     paused_until_ms: int = 0
     """The end of a pause that the owner asked for. Nothing resumes the lease earlier."""
+    restore_ms: int = 0
+    save_ms: int = 0
+    fetches: tuple[Fetch, ...] = ()
+    """Those that have not begun."""
+    then: "Plan | None" = None
+    """The next stay, where a deadline calls for one to be promised."""
 
     @property
     def start_ms(self) -> int:
@@ -38,6 +55,33 @@ class Plan(NamedTuple):
         return self.runs[-1][1]
 
     @property
+    def arrives_ms(self) -> int:
+        return self.runs[0][0] - self.restore_ms
+
+    @property
+    def leaves_ms(self) -> int:
+        return self.runs[-1][1] + self.save_ms
+
+    @property
+    def begins_ms(self) -> int:
+        """When the first thing is done for it."""
+        return min([self.arrives_ms, *(fetch.start_ms for fetch in self.fetches)])
+
+    @property
+    def runs_with_disk_work(self) -> Runs:
+        """When it has its cores, which restoring and saving need too."""
+        edges = [self.arrives_ms, *[edge for run in self.runs for edge in run][1:-1], self.leaves_ms]
+        return tuple(zip(edges[::2], edges[1::2], strict=True))
+
+    @property
+    def stays(self) -> "list[Plan]":
+        return [self, *self.then.stays] if self.then else [self]
+
+    @property
+    def last(self) -> "Plan":
+        return self.then.last if self.then else self
+
+    @property
     def hosts(self) -> tuple[str, ...]:
         return tuple(cell.host for cell in self.cells)
 
@@ -45,11 +89,13 @@ class Plan(NamedTuple):
         return next((run for run in self.runs if run[0] <= instant_ms < run[1]), None)
 
     def next_change(self, after_ms: int) -> int | None:
-        """The next start, pause, resume or end."""
+        """The next arrival, start, pause, resume, end or departure."""
+        if self.restore_ms and after_ms < self.arrives_ms:
+            return self.arrives_ms
         for start, end in self.runs:
             if end > after_ms:
                 return start if start > after_ms else end
-        return None
+        return self.leaves_ms if self.leaves_ms > after_ms else None
 
     def left_ms(self, since_ms: int) -> int:
         """The running time that is planned from an instant on."""
@@ -74,3 +120,6 @@ class Plan(NamedTuple):
         if runs and runs[0][0] == last[1]:
             last, runs = (last[0], runs[0][1]), runs[1:]
         return self._replace(runs=(*earlier, last, *runs))
+
+    def followed_by(self, stay: "Plan") -> "Plan":
+        return self._replace(then=self.then.followed_by(stay) if self.then else stay)

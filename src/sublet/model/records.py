@@ -5,12 +5,34 @@ from typing import NamedTuple
 
 from sublet.model.host import Host
 from sublet.model.lease import Lease
+from sublet.model.policy import Scope
+from sublet.model.recurrence import Recurrence
 
 
 @dataclass(frozen=True, slots=True)
 class HostRecord:
     host: Host
     boot_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    """An endless recurring booking."""
+
+    template: Lease
+    rest: Recurrence
+    """From the first occurrence that is not yet a lease."""
+    next_ms: int
+    missed: tuple[int, ...] = ()
+    """The starts of occurrences for which there was no room."""
+
+
+class Used(NamedTuple):
+    """A user's or a project's decayed use of the pool, as of an instant."""
+
+    scope: Scope
+    amount: float
+    at_ms: int
 
 
 class Key(NamedTuple):
@@ -37,9 +59,12 @@ class Changes:
     leases: tuple[Lease, ...] = ()
     hosts: tuple[HostRecord, ...] = ()
     receipts: tuple[Receipt, ...] = ()
+    series: tuple[tuple[int, Series | None], ...] = ()
+    """None for one that has ended."""
+    usage: tuple[Used, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.leases or self.hosts or self.receipts)
+        return bool(self.leases or self.hosts or self.receipts or self.series or self.usage)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,3 +74,5 @@ class Snapshot:
     live_leases: tuple[Lease, ...] = ()
     hosts: tuple[HostRecord, ...] = ()
     last_id: int = 0
+    series: tuple[Series, ...] = ()
+    usage: tuple[Used, ...] = ()

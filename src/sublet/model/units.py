@@ -34,6 +34,9 @@ _SIZE_UNITS = {"b": 1} | {
     for letter, size in zip("kmgt", (KIB, MIB, GIB, TIB), strict=True)
     for suffix in ("", "b", "i", "ib")
 }
+_BIT_UNITS = {name: 8 * size for name, size in _SIZE_UNITS.items()} | {
+    name + "it": size for name, size in _SIZE_UNITS.items() if name.endswith("b")
+}
 
 
 def parse_duration(text: str) -> int:
@@ -55,6 +58,30 @@ def parse_size(text: str) -> int:
     if amounts[0] > SIZE_MAX_BYTES:
         raise BadInput(f"{quoted(text)} is too large. A size is at most {format_size(SIZE_MAX_BYTES)}.")
     return amounts[0]
+
+
+def parse_amount(text: str) -> int:
+    """A whole number, or the bytes in a size."""
+    digits = text.strip()
+    if digits.isascii() and digits.isdigit() and len(digits) < 19:
+        return int(digits)
+    if len(_amounts(text, _SIZE_UNITS)) != 1:
+        raise BadInput(f"{quoted(text)} is not an amount. Give a whole number, or a size such as 500G.")
+    return parse_size(text)
+
+
+def parse_rate(text: str) -> int:
+    """Bytes a second in `50MB/s` or `100Mbit/s`, with the same megabyte as sizes."""
+    amount, slash, second = text.strip().lower().rpartition("/")
+    bits = _amounts(amount, _BIT_UNITS) if (slash, second.strip()) == ("/", "s") else []
+    if len(bits) != 1 or not 8 <= bits[0] <= SIZE_MAX_BYTES:
+        raise BadInput(f"{quoted(text)} is not a rate. Give a unit, as in 50MB/s or 100Mbit/s.")
+    return bits[0] // 8
+
+
+def time_to_move(size_bytes: int, bytes_per_s: int) -> int:
+    """Rounded up, and never nothing."""
+    return max(-(-size_bytes * SECOND // bytes_per_s), 1)
 
 
 def _amounts(text: str, units: dict[str, int]) -> list[int]:
@@ -91,6 +118,11 @@ def exact_size(size_bytes: int) -> str:
     """In the largest unit that loses nothing, so that `parse_size` reads it back."""
     units = ((TIB, "T"), (GIB, "G"), (MIB, "M"), (KIB, "K"), (1, "B"))
     return next(f"{size_bytes // unit}{name}" for unit, name in units if size_bytes % unit == 0)
+
+
+def format_amount(amount: int) -> str:
+    """A counter has no unit, but whole mebibytes were surely given as a size."""
+    return exact_size(amount) if amount and amount % MIB == 0 else f"{amount:,}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,36 +1,46 @@
-"""Admitting a booking: it needs room among the firm claims, and a new plan for all that it displaces."""
+"""Admitting a lease at a set time: it needs room among firm claims, and new plans for all it displaces."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, combinations, islice
 
+from sublet.model.host import CellId
 from sublet.model.plan import Interval, Plan, Runs
-from sublet.planner.calendar import Calendar, Entry
+from sublet.planner.calendar import Calendar
+from sublet.planner.capacity.demand import Wish
+from sublet.planner.capacity.draws import is_free
+from sublet.planner.entry import Entry
 from sublet.planner.holds import holds_aside
-from sublet.planner.ledger import Placement, free_until
-from sublet.planner.pauses import give_way, replanned
+from sublet.planner.pauses import give_way, planned_again
+from sublet.planner.search.arriving import staging
+from sublet.planner.search.continuing import fits
 
-# When the cheapest victims cannot all be planned again, this many other sets are tried.
-# That is every set of up to seven leases.
+# A victim that cannot be planned again is left alone, and the next cheapest are tried, this many times.
+_PASSED_OVER_MAX = 16
+# After that, this many other sets are tried. That is every set of up to seven leases.
 _VICTIM_SETS_MAX = 127
 
 
-def pause_cost(entry: Entry) -> tuple[bool, int, int]:
-    """The order in which victims are taken: freezing loses no work, and the newest has least to lose."""
-    return not entry.freezes, -entry.planned.start_ms, -entry.id
-
-
 class Admission:
-    """One booking's attempt to get some runs. If `admit` fails, only holds may have been moved."""
+    """One lease's attempt to get some runs. If `admit` fails, only holds may have been moved."""
 
     def __init__(
-        self, calendar: Calendar, entry: Entry, runs: Runs, *, extends: Plan | None = None, notice_ms: int = 0
+        self,
+        calendar: Calendar,
+        entry: Entry,
+        runs: Runs,
+        *,
+        extends: Plan | None = None,
+        notice_ms: int = 0,
+        may_pause: Callable[[Entry], bool] = lambda _: True,
     ) -> None:
         """One that `extends` a plan stays in that plan's place, and needs room only after its end."""
         assert entry.plan is None
         self._calendar = calendar
         self._runs = runs
-        self._only = extends and entry.demand.at(extends.cells)
+        self._extends = extends
         self._notice_ms = notice_ms
+        self._may_pause = may_pause
+        self._last_stranded: Entry | None = None
         self.entry = entry
         self.start = max(extends.end_ms if extends else runs[0][0], calendar.now)
         self.end = runs[-1][1]
@@ -40,104 +50,139 @@ class Admission:
     def admit(self) -> bool:
         if self._take_free_room():
             return True
-        with holds_aside(self._calendar):
-            if self._take_free_room():
-                return True
-            return any(self._displace(*choice) for choice in self._choices())
+        with holds_aside(self._calendar, but_departing=self.entry.waiting):
+            return self._take_free_room() or any(map(self._displace, self._victim_sets()))
 
-    def in_the_way(self) -> list[Entry]:
-        """Pausable work with claims in the booking's time, the cheapest to pause first."""
-        now = self._calendar.now
-        found = (
+    def pausable(self) -> list[Entry]:
+        """Started work with claims from the start on that may be paused, the cheapest first."""
+        calendar, now = self._calendar, self._calendar.now
+        found = [
             entry
-            for entry in self._calendar.pausable.values()
-            if entry.planned.end_ms > self.start and not entry.is_stopping(now)
-        )
-        return sorted(found, key=pause_cost)
+            for entry in (calendar.pausable.values() if self.entry.request.may_pause_others else ())
+            if entry.planned.last.leaves_ms > self.start
+            and entry.has_arrived(now)
+            and (entry.planned.then or not entry.is_stopping(now))
+            and self._may_pause(entry)
+        ]
+        rank = calendar.policies.victims.rank
+        return sorted(found, key=lambda each: (each.request.term.is_booking, rank(each, calendar), -each.id))
 
-    def _fitting(self) -> Iterator[Placement]:
-        if self._only is None:
-            yield from filter(self._has_lead_room, self.entry.demand.fitting(self.start, self.end))
-        elif self._has_room(self._only):
-            yield self._only
+    def movable(self) -> list[Entry]:
+        """Bookings that have not started, and could make way at no cost to anybody. The newest come first."""
+        calendar = self._calendar
+        if self.entry.waiting:
+            return []
+        elsewhere = (each for each in calendar.movable.values() if self._meets(each))
+        later = (each for each in calendar.deadlines.values() if each.planned.last.leaves_ms > self.start)
+        found = [each for each in chain(elsewhere, later) if not each.has_arrived(calendar.now)]
+        return sorted(found, key=lambda entry: -entry.id)
+
+    def _meets(self, other: Entry) -> bool:
+        plan = other.planned
+        if self.entry.image and plan.fetches and plan.begins_ms < self.start:
+            return True
+        return (
+            plan.arrives_ms - other.request.ahead_ms < self.end and plan.last.leaves_ms > self.lead_window[0]
+        )
 
     @property
     def lead_window(self) -> Interval:
         return max(self.start - self.entry.request.ahead_ms, self._calendar.now), self.start
 
-    def _has_lead_room(self, placement: Placement) -> bool:
-        start, end = self.lead_window
-        return (
-            start == end
-            or free_until(self.entry.lead(self._calendar.ledger, placement.cells), start, end) == end
-        )
+    def plan(self) -> Plan | None:
+        """In room that is free as things stand."""
+        calendar, entry = self._calendar, self.entry
+        if self._extends is not None:
+            has_room = is_free(entry.demand.at(self._extends.cells).draws, self.start, self.end)
+            return self._extends._replace(runs=self._runs) if has_room else None
+        placement = entry.demand.place(self.start, self.end, self._wish())
+        if placement is None or isinstance(fetches := staging(calendar, entry, placement, self.start), int):
+            return None
+        return Plan(placement.cells, self._runs, fetches=fetches)
 
-    def _has_room(self, placement: Placement) -> bool:
-        return free_until(placement.draws, self.start, self.end) == self.end
+    def _wish(self) -> Wish:
+        calendar, entry = self._calendar, self.entry
+
+        def has_lead_room(cell: CellId) -> bool:
+            return is_free(calendar.lead(entry, cell), *self.lead_window)
+
+        copies = calendar.depot.copies(entry.id, entry.image) if entry.image else {}
+        ready = {host for host, ready_ms in copies.items() if ready_ms <= self.start}
+        if entry.rest.saved_on and not calendar.policy.migrates:
+            return Wish(only=entry.demand.at(entry.rest.saved_on))
+        return Wish(near=ready, allows=has_lead_room if entry.request.ahead_ms else None)
 
     def _take_free_room(self) -> bool:
-        placement = next(self._fitting(), None)
-        if placement is not None:
-            self._calendar.assign(self.entry, Plan(placement.cells, self._runs))
-        return placement is not None
+        plan = self.plan()
+        if plan is not None:
+            self._calendar.assign(self.entry, plan)
+        return plan is not None
 
-    def _choices(self) -> Iterator[tuple[Placement, Sequence[Entry]]]:
-        """Places with their victims: each place's cheapest victims first, and then other sets."""
-        pausable = self.in_the_way()
-        with self._calendar.trial():
-            for entry in pausable:
-                give_way(self._calendar, entry, self.start)
-            nearby = {placement: _sharing(placement, pausable) for placement in self._fitting()}
-        cheapest = {placement: self._fewest(placement, entries) for placement, entries in nearby.items()}
-        yield from sorted(cheapest.items(), key=lambda pair: _total_cost(pair[1]))
-        for placement, entries in nearby.items():
-            sets = chain.from_iterable(combinations(entries, size + 1) for size in range(len(entries)))
-            for victims in chain(islice(sets, _VICTIM_SETS_MAX - 1), [tuple(entries)]):
-                yield placement, victims
+    def _victim_sets(self) -> Iterator[Sequence[Entry]]:
+        """Moving alone is tried first, since it pauses nobody."""
+        all_movable, pausable = self.movable(), self.pausable()
+        movable = list(filter(self._meets, all_movable))
+        for candidates in [movable, pausable, *([movable + pausable] if movable and pausable else [])]:
+            for _ in range(_PASSED_OVER_MAX):
+                if not (victims := self._fewest(candidates)):
+                    break
+                yield victims
+                candidates = [entry for entry in candidates if entry is not self._last_stranded]
+        if self.stranded is None or self.entry.waiting:
+            return
+        nearby = movable + pausable
+        sets = chain.from_iterable(combinations(nearby, size + 1) for size in range(len(nearby)))
+        yield from islice(sets, _VICTIM_SETS_MAX)
+        yield all_movable + pausable
 
-    def _fewest(self, placement: Placement, entries: list[Entry]) -> list[Entry]:
+    def _fewest(self, candidates: list[Entry]) -> list[Entry]:
         """Take the cheapest until there is room, and then spare each that turns out not to be needed."""
         calendar = self._calendar
         taken: dict[Entry, Plan] = {}
         with calendar.trial():
-            for entry in entries:
-                if self._has_room(placement):
-                    break
+            for entry in candidates:
                 taken[entry] = entry.planned
                 give_way(calendar, entry, self.start)
-            for entry in reversed(list(taken)):
+                if self.plan():
+                    break
+            else:
+                return []
+            for entry in reversed(list(taken)[:-1]):
                 calendar.assign(entry, taken[entry])
-                if self._has_room(placement):
+                if self.plan():
                     del taken[entry]
                 else:
                     give_way(calendar, entry, self.start)
         return list(taken)
 
-    def _displace(self, placement: Placement, victims: Sequence[Entry]) -> bool:
-        """Book the place, and plan each victim again at its earliest fit, in queue order."""
+    def _displace(self, victims: Sequence[Entry]) -> bool:
+        """Take the room, and plan each victim again: fixed bookings, then deadlines, then in queue order."""
         calendar = self._calendar
-        plans = {entry: entry.planned for entry in sorted(victims, key=lambda entry: entry.id)}
+        in_order = sorted(victims, key=lambda entry: (not entry.is_fixed, calendar.rank(entry)))
+        plans = {entry: entry.planned for entry in in_order}
         with calendar.trial() as trial:
             for entry in plans:
                 give_way(calendar, entry, self.start)
-            if not self._has_room(placement):
+            if not self._take_free_room():
                 return False
-            calendar.assign(self.entry, Plan(placement.cells, self._runs))
             for entry, old in plans.items():
                 calendar.assign(entry, None)
-                new = replanned(calendar, entry, old, self.start, notice_ms=self._notice_ms)
+                new = self._another_plan(entry, old)
                 if new is None:
-                    self.stranded = self.stranded or entry
+                    self._last_stranded = entry
+                    # One that only cannot be moved is no more to blame than any other booking.
+                    self.stranded = (
+                        entry if self.stranded is None or self.stranded.is_fixed else self.stranded
+                    )
                     return False
                 calendar.assign(entry, new)
             trial.keep()
         return True
 
-
-def _sharing(placement: Placement, entries: list[Entry]) -> list[Entry]:
-    hosts = {cell.host for cell in placement.cells}
-    return [entry for entry in entries if not hosts.isdisjoint(entry.planned.hosts)]
-
-
-def _total_cost(victims: list[Entry]) -> tuple[int, int]:
-    return sum(not entry.freezes for entry in victims), len(victims)
+    def _another_plan(self, entry: Entry, old: Plan) -> Plan | None:
+        calendar = self._calendar
+        if entry.is_fixed:
+            return Admission(calendar, entry, old.runs).plan()
+        if entry.request.term.is_booking and fits(calendar, entry, old):
+            return old
+        return planned_again(calendar, entry, self.start, old, self._notice_ms)

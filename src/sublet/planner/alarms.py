@@ -2,7 +2,7 @@
 
 from heapq import heapify, heappop, heappush
 
-from sublet.planner.timeline import FOREVER
+from sublet.planner.capacity.timeline import FOREVER
 
 
 class Alarms:

@@ -1,93 +1,99 @@
 """The live leases with their plans. Every change to the ledger goes through here, so it can be undone."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
 
 from sublet.model.host import CellId, Host
 from sublet.model.lease import OnPreempt, Request
-from sublet.model.plan import Plan
-from sublet.model.policy import Policy
+from sublet.model.plan import Fetch, Plan
+from sublet.model.policy import Policy, Scope
 from sublet.model.shape import Part
-from sublet.model.term import Term
 from sublet.model.units import MIB
-from sublet.planner.demand import Demand
-from sublet.planner.ledger import Draws, Ledger, Placement, take
+from sublet.planner.capacity.demand import Demand
+from sublet.planner.capacity.depot import Depot
+from sublet.planner.capacity.draws import Draws, take
+from sublet.planner.capacity.ledger import Ledger
+from sublet.planner.capacity.storage import Disks, Storage
+from sublet.planner.entry import Entry
+from sublet.planner.policies import Policies
+from sublet.planner.usage import Usage, scopes_of
 
 _SHAPES_REMEMBERED = 4096
 _LEAD_MEMORY_BYTES = 256 * MIB
 
 
-class Entry:
-    """A lease on the calendar. While it is `waiting`, a plan that it has is only a hold."""
-
-    __slots__ = ("decided", "demand", "freezes", "id", "is_booking", "plan", "request", "waiting", "work_ms")
-
-    def __init__(self, request: Request, demand: Demand) -> None:
-        self.id = request.id
-        self.request = request
-        self.demand = demand
-        self.work_ms = request.term.claimed_ms
-        self.is_booking = request.term.is_booking
-        self.waiting = not self.is_booking
-        self.freezes = self.waiting and request.on_preempt is OnPreempt.FREEZE
-        self.plan: Plan | None = None
-        self.decided: Plan | None = None
-        """The plan as the planner's caller last heard it."""
-
-    @property
-    def planned(self) -> Plan:
-        assert self.plan is not None
-        return self.plan
-
-    @property
-    def placement(self) -> Placement:
-        return self.demand.at(self.planned.cells)
-
-    def set_term(self, term: Term) -> None:
-        self.request = replace(self.request, term=term)
-        self.work_ms = term.claimed_ms
-
-    def lead(self, ledger: Ledger, cells: tuple[CellId, ...]) -> Draws:
-        """What a booking claims, beside its first part, for the steps that run ahead of its start."""
-        memory = min(self.request.shape.parts[0].memory_bytes, _LEAD_MEMORY_BYTES)
-        return ledger.place(Part(memory_bytes=memory), cells[0]).kept
-
-    def is_stopping(self, now: int) -> bool:
-        """Whether TERM is due already. From then on its claim is firm."""
-        return self.planned.stop_ms(self.request.term.grace_ms) <= now
-
-
 class Trial:
     """Changes that are undone unless they are kept."""
 
-    kept = False
+    def __init__(self) -> None:
+        self.kept = False
+        self.before: dict[Entry, Plan | None] = {}
 
     def keep(self) -> None:
         self.kept = True
 
 
 class Calendar:
-    def __init__(self, hosts: Iterable[Host], policy: Policy) -> None:
+    def __init__(
+        self, hosts: Iterable[Host], policy: Policy, policies: Policies, usage: Usage | None
+    ) -> None:
         self.now = 0
         self.policy = policy
-        self.ledger = Ledger(hosts)
-        self.demand = lru_cache(_SHAPES_REMEMBERED)(partial(Demand, ledger=self.ledger))
+        self.policies = policies
+        self.ledger = Ledger(hosts, policy)
+        self.storage = Storage(self.ledger.hosts, policy)
+        self.depot = Depot(policy)
+        self.pool_cpus = sum(host.cpus for host in self.ledger.hosts)
         self.entries: dict[int, Entry] = {}
         self.holds: dict[int, Entry] = {}
         self.pausable: dict[int, Entry] = {}
-        """Started work that a booking may freeze or requeue."""
+        """Started work that a booking may pause, and `by` bookings that it may pause once they start."""
         self.interrupted: dict[int, Entry] = {}
-        """Started work that has had a pause or an eviction planned."""
+        """Work that has had a pause or an eviction planned."""
+        self.movable: dict[int, Entry] = {}
+        """Fixed bookings that could be given another place, or their transfers another time."""
+        self.deadlines: dict[int, Entry] = {}
+        self.fetching: dict[int, Entry] = {}
         self.changed: dict[int, Entry] = {}
-        self._undo: list[tuple[Entry, Plan | None]] | None = None
+        self._usage = usage
+        self._accruing: tuple[int, Counter[Scope]] | None = None
+        self._trial: Trial | None = None
+        self._demand = lru_cache(_SHAPES_REMEMBERED)(
+            partial(Demand, ledger=self.ledger, host_choice=policies.host_choice)
+        )
+
+    def entry_for(self, request: Request, *, is_exempt: bool = False) -> Entry:
+        is_limited = self.policy.quotas and not (is_exempt or request.is_maintenance)
+        scopes = self.ledger.limited(scopes_of(request)) if is_limited else ()
+        return Entry(
+            request, self._demand(request.shape, scopes), request.image if self.policy.staging else None
+        )
+
+    def rank(self, entry: Entry) -> tuple[Any, ...]:
+        """Its place in the queue. A deadline comes before all of that."""
+        deadline = entry.request.term.deadline_ms
+        if deadline is not None:
+            return 0, deadline, entry.id
+        return 1, -entry.request.priority, self.policies.order.rank(entry, self), entry.id
+
+    def disks(self, entry: Entry, cells: tuple[CellId, ...]) -> Disks:
+        return self.storage.disks(entry.demand, entry.demand.at(cells))
+
+    def lead(self, entry: Entry, cell: CellId) -> Draws:
+        """What a booking claims, beside its first part, for the steps that run ahead of its start."""
+        memory = min(entry.request.shape.parts[0].memory_bytes, _LEAD_MEMORY_BYTES)
+        return self.ledger.choice(Part(memory_bytes=memory), cell).needs.kept
+
+    # Changing
 
     def assign(self, entry: Entry, plan: Plan | None) -> None:
         """Replace the entry's claims with those of a plan. The caller has checked that they fit."""
         old = entry.plan
-        if self._undo is not None:
-            self._undo.append((entry, old))
+        if self._trial is not None:
+            self._trial.before.setdefault(entry, old)
         if old is not None:
             self._claim(entry, old, -1)
         entry.plan = plan
@@ -103,33 +109,89 @@ class Calendar:
     def start(self, entry: Entry) -> None:
         """Turn the entry's hold into its plan."""
         del self.holds[entry.id]
-        entry.waiting = False
+        entry.waiting = entry.is_departing = False
+        entry.has_run = True
         self._index(entry)
 
+    def vacate(self, entry: Entry) -> None:
+        """Its stay is over, and its hosts hold nothing for it."""
+        plan, now = entry.plan, self.now
+        if plan is None:
+            return
+        self.assign(entry, None)
+        for resource, _ in entry.demand.at(plan.cells).draws:
+            resource.forget(now)
+        if plan.start_ms < now and not entry.waiting:
+            if self._usage is not None and not entry.request.is_maintenance:
+                self._usage.add(entry.request, plan.left_ms(0) - plan.left_ms(now), now)
+                self._accruing = None
+            if entry.image:
+                self.depot.note_use(entry.image, plan.hosts)
+
     def remove(self, entry: Entry) -> None:
-        plan = entry.plan
-        if plan is not None:
-            self.assign(entry, None)
-            for resource, _ in entry.demand.at(plan.cells).draws:
-                resource.forget(self.now)
+        self.vacate(entry)
+        self.depot.forget(entry.id)
         self.changed.pop(entry.id, None)
         del self.entries[entry.id]
 
+    def begin_fetches(self, entry: Entry) -> list[Fetch]:
+        """Those that are due leave the plan and become facts, which no later plan undoes."""
+        if all(fetch.start_ms > self.now for stay in entry.planned.stays for fetch in stay.fetches):
+            return []
+        begun: list[Fetch] = []
+        plan = None
+        for stay in reversed(entry.planned.stays):
+            for fetch in (each for each in stay.fetches if each.start_ms <= self.now):
+                begun.append(fetch)
+                if fetch.sources:
+                    entry.rest = entry.rest._replace(saved_on=stay.cells, ready_ms=fetch.end_ms)
+                elif entry.image:
+                    self.depot.begin(entry.id, entry.image, fetch, self.now)
+            plan = stay._replace(fetches=tuple(e for e in stay.fetches if e.start_ms > self.now), then=plan)
+        entry.plan = plan
+        if not any(stay.fetches for stay in entry.planned.stays):
+            del self.fetching[entry.id]
+        if not entry.waiting:
+            self.changed[entry.id] = entry
+        return begun
+
     def _claim(self, entry: Entry, plan: Plan, sign: int) -> None:
-        """Only the future is counted. A booking keeps its cores even while its owner pauses it."""
+        """Only the future is counted. A fixed booking keeps its cores even while its owner pauses it."""
         now, runs = self.now, plan.runs
         placement = entry.demand.at(plan.cells)
-        start, end = runs[0][0], runs[-1][1]
+        arrives, leaves = runs[0][0] - plan.restore_ms, runs[-1][1] + plan.save_ms
         if entry.request.ahead_ms:
-            take(entry.lead(self.ledger, plan.cells), max(start - entry.request.ahead_ms, now), start, sign)
-        if start < now:
-            start = now
-        if len(runs) == 1 or entry.is_booking:
-            take(placement.draws, start, end, sign)
+            take(self.lead(entry, plan.cells[0]), max(arrives - entry.request.ahead_ms, now), arrives, sign)
+        if arrives < now:
+            arrives = now
+        if len(runs) == 1 or entry.is_fixed:
+            take(placement.draws, arrives, leaves, sign)
         else:
-            take(placement.kept, start, end, sign)
-            for start, end in runs:
+            take(placement.kept, arrives, leaves, sign)
+            for start, end in plan.runs_with_disk_work:
                 take(placement.cores, max(start, now), end, sign)
+        if entry.saves or entry.image:
+            self._claim_channels(entry, plan, sign)
+        if plan.then:
+            self._claim(entry, plan.then, sign)
+
+    def _claim_channels(self, entry: Entry, plan: Plan, sign: int) -> None:
+        now = self.now
+        if plan.restore_ms or plan.save_ms:
+            disks = self.disks(entry, plan.cells).channels
+            take(disks, max(plan.arrives_ms, now), plan.start_ms, sign)
+            take(disks, max(plan.end_ms, now), plan.leaves_ms, sign)
+        if entry.image:
+            self.depot.pin(entry.image, entry.demand.at(plan.cells).hosts, sign)
+        for fetch in plan.fetches:
+            if fetch.sources:
+                take(self.storage.links(fetch), max(fetch.start_ms, now), fetch.end_ms, sign)
+            elif entry.image:
+                self.depot.claim(entry.image, fetch, now, sign)
+        if plan.fetches and sign > 0:
+            self.fetching[entry.id] = entry
+        elif plan.fetches:
+            self.fetching.pop(entry.id, None)
 
     def _index(self, entry: Entry) -> None:
         self.changed[entry.id] = entry
@@ -137,24 +199,47 @@ class Calendar:
         if plan is None:
             self.pausable.pop(entry.id, None)
             self.interrupted.pop(entry.id, None)
-        elif not entry.is_booking:
-            if entry.request.on_preempt is not OnPreempt.NEVER:
+            self.movable.pop(entry.id, None)
+            self.deadlines.pop(entry.id, None)
+        elif entry.is_fixed:
+            if entry.demand.has_choice or plan.fetches:
+                self.movable[entry.id] = entry
+        else:
+            request = entry.request
+            if request.term.deadline_ms is not None:
+                self.deadlines[entry.id] = entry
+            if request.on_preempt is not OnPreempt.NEVER:
                 self.pausable[entry.id] = entry
             if plan.cut_ms or len(plan.runs) > 1:
                 self.interrupted[entry.id] = entry
 
     @contextmanager
     def trial(self) -> Iterator[Trial]:
-        outer = self._undo
-        undo: list[tuple[Entry, Plan | None]] = []
-        self._undo, trial = undo, Trial()
+        outer, trial = self._trial, Trial()
+        self._trial = trial
         try:
             yield trial
         finally:
-            self._undo = None
+            self._trial = None
             if not trial.kept:
-                for entry, plan in reversed(undo):
-                    self.assign(entry, plan)
+                for entry, plan in trial.before.items():
+                    if plan != entry.plan:
+                        self.assign(entry, plan)
             elif outer is not None:
-                outer += undo
-            self._undo = outer
+                outer.before = trial.before | outer.before
+            self._trial = outer
+
+    # For policies
+
+    def used(self, scope: Scope) -> float:
+        if self._usage is None:
+            return 0.0
+        now = self.now
+        if self._accruing is None or self._accruing[0] != now:
+            accruing: Any = Counter()
+            for entry in self.entries.values():
+                if not entry.waiting and (plan := entry.plan) and plan.start_ms < now:
+                    amount = self._usage.share(entry.request) * (plan.left_ms(0) - plan.left_ms(now))
+                    accruing.update(dict.fromkeys(scopes_of(entry.request), amount))
+            self._accruing = now, accruing
+        return self._usage.of(scope, now) + self._accruing[1][scope]

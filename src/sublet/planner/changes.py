@@ -1,58 +1,30 @@
 """Changing a lease that is on the calendar. Each change is made whole, or leaves everything as it was."""
 
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
 from sublet.model.errors import Refused
-from sublet.model.lease import Request
 from sublet.model.plan import Plan
 from sublet.model.term import Term
 from sublet.model.times import stamp
 from sublet.model.units import format_duration
 from sublet.planner import explain
 from sublet.planner.admission import Admission
-from sublet.planner.calendar import Calendar, Entry
-from sublet.planner.fit import continuation, first_conflict, fits
+from sublet.planner.bisection import most
+from sublet.planner.calendar import Calendar
+from sublet.planner.capacity.timeline import NEVER
+from sublet.planner.deadlines import admit_by_deadline
+from sublet.planner.entry import Entry
 from sublet.planner.holds import holds_aside, lift_holds
-from sublet.planner.offers import earliest_slots
-from sublet.planner.pauses import replanned, shorten_pauses
+from sublet.planner.pauses import replanned
+from sublet.planner.search.continuing import continuation, first_conflict, fits
 
-
-def book(calendar: Calendar, entry: Entry) -> None:
-    """Give a booking the time of its term."""
-    start = entry.request.term.start_ms
-    assert start is not None
-    with calendar.trial() as trial:
-        admission = Admission(calendar, entry, ((start, start + entry.work_ms),))
-        if not admission.admit():
-            cause = explain.refusal(calendar, admission)
-            slots = earliest_slots(calendar, entry, admission.start)
-            raise Refused(
-                f"There is no room at {stamp(start)}: {cause}. "
-                f"The earliest start that works is {stamp(slots[0][0])}.",
-                alternatives=slots,
-            )
-        trial.keep()
-
-
-def rebook(calendar: Calendar, entry: Entry, request: Request) -> None:
-    """Book a lease that has not started afresh, for another start or another lead."""
-    old = entry.request
-    with calendar.trial() as trial:
-        calendar.assign(entry, None)
-        shorten_pauses(calendar)
-        entry.request = request
-        try:
-            book(calendar, entry)
-        except Refused:
-            entry.request = old
-            raise
-        trial.keep()
+Obstacle = Callable[[], str]
+"""Says why a change failed, if it is asked within the trial that the change was made in."""
 
 
 def resize(calendar: Calendar, entry: Entry, duration_ms: int) -> None:
-    """Make a lease longer or shorter, where it is."""
+    """Make a lease longer or shorter. One that has started stays where it is."""
     term = replace(entry.request.term, duration_ms=duration_ms)
     with calendar.trial() as trial:
         obstacle = _resize(calendar, entry, term)
@@ -71,7 +43,7 @@ def resize(calendar: Calendar, entry: Entry, duration_ms: int) -> None:
         plan = entry.planned
     raise Refused(
         f"{refusal} The most that fits is +{format_duration(most_ms - old_ms)}.",
-        alternatives=[(plan.start_ms, plan.end_ms if entry.is_booking else plan.stop_ms(term.grace_ms))],
+        alternatives=[(plan.start_ms, plan.end_ms if entry.is_fixed else plan.last.stop_ms(term.grace_ms))],
     )
 
 
@@ -82,64 +54,77 @@ def longest(calendar: Calendar, entry: Entry, limit_ms: int) -> int:
         with calendar.trial():
             return _resize(calendar, entry, replace(entry.request.term, duration_ms=duration_ms)) is not None
 
-    return _most(entry.request.term.duration_ms, limit_ms, is_too_long)
+    return most(entry.request.term.duration_ms, limit_ms, is_too_long)
 
 
-def _most(least: int, limit: int, is_too_much: Callable[[int], bool]) -> int:
-    if limit <= least or not is_too_much(limit):
-        return max(least, limit)
-    return least + bisect_left(range(least + 1, limit), True, key=is_too_much)
-
-
-def _resize(calendar: Calendar, entry: Entry, term: Term) -> Callable[[], str] | None:
-    """Plan the lease for a new term. If that fails, return a way to say why, within the same trial."""
-    old, now = entry.plan, calendar.now
+def _resize(calendar: Calendar, entry: Entry, term: Term) -> Obstacle | None:
+    """Plan the lease for a new term. The entry keeps its old one."""
+    old, old_term = entry.plan, entry.request.term
     calendar.assign(entry, None)
     if entry.waiting or old is None:
         return None
-    more_ms = term.claimed_ms - entry.work_ms
-    if entry.is_booking:
-        return _resize_booking(calendar, entry, old, old.end_ms + more_ms, term.grace_ms)
-    if old.cut_ms and old.cut_ms + more_ms > 0:
-        calendar.assign(entry, old._replace(cut_ms=old.cut_ms + more_ms))
-    elif more_ms <= 0:
-        end = old.stop_ms(-more_ms - old.cut_ms)
-        calendar.assign(entry, old._replace(runs=old.runs_before(end), cut_ms=0))
-    else:
-        return _continue(calendar, entry, old, old.left_ms(now) + more_ms)
-    return None
+    more_ms = term.claimed_ms - old_term.claimed_ms
+    entry.set_term(term)
+    try:
+        if entry.is_fixed:
+            return _resize_fixed(calendar, entry, old, old.end_ms + more_ms)
+        if not entry.has_arrived(calendar.now, old):
+            return None if admit_by_deadline(calendar, entry) else lambda: explain.past_deadline(entry)
+        return _resize_started(calendar, entry, old, more_ms)
+    finally:
+        entry.set_term(old_term)
 
 
-def _resize_booking(
-    calendar: Calendar, entry: Entry, old: Plan, end: int, grace_ms: int
-) -> Callable[[], str] | None:
+def _resize_fixed(calendar: Calendar, entry: Entry, old: Plan, end: int) -> Obstacle | None:
     """If its owner has paused it past its new TERM, it resumes only for that."""
     *earlier, (last_start, _) = old.runs
     if old.paused_until_ms > calendar.now:
-        last_start = min(last_start, max(end - grace_ms, calendar.now))
+        last_start = min(last_start, max(end - entry.request.term.grace_ms, calendar.now))
         old = old._replace(paused_until_ms=last_start)
     runs = (*earlier, (last_start, end))
-    if end > old.end_ms:
-        admission = Admission(calendar, entry, runs, extends=old)
-        if not admission.admit():
-            return lambda: explain.refusal(calendar, admission, entry.demand.at(old.cells).draws)
-    calendar.assign(entry, old._replace(runs=runs))
-    return None
+    if end <= old.end_ms:
+        calendar.assign(entry, old._replace(runs=runs))
+        return None
+    admission = Admission(calendar, entry, runs, extends=old)
+    can_move = entry.demand.has_choice and not entry.has_arrived(calendar.now, old)
+    if admission.admit() or (can_move and Admission(calendar, entry, runs).admit()):
+        return None
+    return lambda: explain.refusal(calendar, admission, entry.demand.at(old.cells).draws)
 
 
-def _continue(calendar: Calendar, entry: Entry, plan: Plan, work_ms: int) -> Callable[[], str] | None:
-    """Give started work, whose claims are lifted, a whole plan from now on. It displaces only holds."""
+def _resize_started(calendar: Calendar, entry: Entry, old: Plan, more_ms: int) -> Obstacle | None:
+    if old.cut_ms and old.cut_ms + more_ms > 0 and not old.then:
+        calendar.assign(entry, old._replace(cut_ms=old.cut_ms + more_ms))
+        return None
+    if more_ms + old.cut_ms <= 0:
+        end = old.stop_ms(-more_ms - old.cut_ms)
+        calendar.assign(entry, old._replace(runs=old.runs_before(end), cut_ms=0, save_ms=0, then=None))
+        return None
+    runs = (*old.runs[:-1], (old.runs[-1][0], old.end_ms + more_ms))
+    by_moving_others = Admission(calendar, entry, runs, extends=old, may_pause=lambda _: False)
+    if not old.cut_ms and entry.keeps_deadline(old._replace(runs=runs)) and by_moving_others.admit():
+        return None
+    return _continue(calendar, entry, old, old.left_ms(calendar.now) + old.cut_ms + more_ms)
+
+
+def _continue(calendar: Calendar, entry: Entry, plan: Plan, work_ms: int) -> Obstacle | None:
+    """Give started work, whose claims are lifted, a plan from now on that loses no work."""
     with holds_aside(calendar):
-        new = continuation(calendar, entry, plan, calendar.now, work_ms)
-        if fits(entry, new, calendar.now):
+        new = replanned(calendar, entry, plan, calendar.now, work_ms=work_ms)
+        if new is not None and (entry.saves or not new.cut_ms or (plan.then and new.cut_ms)):
             calendar.assign(entry, new)
             return None
 
     def cause() -> str:
         lift_holds(calendar)
-        at = first_conflict(entry, new, calendar.now)
-        placement = entry.demand.at(new.cells)
-        needs = placement.draws if new.run_at(at) else placement.kept
+        whole = continuation(calendar, entry, plan, calendar.now, work_ms)
+        if whole.end_ms >= NEVER:
+            return explain.too_long_for_its_booking(entry)
+        at = first_conflict(entry, whole, calendar.now)
+        if at >= whole.end_ms:
+            return explain.past_deadline(entry)
+        placement = entry.demand.at(whole.cells)
+        needs = placement.draws if whole.run_at(at) else placement.kept
         return explain.obstacles(calendar, [needs], (at, at + 1)).reason
 
     return cause
@@ -148,7 +133,7 @@ def _continue(calendar: Calendar, entry: Entry, plan: Plan, work_ms: int) -> Cal
 def pause(calendar: Calendar, entry: Entry, until: int) -> None:
     """Freeze a started lease until an instant. If that is now, resume it as soon as there is room."""
     old, now = entry.planned, calendar.now
-    if entry.is_booking:
+    if entry.is_fixed:
         resume = min(until, old.stop_ms(entry.request.term.grace_ms))
         calendar.assign(entry, old.continued(now, ((resume, old.end_ms),))._replace(paused_until_ms=resume))
         return
@@ -158,15 +143,15 @@ def pause(calendar: Calendar, entry: Entry, until: int) -> None:
         if obstacle := _continue(calendar, entry, old._replace(paused_until_ms=until), work_ms):
             raise Refused(
                 f"There is no room for {entry.request} to finish if it is paused until {stamp(until)}, "
-                f"since it keeps its memory and GPUs: {obstacle()}. Give a shorter --for."
+                f"keeping its memory and GPUs: {obstacle()}. Give a shorter --for."
             )
         trial.keep()
 
 
-def stop(calendar: Calendar, entry: Entry) -> None:
+def stop(calendar: Calendar, entry: Entry, gone_by: int) -> None:
     """Leave a started lease only its grace period, or as much of it as its cores are free for."""
     old, now = entry.planned, calendar.now
-    end = now + min(entry.request.term.grace_ms, old.left_ms(now))
+    end = min(now + min(entry.request.term.grace_ms, old.left_ms(now)), gone_by)
     if run := old.run_at(now):
         calendar.assign(entry, Plan(old.cells, old.runs_before(min(end, run[1]))))
         return
@@ -182,12 +167,13 @@ def correct(calendar: Calendar, entry: Entry, work_ms: int, *, running: bool) ->
     if running and old.end_ms <= now:
         old = old.continued(now, ((now, now + 1),))
 
+    def is_too_much(ms: int) -> bool:
+        return not fits(calendar, entry, continuation(calendar, entry, old, now, ms))
+
     with holds_aside(calendar):
         calendar.assign(entry, None)
         plan = replanned(calendar, entry, old, now, work_ms=work_ms)
         if plan is None:
-            most_ms = _most(
-                0, work_ms, lambda ms: not fits(entry, continuation(calendar, entry, old, now, ms), now)
-            )
+            most_ms = most(0, work_ms, is_too_much)
             plan = continuation(calendar, entry, old, now, most_ms)._replace(cut_ms=work_ms - most_ms)
         calendar.assign(entry, plan)

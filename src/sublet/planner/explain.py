@@ -1,24 +1,25 @@
-"""Why a request is refused, and why and until when a lease waits."""
+"""Why a request is refused, and who is in its way."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from sublet.model.errors import BadInput, quoted
 from sublet.model.host import Host
 from sublet.model.lease import OnPreempt
-from sublet.model.plan import Interval, Plan
-from sublet.model.shape import GPU, Part, Shape
+from sublet.model.plan import Interval
+from sublet.model.shape import GPU, Part
 from sublet.model.times import stamp
-from sublet.model.units import counted, format_duration, format_size
+from sublet.model.units import counted, format_amount, format_duration, format_size
 from sublet.planner.admission import Admission
-from sublet.planner.calendar import Calendar, Entry
-from sublet.planner.demand import suits
-from sublet.planner.fit import first_plan
+from sublet.planner.calendar import Calendar
+from sublet.planner.capacity.draws import Draws, Resource
+from sublet.planner.capacity.ledger import CPUS, suits
+from sublet.planner.capacity.timeline import Timeline
+from sublet.planner.entry import Entry
 from sublet.planner.holds import lift_holds
-from sublet.planner.ledger import CPUS, Draws, Resource
 from sublet.planner.pauses import give_way
+from sublet.planner.search.arriving import staging
 
-FORECAST_DEPTH = 100
 _NAMED_MAX = 3
 
 
@@ -28,18 +29,32 @@ class Forecast:
 
     reason: str
     blockers: tuple[int, ...] = ()
+    way_out: str = ""
 
 
-def impossible(shape: Shape, hosts: Sequence[Host]) -> BadInput:
-    """Why no calendar could ever hold a shape."""
-    suited = [host for host in hosts if suits(host, shape)]
+def impossible(calendar: Calendar, entry: Entry) -> BadInput:
+    """Why no calendar could ever hold a lease."""
+    shape, hosts, anywhere = entry.request.shape, calendar.ledger.hosts, entry.demand.anywhere
+    suited = [host for host in hosts if suits(host, shape.host, shape.labels)]
+    limits = [(each, amount) for each, amount in anywhere.cores + anywhere.kept if isinstance(each, Timeline)]
     names = [host.name for host in hosts]
-    if shape.host is not None and shape.host not in names:
+    if entry.request.within is not None:
+        cause = (
+            f"It asks for more than lease {entry.request.within} has booked. `sublet show` says what that is."
+        )
+    elif passed := next((each for each, amount in limits if amount > each.capacity), None):
+        most = format_size(passed.capacity) if "memory" in passed.name else format_amount(passed.capacity)
+        cause = f"It asks for more of the counter {passed.name} than the pool's {most}."
+        if passed.name.startswith("quota"):
+            cause = f"It asks for more than the {passed.name}, which is {most}."
+    elif shape.host is not None and shape.host not in names:
         cause = f"There is no host {quoted(shape.host)}. The pool has {listed(names) or 'none'}."
     elif not suited:
         labels = listed([f"{key}={value}" for key, value in shape.labels])
         cause = f"No such host has the label {labels}. See `sublet hosts`." if labels else "There is no host."
-    elif excess := next(filter(None, (_excess(part, suited) for part in shape.parts)), None):
+    elif excess := next(
+        filter(None, (_excess(part, suited, calendar.ledger.counters) for part in set(shape.parts))), None
+    ):
         cause = excess
     elif not shape.pack and len(shape.parts) > len(suited):
         cause = (
@@ -51,7 +66,7 @@ def impossible(shape: Shape, hosts: Sequence[Host]) -> BadInput:
     return BadInput(cause, code="impossible")
 
 
-def _excess(part: Part, hosts: Sequence[Host]) -> str | None:
+def _excess(part: Part, hosts: Sequence[Host], pooled: Container[str]) -> str | None:
     cpus = max(cell.cpus for host in hosts for cell in host.cells)
     memory = max(cell.memory_bytes for host in hosts for cell in host.cells)
     if part.cpus > cpus:
@@ -61,36 +76,53 @@ def _excess(part: Part, hosts: Sequence[Host]) -> str | None:
         return f"No host has {asked} of memory. The most is {most}, so lower --mem."
     for name, count in part.counters:
         largest = max(dict(host.counters).get(name, 0) for host in hosts)
-        if count > largest:
-            noun, way_out = ("GPU", ", so lower -G or set host.gpus") if name == GPU else (name, "")
-            return f"No host has {counted(count, noun)}. The most is {largest}{way_out}."
+        if count > largest and name not in pooled:
+            noun, way_out = ("GPU", ", so lower -G or set host.gpus") if name == GPU else (quoted(name), "")
+            asked = counted(count, noun) if name == GPU else f"{format_amount(count)} of the counter {noun}"
+            return f"No host has {asked}. The most is {format_amount(largest)}{way_out}."
     return None
 
 
 def refusal(calendar: Calendar, admission: Admission, only: Draws | None = None) -> str:
     """What stands in the way of a booking that was not admitted."""
-    victim = admission.stranded
-    if victim is not None and not victim.freezes and not victim.planned.run_at(admission.start - 1):
-        return f"{victim.request} is paused by its owner, and keeps its memory and GPUs"
-    if victim is not None and not victim.freezes:
-        grace = format_duration(victim.request.term.grace_ms)
-        return f"{victim.request} needs {grace} to stop before it is requeued"
-    if victim is not None:
-        return (
-            f"{victim.request} could not be frozen, as its memory or GPUs are needed before it would finish"
-        )
+    victim, entry = admission.stranded, admission.entry
+    if victim is not None and not victim.is_fixed:
+        return _stranded(calendar, victim, admission.start)
     window = (admission.start, admission.end)
     with calendar.trial():
         lift_holds(calendar)
-        for entry in admission.in_the_way():
-            give_way(calendar, entry, admission.start)
-        fitting = list(admission.entry.demand.fitting(*window))
-        if fitting and not only:
-            leads = [admission.entry.lead(calendar.ledger, each.cells) for each in fitting]
-            cause = obstacles(calendar, leads, admission.lead_window).reason
-            return f"its steps that run ahead need memory, and {cause}"
-        needs = [only] if only else [each.draws for each in admission.entry.demand.shortages(*window)]
-        return obstacles(calendar, needs, window).reason
+        for other in admission.pausable() if entry.is_fixed else ():
+            give_way(calendar, other, admission.start)
+        placement = None if only else entry.demand.place(*window)
+        if placement is None:
+            return obstacles(calendar, [only] if only else entry.demand.shortages(*window), window).reason
+        if isinstance(ready := staging(calendar, entry, placement, admission.start), int):
+            return f"its image cannot reach its hosts before {stamp(ready)}"
+        leads = [calendar.lead(entry, cell) for cell in placement.cells]
+        cause = obstacles(calendar, leads, admission.lead_window).reason
+        return f"its steps that run ahead need memory, and {cause}"
+
+
+def _stranded(calendar: Calendar, victim: Entry, start: int) -> str:
+    request, plan = victim.request, victim.planned
+    if request.term.deadline_ms is not None:
+        return f"{request} could then not finish by its deadline of {stamp(request.term.deadline_ms)}"
+    if victim.freezes:
+        return f"{request} could not be frozen, as its memory or GPUs are needed before it would finish"
+    if plan.paused_until_ms >= start:
+        return f"{request} is paused by its owner, and keeps its memory and GPUs"
+    if victim.saves:
+        save_ms = calendar.disks(victim, plan.cells).save_ms
+        return f"{request} needs {format_duration(save_ms)} of disk time to be saved"
+    return f"{request} needs {format_duration(request.notice_ms)} to stop before it is requeued"
+
+
+def past_deadline(entry: Entry) -> str:
+    return f"it could not finish by its deadline of {stamp(entry.request.term.deadline_ms or 0)}"
+
+
+def too_long_for_its_booking(entry: Entry) -> str:
+    return f"lease {entry.request.within}, inside which it runs, ends before it would finish"
 
 
 def obstacles(calendar: Calendar, needs: Iterable[Draws], window: Interval) -> Forecast:
@@ -109,19 +141,21 @@ def obstacles(calendar: Calendar, needs: Iterable[Draws], window: Interval) -> F
 
 
 def _held(entry: Entry, short: dict[Resource, int]) -> set[Resource]:
-    plan = entry.plan
-    if plan is None:
-        return set()
-    placement = entry.placement
-    span = ((plan.start_ms, plan.end_ms),)
-    with_lead = ((plan.start_ms - entry.request.ahead_ms, plan.end_ms),)
-    claims = ((placement.kept, with_lead), (placement.cores, span if entry.is_booking else plan.runs))
-    return {
-        resource
-        for draws, runs in claims
-        for resource, _ in draws
-        if resource in short and any(start <= short[resource] < end for start, end in runs)
-    }
+    held = set()
+    for stay in entry.plan.stays if entry.plan else ():
+        placement, span = entry.demand.at(stay.cells), ((stay.arrives_ms, stay.leaves_ms),)
+        with_lead = ((stay.arrives_ms - entry.request.ahead_ms, stay.leaves_ms),)
+        claims = (
+            (placement.kept, with_lead),
+            (placement.cores, span if entry.is_fixed else stay.runs_with_disk_work),
+        )
+        held |= {
+            resource
+            for draws, runs in claims
+            for resource, _ in draws
+            if resource in short and any(start <= short[resource] < end for start, end in runs)
+        }
+    return held
 
 
 def _holding(entry: Entry, resources: set[Resource]) -> str:
@@ -129,54 +163,18 @@ def _holding(entry: Entry, resources: set[Resource]) -> str:
     what = listed(names)
     if entry.waiting:
         return f"{entry.request} is ahead in the queue for the {what}"
-    if entry.is_booking:
+    if entry.request.is_maintenance:
+        return f"{entry.request} lasts from {stamp(plan.start_ms)} to {stamp(plan.end_ms)}"
+    if (deadline := entry.request.term.deadline_ms) is not None:
+        return f"{entry.request} needs the {what} to finish by {stamp(deadline)}"
+    if entry.is_fixed:
         return f"{entry.request} has booked the {what} from {stamp(plan.start_ms)} to {stamp(plan.end_ms)}"
-    holds = f"{entry.request} holds the {what} until {stamp(plan.end_ms)}"
+    holds = f"{entry.request} holds the {what} until {stamp(plan.leaves_ms)}"
     if entry.freezes and CPUS not in names:
         return f"{holds}, even while frozen"
     if entry.request.on_preempt is OnPreempt.NEVER:
         return f"{holds}, and may not be paused"
     return holds
-
-
-def estimates(calendar: Calendar, waiting: Iterable[Entry]) -> dict[int, Plan]:
-    """When leases would start if each had a hold and all work ran to its limit."""
-    plans = {}
-    in_order = calendar.policy.backfill.depth == 0
-    after = calendar.now
-    with calendar.trial():
-        for entry in waiting:
-            if entry.plan is None:
-                calendar.assign(entry, first_plan(calendar, entry, after))
-            plans[entry.id] = entry.planned
-            if in_order:
-                after = max(after, entry.planned.start_ms)
-    return plans
-
-
-def waiting(calendar: Calendar, entry: Entry, head: Entry) -> Forecast:
-    """Why a queued lease cannot start now. `head` is the first in the queue."""
-    if calendar.policy.backfill.depth == 0 and entry is not head:
-        return Forecast(f"{head.request} is ahead in the queue, and backfilling is off", (head.id,))
-    now = calendar.now
-    with calendar.trial():
-        for other in list(calendar.holds.values()):
-            if other.id >= entry.id:
-                calendar.assign(other, None)
-        # The nearest obstacle says most: what is taken now, or else what it would run into.
-        for end in (now + 1, now + entry.work_ms):
-            if needs := [placement.draws for placement in entry.demand.shortages(now, end)]:
-                return obstacles(calendar, needs, (now, end))
-    return Forecast("its turn has not come")
-
-
-def paused(calendar: Calendar, entry: Entry, at: int) -> Forecast:
-    """Who has a started lease's room at an instant when it does not run."""
-    plan, placement = entry.planned, entry.placement
-    with calendar.trial():
-        calendar.assign(entry, None)
-        end = max(plan.next_change(at) or at, at + 1) + calendar.policy.min_run_ms
-        return obstacles(calendar, [placement.draws], (at, end))
 
 
 def listed(names: Sequence[str]) -> str:

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sublet.model.plan import Plan
-from sublet.planner.calendar import Calendar, Entry
-from sublet.planner.fit import fits
+from sublet.planner.calendar import Calendar
+from sublet.planner.entry import Entry
+from sublet.planner.search.continuing import fits
 
 
-def lift_holds(calendar: Calendar) -> dict[Entry, Plan]:
-    """Take every hold off the ledger, and return them in queue order."""
-    lifted = {entry: entry.planned for _, entry in sorted(calendar.holds.items())}
+def lift_holds(calendar: Calendar, *, but_departing: bool = False) -> dict[Entry, Plan]:
+    """Take the holds off the ledger, and return them in queue order."""
+    holders = (entry for entry in calendar.holds.values() if not (but_departing and entry.is_departing))
+    lifted = {entry: entry.planned for entry in sorted(holders, key=calendar.rank)}
     for entry in lifted:
         calendar.assign(entry, None)
     return lifted
@@ -18,13 +20,13 @@ def lift_holds(calendar: Calendar) -> dict[Entry, Plan]:
 
 def put_back(calendar: Calendar, entry: Entry, hold: Plan) -> None:
     """Restore a hold if it still fits. If not, the next pass finds the lease another."""
-    if fits(entry, hold, calendar.now):
+    if fits(calendar, entry, hold):
         calendar.assign(entry, hold)
 
 
 @contextmanager
-def holds_aside(calendar: Calendar) -> Iterator[None]:
-    lifted = lift_holds(calendar)
+def holds_aside(calendar: Calendar, *, but_departing: bool = False) -> Iterator[None]:
+    lifted = lift_holds(calendar, but_departing=but_departing)
     try:
         yield
     finally:

@@ -1,11 +1,15 @@
 """The earliest slots at which a booking would be accepted, found by trying it."""
 
+from collections.abc import Iterator
+
 from sublet.model.plan import Interval
 from sublet.model.units import SECOND
 from sublet.planner.admission import Admission
-from sublet.planner.calendar import Calendar, Entry
+from sublet.planner.calendar import Calendar
+from sublet.planner.entry import Entry
 from sublet.planner.holds import lift_holds
 from sublet.planner.pauses import give_way
+from sublet.planner.search.arriving import staging
 
 OFFERS = 3
 
@@ -21,41 +25,57 @@ def earliest_slots(calendar: Calendar, entry: Entry, after: int, count: int = OF
     with calendar.trial():
         lift_holds(calendar)
         for _ in range(count):
-            start = _earliest_start(calendar, entry, after)
-            after = start + entry.work_ms
+            start = earliest_start(calendar, entry, after)
+            after = start + entry.left_ms
             slots.append((start, after))
     return slots
 
 
-def _earliest_start(calendar: Calendar, entry: Entry, after: int) -> int:
+def earliest_start(calendar: Calendar, entry: Entry, after: int, *, notice_ms: int = NOTICE_MS) -> int:
+    """Holds must be lifted."""
+
+    def at(start: int) -> Admission:
+        return Admission(calendar, entry, ((start, start + entry.left_ms),), notice_ms=notice_ms)
+
     start = after
     for _ in range(_STARTS_TRIED_MAX):
-        admission = _at(calendar, entry, start)
         with calendar.trial():
-            for other in admission.in_the_way():
+            admission = at(start)
+            for other in admission.pausable() + [each for each in admission.movable() if not each.is_fixed]:
                 give_way(calendar, other, start)
-            start, _ = entry.demand.earliest(start, entry.work_ms)
+            start = _first_room(calendar, entry, start, notice_ms)
         with calendar.trial():
-            if _at(calendar, entry, start).admit():
+            if at(start).admit():
                 return start
-        lead_ms = entry.request.ahead_ms
-        lead_changes = entry.demand.next_change(max(start - lead_ms, calendar.now)) + lead_ms
-        start = min(
-            [entry.demand.next_change(start), lead_changes, *(at for at in _cleared(calendar) if at > start)]
-        )
-    return entry.demand.earliest(after, entry.work_ms)[0]
+        start = _next_chance(calendar, entry, start, notice_ms)
+    start = _first_room(calendar, entry, after, notice_ms)
+    while not at(start).plan():
+        start = _first_room(calendar, entry, _next_chance(calendar, entry, start, notice_ms), notice_ms)
+    return start
 
 
-def _at(calendar: Calendar, entry: Entry, start: int) -> Admission:
-    return Admission(calendar, entry, ((start, start + entry.work_ms),), notice_ms=NOTICE_MS)
+def _first_room(calendar: Calendar, entry: Entry, after: int, notice_ms: int) -> int:
+    while True:
+        found = entry.demand.earliest(after, entry.left_ms)
+        assert found is not None
+        ready = staging(calendar, entry, found[1], found[0])
+        if not isinstance(ready, int):
+            return found[0]
+        after = ready + notice_ms
 
 
-def _cleared(calendar: Calendar) -> list[int]:
-    """The whole second by which each lease could be gone if it were evicted, and each lease's end."""
-    instants = []
+def _next_chance(calendar: Calendar, entry: Entry, after: int, notice_ms: int) -> int:
+    lead_ms = entry.request.ahead_ms
+    lead_changes = entry.demand.next_change(max(after - lead_ms, calendar.now)) + lead_ms
+    cleared = (at for at in _cleared(calendar, notice_ms) if at > after)
+    return min([entry.demand.next_change(after), lead_changes, *cleared])
+
+
+def _cleared(calendar: Calendar, notice_ms: int) -> Iterator[int]:
+    """Each lease's end, and the whole second by which it could be gone if it were evicted or saved."""
     for entry in calendar.pausable.values():
-        instants.append(entry.planned.end_ms)
+        plan = entry.planned
+        yield plan.leaves_ms
         if not entry.freezes:
-            gone = calendar.now + NOTICE_MS + entry.request.term.grace_ms
-            instants.append((gone // SECOND + 1) * SECOND)
-    return instants
+            takes_ms = calendar.disks(entry, plan.cells).save_ms if entry.saves else entry.request.notice_ms
+            yield ((max(calendar.now + notice_ms, plan.start_ms) + takes_ms) // SECOND + 1) * SECOND

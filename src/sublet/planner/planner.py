@@ -1,35 +1,39 @@
 """The planner's face: tell it what happened at an instant, and then `advance` to get its decisions."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import NamedTuple
 
 from sublet.model.errors import Refused
 from sublet.model.host import Host
 from sublet.model.lease import Request
-from sublet.model.plan import Interval, Plan
+from sublet.model.plan import Fetch, Interval, Plan
 from sublet.model.policy import Policy
-from sublet.model.shape import Shape
-from sublet.model.term import Kind, Term
+from sublet.model.term import Term
+from sublet.model.times import stamp
 from sublet.model.units import SECOND
-from sublet.planner import changes, explain
+from sublet.planner import booking, changes, explain
 from sublet.planner.alarms import Alarms
-from sublet.planner.calendar import Calendar, Entry
-from sublet.planner.fit import fits
+from sublet.planner.calendar import Calendar
+from sublet.planner.capacity.draws import earliest, take
+from sublet.planner.capacity.timeline import FOREVER
+from sublet.planner.entry import Entry
 from sublet.planner.holds import holds_aside
-from sublet.planner.ledger import earliest, take
 from sublet.planner.offers import earliest_slots
-from sublet.planner.pauses import shorten_pauses
+from sublet.planner.outlook import Outlook
+from sublet.planner.pauses import run_on
+from sublet.planner.policies import Policies
 from sublet.planner.queue import Queue
-from sublet.planner.timeline import FOREVER
+from sublet.planner.rooms import Room
+from sublet.planner.search.continuing import fits
+from sublet.planner.usage import Usage
 
 # A lease that outlasts its plan keeps its claims, for this long at a time, until it is released.
 _OVERSTAY_MS = SECOND
 
 
 class Decision(NamedTuple):
-    """A lease's new plan. A queued lease's first one means that it starts now."""
+    """A lease's new plan. A queued lease's first one for a stay means that it arrives now."""
 
     lease: int
     plan: Plan
@@ -41,187 +45,332 @@ class Planner:
     A method that raises has changed nothing.
     """
 
-    def __init__(self, hosts: Iterable[Host], policy: Policy) -> None:
-        self._calendar = Calendar(hosts, policy)
-        self._entries = self._calendar.entries
+    def __init__(self, hosts: Iterable[Host], policy: Policy, usage: Usage | None = None) -> None:
+        hosts, policies = tuple(hosts), Policies.of(policy)
+        if usage is None and policies.order.needs_usage:
+            usage = Usage(policy.half_life_ms)
+        if usage is not None:
+            usage.measure_against(hosts)
+        self._calendar = Calendar(hosts, policy, policies, usage)
         self._queue = Queue(self._calendar)
+        self._rooms: dict[int, Room] = {}
+        self._queue_of: dict[int, Queue] = {}
         self._alarms = Alarms()
         self._overstays: dict[int, int] = {}
-        self._disturbed = False
-        self._freed = False
+        self.begun: list[tuple[int, Fetch]] = []
+        """The fetches that the last `advance` began, each with its lease."""
 
     def at(self, now_ms: int) -> None:
         assert now_ms >= self._calendar.now
         self._calendar.now = now_ms
+        for room in self._rooms.values():
+            room.calendar.now = now_ms
 
     def advance(self) -> list[Decision]:
         """One planning pass. Returns the plans that changed since the last one."""
-        calendar, now = self._calendar, self._calendar.now
+        now = self._calendar.now
         for lease in self._alarms.pop_due(now):
-            self._pass_milestone(self._entries[lease])
-        if self._freed and calendar.interrupted:
-            shorten_pauses(calendar)
-        self._queue.run(disturbed=self._disturbed or self._freed, freed=self._freed)
-        self._disturbed = self._freed = False
-        decisions = []
-        for entry in calendar.changed.values():
-            plan = entry.plan
-            if plan is not None and plan != entry.decided:
-                entry.decided = plan
-                decisions.append(Decision(entry.id, plan))
-                self._alarms.set(entry.id, plan.next_change(now) or now)
-        calendar.changed.clear()
+            self._pass_milestone(*self._find(lease))
+        self.begun, decisions = [], []
+        for queue in (self._queue, *self._rooms.values()):
+            queue.run()
+            if queue.calendar.fetching:
+                self._begin_fetches(queue)
+            for entry in queue.calendar.changed.values():
+                plan = entry.plan
+                if plan is not None and plan != entry.decided and not entry.waiting:
+                    entry.decided = plan
+                    decisions.append(Decision(entry.id, plan))
+                    self._alarms.set(entry.id, _next_milestone(plan, now) or now)
+            queue.calendar.changed.clear()
         return decisions
 
     def next_wake_ms(self) -> int | None:
         """When to `advance` if nothing happens before."""
-        wake = min(self._alarms.next_ms(), self._queue.next_hold_ms)
+        wake = min(self._alarms.next_ms(), self._queue.next_ms)
+        for room in self._rooms.values():
+            wake = min(wake, room.next_ms)
         return wake if wake < FOREVER else None
 
     # Arriving and leaving
 
-    def submit(self, request: Request) -> None:
-        """Queue a lease or book it."""
-        entry = self._entry_for(request)
-        if entry.is_booking:
-            changes.book(self._calendar, entry)
-            self._disturbed = True
-            # A resume that it has pushed later may leave room for another lease to go on.
-            self._freed = self._freed or bool(self._calendar.interrupted)
-        else:
-            self._queue.add(entry)
-        self._entries[entry.id] = entry
+    def submit(self, request: Request) -> float:
+        """Queue a lease or book it. Returns its price."""
+        queue, entry = self._admissible(request)
+        if entry.waiting:
+            price = self._within_means(entry, self.rent(request))
+            self._enter(queue, entry)
+            queue.add(entry)
+            return price
+        return self.submit_all([request])[0]
+
+    def submit_all(self, requests: Sequence[Request]) -> list[float]:
+        """Book all of these or none. Returns their prices."""
+        calendar, entries, prices = self._calendar, [], []
+        try:
+            with calendar.trial() as trial:
+                for request in requests:
+                    entries.append(entry := self._admissible(request)[1])
+                    self._enter(self._queue, entry)
+                    prices.append(self._within_means(entry, self._priced(entry, booking.book)))
+                trial.keep()
+        except Exception:
+            for entry in entries:
+                calendar.remove(entry)
+                del self._queue_of[entry.id]
+            raise
+        self._queue.is_disturbed = True
+        # A resume that it has pushed later may leave room for another lease to go on.
+        self._queue.is_freed = self._queue.is_freed or bool(calendar.interrupted)
+        return prices
 
     def restore(self, request: Request, plan: Plan) -> None:
-        """Take back a stored plan. Those that have started come first, as they cannot give way."""
-        calendar = self._calendar
-        entry = self._entry_for(request)
-        on_a_host = all(cell in calendar.ledger for cell in plan.cells)
-        if not on_a_host or earliest(entry.demand.at(plan.cells).draws, calendar.now, 1) == FOREVER:
+        """Take back a stored plan. Those that have started come first, as they cannot give way.
+
+        A quota that was lowered since takes nothing away, so a plan that breaks it is left out of its count.
+        """
+        queue = self._queue_for(request)
+        calendar, now = queue.calendar, queue.calendar.now
+        if not all(cell in calendar.ledger for stay in plan.stays for cell in stay.cells):
             raise Refused("Its place on the host no longer exists.")
-        if plan.start_ms > calendar.now and not fits(entry, plan, calendar.now):
+        entry = calendar.entry_for(request)
+        if not fits(calendar, entry, plan):
+            entry = calendar.entry_for(request, is_exempt=True)
+        for stay in plan.stays:
+            if earliest(entry.demand.at(stay.cells).draws, now, 1) == FOREVER:
+                raise Refused("It asks for more than its host now has.")
+        if plan.start_ms > now and not fits(calendar, entry, plan):
             raise Refused("Its host no longer has room for it.")
-        entry.waiting = False
-        entry.decided = plan
-        self._entries[entry.id] = entry
+        entry.waiting, entry.has_run, entry.decided = False, True, plan
+        self._enter(queue, entry)
         calendar.assign(entry, plan)
-        self._alarms.set(entry.id, plan.next_change(calendar.now) or calendar.now)
-        self._freed = True
+        self._alarms.set(entry.id, _next_milestone(plan, now) or now)
+        queue.is_freed = True
+
+    def mark_sent(self, lease: int) -> None:
+        """Its hosts have been told of its stay, so that stay is treated as if it had begun."""
+        self._find(lease)[1].is_sent = True
 
     def release(self, lease: int) -> None:
-        """The lease is over, and its host holds nothing for it."""
-        entry = self._entries[lease]
+        """The lease is over, and its hosts hold nothing for it."""
+        if room := self._rooms.get(lease):
+            room.is_deserted = True
+            room.close_at(min(room.closes_ms, room.calendar.now))
+            return
+        queue, entry = self._find(lease)
         if entry.waiting:
-            self._queue.remove(entry)
+            queue.remove(entry)
         self._end_overstay(entry)
         self._alarms.set(lease, None)
-        self._calendar.remove(entry)
-        self._freed = True
+        queue.calendar.remove(entry)
+        del self._queue_of[lease]
+        queue.is_freed = True
+        within = entry.request.within
+        if within is not None and not queue.calendar.entries and self._rooms.pop(within).is_deserted:
+            self.release(within)
 
     def requeue(self, request: Request) -> None:
-        """A lease that was released is to start again from the beginning, from its old place in the queue."""
-        entry = self._entries[request.id] = self._entry_for(request)
-        self._queue.add_again(entry)
-        self._freed = True
+        """A stay that was cut short is over. If it was not saved, or was released, the lease starts afresh.
+
+        Queued work gets its old place in the queue, and a `by` booking its next stay.
+        """
+        if request.id not in self:
+            self.submit(replace(request, max_price=None))
+            self._find(request.id)[1].has_run = True
+            return
+        queue, entry = self._find(request.id)
+        stay = entry.planned
+        self._end_overstay(entry)
+        self._alarms.set(entry.id, None)
+        queue.calendar.vacate(entry)
+        entry.rest = entry.rest_after(stay)._replace(ready_ms=queue.calendar.now)
+        entry.is_sent, entry.decided = False, None
+        if stay.then:
+            queue.calendar.assign(entry, stay.then)
+        else:
+            entry.waiting = True
+            queue.add(entry)
+        queue.is_freed = True
 
     # Changing
 
-    def resize(self, lease: int, duration_ms: int) -> None:
-        changes.resize(self._calendar, self._entries[lease], duration_ms)
-        self._freed = True
+    def resize(self, lease: int, duration_ms: int) -> float:
+        """Returns what that adds to its price."""
+        queue, entry = self._find(lease)
+        old = entry.request
+        self._check_policy(replace(old, term=replace(old.term, duration_ms=duration_ms)))
+        if room := self._rooms.get(lease):
+            _check_shortening(room, entry, duration_ms)
+        price = self._priced(entry, lambda calendar, _: changes.resize(calendar, entry, duration_ms))
+        if room:
+            room.close_at(entry.planned.end_ms)
+        queue.is_freed = True
+        return price - self.rent(old)
 
-    def move(self, lease: int, start_ms: int) -> None:
-        request = self._entries[lease].request
-        self.rebook(replace(request, term=replace(request.term, start_ms=start_ms)))
+    def move(self, lease: int, start_ms: int) -> float:
+        request = self.request(lease)
+        return self.rebook(replace(request, term=replace(request.term, start_ms=start_ms)))
 
-    def rebook(self, request: Request) -> None:
-        """Give a booking that has not started another start or another lead."""
-        changes.rebook(self._calendar, self._entries[request.id], request)
-        self._freed = True
+    def rebook(self, request: Request) -> float:
+        """Give a booking that has not started another start or lead. Returns what that adds to its price."""
+        queue, entry = self._find(request.id)
+        old = entry.request
+        self._check_policy(request)
+        price = self._priced(entry, lambda calendar, _: booking.rebook(calendar, entry, request))
+        queue.is_freed = True
+        return price - self.rent(old)
 
     def pause(self, lease: int, until_ms: int) -> None:
-        changes.pause(self._calendar, self._entries[lease], until_ms)
-        self._freed = True
+        queue, entry = self._find(lease)
+        changes.pause(queue.calendar, entry, until_ms)
+        queue.is_freed = True
 
     def resume(self, lease: int) -> None:
         self.pause(lease, self._calendar.now)
 
     def stop(self, lease: int) -> None:
         """End a started lease early. It keeps its claims for its grace period."""
-        changes.stop(self._calendar, self._entries[lease])
-        self._freed = True
+        queue, entry = self._find(lease)
+        changes.stop(queue.calendar, entry, queue.closes_ms if isinstance(queue, Room) else FOREVER)
+        if room := self._rooms.get(lease):
+            room.close_at(entry.planned.end_ms)
+        queue.is_freed = True
 
     def correct(self, lease: int, term: Term, worked_ms: int, *, running: bool) -> None:
         """Started work has run for more or less time than was planned, as it does across an outage."""
-        entry = self._entries[lease]
+        queue, entry = self._find(lease)
         self._end_overstay(entry)
         entry.set_term(term)
         work_ms = max(term.duration_ms - worked_ms, 0) + term.grace_ms
-        changes.correct(self._calendar, entry, work_ms, running=running)
-        self._freed = True
+        changes.correct(queue.calendar, entry, work_ms, running=running)
+        queue.is_freed = True
 
     # Asking
 
     def __contains__(self, lease: int) -> bool:
-        return lease in self._entries
+        return lease in self._queue_of
+
+    def request(self, lease: int) -> Request:
+        """With the duration that it was granted, if it gave a minimum."""
+        return self._find(lease)[1].request
 
     def plan(self, lease: int) -> Plan | None:
-        entry = self._entries[lease]
+        entry = self._find(lease)[1]
         return None if entry.waiting else entry.plan
 
     def longest(self, lease: int, limit_ms: int) -> int:
-        """The longest duration, up to a limit, that `resize` would accept."""
-        return changes.longest(self._calendar, self._entries[lease], limit_ms)
+        """The longest duration, up to a limit, that there is room for."""
+        queue, entry = self._find(lease)
+        return changes.longest(queue.calendar, entry, limit_ms)
 
-    def try_out(self, request: Request) -> None:
-        """Raise what `submit` would."""
-        entry = self._entry_for(request)
-        if entry.is_booking:
-            with self._calendar.trial():
-                changes.book(self._calendar, entry)
+    def rent(self, request: Request) -> float:
+        """A lease's price if it pauses nobody."""
+        return self._calendar.policies.price.of(request, ())
 
-    def when(self, shape: Shape, duration_ms: int, after_ms: int) -> list[Interval]:
-        """The earliest slots that a booking would get."""
-        entry = self._entry_for(Request(0, shape, Term(Kind.AT, duration_ms, after_ms)))
-        return earliest_slots(self._calendar, entry, after_ms)
+    def try_out(self, *requests: Request) -> float:
+        """Raise what submitting these would, or return their price."""
+        total = 0.0
+        with self._calendar.trial():
+            for request in requests:
+                entry = self._admissible(request)[1]
+                price = self.rent(request) if entry.waiting else self._priced(entry, booking.book)
+                total += self._within_means(entry, price)
+        return total
 
-    def has_estimate(self, lease: int) -> bool:
-        return lease in self._calendar.holds or lease in islice(self._queue.waiting, explain.FORECAST_DEPTH)
+    def when(self, request: Request) -> list[Interval]:
+        """The earliest slots that a booking would get, from its start on."""
+        assert request.term.start_ms is not None
+        return earliest_slots(self._calendar, self._admissible(request)[1], request.term.start_ms)
 
-    def estimates(self) -> dict[int, Plan]:
-        """Likely plans for the front of the queue, and for every lease that has a hold."""
-        front = islice(self._queue.waiting.values(), explain.FORECAST_DEPTH)
-        holds = {lease: entry.planned for lease, entry in self._calendar.holds.items()}
-        return holds | explain.estimates(self._calendar, front)
+    def outlook(self) -> Outlook:
+        """Good until the planner is next told anything."""
+        return Outlook(self._find)
 
-    def ahead_of(self, lease: int) -> int:
-        return sum(other < lease for other in self._queue.waiting)
+    # Within
 
-    def why_waiting(self, lease: int) -> explain.Forecast:
-        head = next(iter(self._queue.waiting.values()))
-        return explain.waiting(self._calendar, self._entries[lease], head)
+    def _find(self, lease: int) -> tuple[Queue, Entry]:
+        queue = self._queue_of[lease]
+        return queue, queue.calendar.entries[lease]
 
-    def why_paused(self, lease: int, at_ms: int) -> explain.Forecast:
-        return explain.paused(self._calendar, self._entries[lease], at_ms)
+    def _queue_for(self, request: Request) -> Queue:
+        within = request.within
+        if within is None:
+            return self._queue
+        if within not in self:
+            raise Refused(f"Lease {within}, inside which it was to run, is over.")
+        return self._rooms.get(within) or Room(self._calendar, self._find(within)[1])
 
-    def _entry_for(self, request: Request) -> Entry:
-        demand = self._calendar.demand(request.shape)
-        if not demand.is_possible:
-            raise explain.impossible(request.shape, self._calendar.ledger.hosts)
-        return Entry(request, demand)
+    def _admissible(self, request: Request) -> tuple[Queue, Entry]:
+        self._check_policy(request)
+        queue = self._queue_for(request)
+        entry = queue.calendar.entry_for(request)
+        if not entry.demand.is_possible:
+            raise explain.impossible(queue.calendar, entry)
+        return queue, entry
 
-    def _pass_milestone(self, entry: Entry) -> None:
+    def _check_policy(self, request: Request) -> None:
+        objection = self._calendar.policies.admission.objection(request, self._calendar.now)
+        if objection and not request.is_maintenance:
+            raise Refused(objection, code="not_admitted")
+
+    def _enter(self, queue: Queue, entry: Entry) -> None:
+        queue.calendar.entries[entry.id] = entry
+        self._queue_of[entry.id] = queue
+        if isinstance(queue, Room) and entry.request.within is not None:
+            self._rooms[entry.request.within] = queue
+
+    def _priced(self, entry: Entry, change: Callable[[Calendar, Entry], None]) -> float:
+        """Make a change, and return the lease's price with the pauses that the change caused."""
+        calendar = self._queue_of.get(entry.id, self._queue).calendar
+        with calendar.trial() as trial:
+            change(calendar, entry)
+            trial.keep()
+        return calendar.policies.price.of(entry.request, booking.pauses_caused(calendar, trial, entry))
+
+    def _within_means(self, entry: Entry, price: float) -> float:
+        most = entry.request.max_price
+        if most is not None and price > most:
+            raise Refused(f"It would cost {price:,.2f}, and --max-price is {most:,.2f}.", code="too_dear")
+        return price
+
+    def _begin_fetches(self, queue: Queue) -> None:
+        calendar = queue.calendar
+        for entry in list(calendar.fetching.values()):
+            self.begun += [(entry.id, fetch) for fetch in calendar.begin_fetches(entry)]
+        queue.after_fetches()
+
+    def _pass_milestone(self, queue: Queue, entry: Entry) -> None:
         """A plan has reached a start, a pause, a resume or its end, so the room on hand has changed."""
-        now = self._calendar.now
-        self._disturbed = True
-        change = entry.planned.next_change(now)
+        calendar, now = queue.calendar, queue.calendar.now
+        queue.is_disturbed = True
+        if entry.planned.save_ms and entry.planned.end_ms == now and not entry.planned.then:
+            run_on(calendar, entry)
+        change = _next_milestone(entry.planned, now)
         if change is None:
             self._end_overstay(entry)
             change = self._overstays[entry.id] = now + _OVERSTAY_MS
-            with holds_aside(self._calendar):
+            with holds_aside(calendar):
                 take(entry.placement.draws, now, change, +1)
         self._alarms.set(entry.id, change)
 
     def _end_overstay(self, entry: Entry) -> None:
         if entry.id in self._overstays:
             take(entry.placement.draws, self._calendar.now, self._overstays.pop(entry.id), -1)
+
+
+def _next_milestone(plan: Plan, now: int) -> int | None:
+    change = plan.next_change(now)
+    if change is None or not (plan.fetches or plan.then):
+        return change
+    return min(
+        [change, *(each.start_ms for stay in plan.stays for each in stay.fetches if each.start_ms > now)]
+    )
+
+
+def _check_shortening(room: Room, entry: Entry, duration_ms: int) -> None:
+    closes_ms = room.closes_ms + duration_ms - entry.request.term.duration_ms
+    for inside in room.started:
+        if (end_ms := inside.planned.end_ms) > closes_ms:
+            raise Refused(
+                f"It cannot end before {inside.request}, which runs inside it until {stamp(end_ms)}."
+            )

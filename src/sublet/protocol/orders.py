@@ -43,6 +43,10 @@ class Assignment:
     """Running time that it should have had by TERM. A start that was a little late is made up for."""
     is_booking: bool = False
     limits_memory: bool = False
+    within: int | None = None
+    """The booking on whose cores, memory and GPUs it runs."""
+    checkpoint: tuple[int, int] | None = None
+    """When a signal is due, and its number."""
 
 
 @dataclass(frozen=True, slots=True)

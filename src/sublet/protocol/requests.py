@@ -1,11 +1,12 @@
 """The bodies of API requests, with the limits on each."""
 
+import signal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from sublet.model.errors import BadInput
-from sublet.model.fields import Text, without_nul
+from sublet.model.fields import CounterName, Text, without_nul
 from sublet.model.lease import OnPreempt
 from sublet.model.times import Moment, parse_exact_time
 from sublet.model.units import DURATION_MAX_MS, SIZE_MAX_BYTES
@@ -14,6 +15,8 @@ BODY_MAX_BYTES = 4 << 20
 PARTS_MAX = 1024
 STEPS_MAX = 250
 COUNT_MAX = 1_000_000
+
+_ONLY_FOR = {"not_before": "by", "every": "at", "maintenance": "at", "within": "queued", "after": "queued"}
 
 
 def _variable_name(text: str) -> str:
@@ -38,6 +41,7 @@ def _time(text: str) -> str:
 
 Word = Annotated[str, Field(min_length=1, max_length=128)]
 Duration = Annotated[int, Field(gt=0, le=DURATION_MAX_MS)]
+LeaseId = Annotated[int, Field(ge=1, lt=2**63)]
 Time = Annotated[
     str,
     AfterValidator(_time),
@@ -49,17 +53,39 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class ShapeRequest(Message):
-    """Amounts are for each part."""
+class PartsRequest(Message):
+    """Parts that are alike. Amounts are for each."""
 
     cpus: int = Field(default=1, ge=1, le=COUNT_MAX)
     dedicated: bool = False
     memory_bytes: int | None = Field(default=None, gt=0, le=SIZE_MAX_BYTES)
     gpus: int = Field(default=0, ge=0, le=COUNT_MAX)
+    counters: dict[CounterName, Annotated[int, Field(ge=0, le=SIZE_MAX_BYTES)]] = Field(
+        default={}, max_length=64
+    )
     parts: int = Field(default=1, ge=1, le=PARTS_MAX)
+
+
+class ShapeRequest(PartsRequest):
+    also: list[PartsRequest] = Field(default=[], max_length=16, description="Parts of other sizes.")
     pack: bool = False
     host: Word | None = None
     labels: dict[Word, Word] = Field(default={}, max_length=64)
+
+    @model_validator(mode="after")
+    def _is_within_limits(self) -> Self:
+        if sum(group.parts for group in self.groups) > PARTS_MAX:
+            raise ValueError(f"a lease has at most {PARTS_MAX} parts")
+        return self
+
+    @property
+    def groups(self) -> list[PartsRequest]:
+        return [self, *self.also]
+
+    @property
+    def memory_is_given(self) -> list[bool]:
+        """For each part."""
+        return [group.memory_bytes is not None for group in self.groups for _ in range(group.parts)]
 
 
 class CallerRequest(Message):
@@ -91,36 +117,72 @@ class StackRequest(CallerRequest):
     parallel: int | None = Field(default=None, ge=1, le=COUNT_MAX)
 
 
+def _signal_name(text: str) -> str:
+    name = text.upper().removeprefix("SIG")
+    if f"SIG{name}" not in signal.Signals.__members__ or name in ("KILL", "STOP"):
+        raise ValueError("it must be a signal that a program can catch, such as USR1")
+    return name
+
+
+class CheckpointRequest(Message):
+    """Before a requeue, the command gets this signal and then this long before its TERM."""
+
+    signal: Annotated[str, AfterValidator(_signal_name)]
+    wait_ms: Duration
+
+
 class LeaseRequest(Message):
-    kind: Literal["queued", "now", "at"] = "queued"
+    kind: Literal["queued", "now", "at", "by"] = "queued"
     at: Time | None = None
+    by: Time | None = None
+    not_before: Time | None = Field(default=None, description="The earliest start of a lease of kind by.")
     duration_ms: Duration | None = Field(default=None, description="Without one, the lease extends itself.")
+    least_ms: Duration | None = Field(
+        default=None, description="Less than the duration will do, down to this."
+    )
     grace_ms: int | None = Field(default=None, ge=0, le=DURATION_MAX_MS)
+    every: Annotated[str, Field(max_length=1000)] | None = Field(
+        default=None, description="daily, weekdays, weekly or an RFC 5545 rule."
+    )
+    zone: Word = Field(default="UTC", description="The zone whose wall clock `every` follows.")
+    within: LeaseId | None = Field(default=None, description="The booking inside which it is queued.")
+    after: list[LeaseId] = Field(default=[], max_length=1000, description="Leases that must succeed first.")
     on_preempt: OnPreempt | None = None
+    checkpoint: CheckpointRequest | None = None
+    min_run_ms: Duration | None = Field(default=None, description="It starts in no shorter gap than this.")
+    priority: int = Field(default=0, ge=-1000, le=1000)
+    project: Word | None = None
+    max_price: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     name: Word | None = None
     shape: ShapeRequest = ShapeRequest()
+    maintenance: bool = Field(default=False, description="Take all of each host that the shape allows.")
     command: CommandRequest | None = None
     stack: StackRequest | None = None
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if (self.kind == "at") != (self.at is not None):
-            raise ValueError("`at` is given for a lease of kind at, and for no other")
-        if self.kind == "at" and self.duration_ms is None:
-            raise ValueError("a lease of kind at needs `duration_ms`")
+        for kind, instant in (("at", self.at), ("by", self.by)):
+            if (self.kind == kind) != (instant is not None):
+                raise ValueError(f"`{kind}` is given for a lease of kind {kind}, and for no other")
+            if self.kind == kind and self.duration_ms is None:
+                raise ValueError(f"a lease of kind {kind} needs `duration_ms`")
+        for name, kind in _ONLY_FOR.items():
+            if getattr(self, name) not in (None, False, []) and self.kind != kind:
+                raise ValueError(f"`{name}` is only for a lease of kind {kind}")
         if self.command and self.stack:
             raise ValueError("a lease has a `command` or a `stack`, and not both")
         return self
 
     @property
     def start(self) -> Moment | None:
-        return None if self.kind == "queued" else parse_exact_time(self.at or "now")
+        return parse_exact_time(self.at or "now") if self.kind in ("at", "now") else None
 
 
 class WhenRequest(Message):
     shape: ShapeRequest = ShapeRequest()
     duration_ms: Duration
     after: Time = "now"
+    project: Word | None = None
 
 
 class ExtendRequest(Message):
@@ -137,6 +199,7 @@ class PauseRequest(Message):
 
 class CancelRequest(Message):
     force: bool = Field(default=False, description="Run every teardown that is left, whichever of them fail.")
+    series: bool = Field(default=False, description="End the lease's series, with all its live leases.")
 
 
 class ReviseRequest(Message):

@@ -31,12 +31,18 @@ class PartView(TypedDict):
     gpus: list[int]
 
 
-class ShapeView(TypedDict):
+class PartsView(TypedDict):
     cpus: int
     dedicated: bool
     memory_bytes: int
     gpus: int
+    counters: dict[str, int]
     parts: int
+
+
+class ShapeView(PartsView):
+    also: list[PartsView]
+    pack: bool
 
 
 class StepView(TypedDict):
@@ -88,6 +94,18 @@ class LeaseView(TypedDict):
     grace_ms: int
     on_preempt: str
     command: list[str] | None
+    worked_ms: int
+    least_ms: int | None
+    not_before: str | None
+    deadline: str | None
+    series: int | None
+    every: str | None
+    within: int | None
+    after: list[int]
+    project: str | None
+    priority: int
+    price: float
+    is_maintenance: bool
 
 
 class MoveView(TypedDict):
@@ -127,6 +145,7 @@ class HostView(Amounts):
     state: Literal["up", "unknown"]
     cores: int
     labels: dict[str, str]
+    counters: dict[str, int]
     used: Amounts
     dedicated_cpus: str
     leases: list[int]

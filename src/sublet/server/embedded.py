@@ -6,11 +6,9 @@ from sublet.host.logic.cores import Machine
 from sublet.server.settings import HostTable
 
 
-def this_machine(settings: HostTable, name: str | None) -> Machine:
+def this_machine(settings: HostTable, name: str) -> Machine:
     labels = tuple(sorted(settings.labels.items()))
-    return machine.describe(
-        name or machine.host_name(), settings.cpus, settings.memory, settings.gpus, labels
-    )
+    return machine.describe(name, settings.cpus, settings.memory, settings.all_counters, labels)
 
 
 def cgroups_for(settings: HostTable) -> Roots:

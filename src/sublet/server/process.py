@@ -14,6 +14,7 @@ import uvicorn
 import uvloop
 
 from sublet.host.agent import Agent
+from sublet.host.machine import host_name
 from sublet.model.clock import now_ms
 from sublet.model.errors import Refused, Unavailable
 from sublet.protocol.home import Home, socket_address
@@ -95,8 +96,10 @@ async def _serve(home: Home, on_ready: Callable[[], None]) -> None:
         writer = Writer(store, rules)
         async with writer.reading() as controller:
             # The host keeps its first name, so that renaming the machine does not strand its bookings.
-            machine = this_machine(settings.host, next(iter(controller.pool.records), None))
-        agent = Agent(home.agent, machine, cgroups_for(settings.host), rules.catalogue, writer.hear)
+            name = next(iter(controller.pool.records), host_name())
+        own = settings.for_host(name)
+        machine = this_machine(own, name)
+        agent = Agent(home.agent, machine, cgroups_for(own), rules.catalogue, writer.hear)
         resources.callback(agent.close)
         writer.connect(machine.host.name, agent)
         await writer.round()

@@ -2,38 +2,89 @@
 
 import os
 import tomllib
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, StrictInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    StrictInt,
+    ValidationError,
+)
 from pydantic_core import ErrorDetails
 
+from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
 from sublet.model.errors import BadInput, suggestion
-from sublet.model.fields import Cpus, Duration, GracePeriod, Size, read_by
-from sublet.model.lease import OnPreempt
-from sublet.model.policy import EASY, Backfill, Policy, parse_backfill
+from sublet.model.fields import Amount, CounterName, Duration, GracePeriod, Size, as_field, read_by
+from sublet.model.lease import OnPreempt, parse_on_preempt
+from sublet.model.policy import EASY, Backfill, Policy, Quota, Rates, Scope, parse_backfill
+from sublet.model.shape import GPU, Counters
 from sublet.model.text import read_text
-from sublet.model.units import (
-    DAY,
-    HOUR,
-    SECOND,
-)
+from sublet.model.units import DAY, HOUR, SECOND
+from sublet.planner.policies import named
 from sublet.server.control.rules import Defaults, Rules
 from sublet.stack.contract import Image, Site
 from sublet.stack.core.declaration import NAME, Catalogue
 from sublet.steps import installed_types
 
 SETTINGS_MAX_BYTES = 1 << 20
+HOSTS_MAX = 10_000
+_CPUS_MAX = 1_000_000
 
 
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+def _policy(kind: str, name: str) -> str:
+    named(kind, name.lower())
+    return name.lower()
+
+
 class PlannerTable(Table):
     backfill: Annotated[Backfill, read_by(parse_backfill), PlainSerializer(str, return_type=str)] = EASY
-    order: Literal["arrival"] = "arrival"
+    order: Annotated[str, read_by(partial(_policy, "order"))] = "arrival"
+    admission: Annotated[str, read_by(partial(_policy, "admission"))] = "all"
+    host_choice: Annotated[str, read_by(partial(_policy, "host_choice"))] = "snug"
+    victims: Annotated[str, read_by(partial(_policy, "victims"))] = "cheapest"
+    price: Annotated[str, read_by(partial(_policy, "price"))] = "rate"
     min_run: Duration = SECOND
+    half_life: Duration = 7 * DAY
+
+
+_Rate = Annotated[float, Field(ge=0, le=1e9, strict=True)]
+_Count = Annotated[StrictInt, Field(ge=0, le=10**9)]
+
+
+class RatesTable(Table):
+    cpu_hour: _Rate = 0.0
+    gpu_hour: _Rate = 0.0
+    gib_hour: _Rate = 0.0
+    pause: _Rate = 0.0
+
+
+class QuotaTable(Table):
+    cpus: _Count | None = None
+    memory: Size | None = None
+    gpus: _Count | None = None
+    leases: _Count | None = None
+
+
+class QuotasTable(Table):
+    user: dict[str, QuotaTable] = {}
+    project: dict[str, QuotaTable] = {}
+
+    def as_quotas(self) -> tuple[tuple[Scope, Quota], ...]:
+        return tuple(
+            (Scope(kind, name), Quota(each.cpus, each.memory, each.gpus, each.leases))
+            for kind, tables in (("user", self.user), ("project", self.project))
+            for name, each in tables.items()
+        )
 
 
 class LeaseDefaults(Table):
@@ -41,7 +92,9 @@ class LeaseDefaults(Table):
     max_time: Duration = 30 * DAY
     grace: GracePeriod = 30 * SECOND
     pause: Duration = HOUR
-    on_preempt: OnPreempt = OnPreempt.FREEZE
+    on_preempt: Annotated[OnPreempt, read_by(parse_on_preempt), PlainSerializer(str, return_type=str)] = (
+        OnPreempt.FREEZE
+    )
     mem_per_cpu: Size | None = None
 
     def as_defaults(self) -> Defaults:
@@ -54,22 +107,48 @@ class DefaultsTable(LeaseDefaults):
     @property
     def for_gpus(self) -> LeaseDefaults:
         """What `[defaults.gpu]` leaves out is as for other leases."""
-        source = {
-            name: self.gpu if name in self.gpu.model_fields_set else self
-            for name in LeaseDefaults.model_fields
-        }
-        return LeaseDefaults().model_copy(
-            update={name: getattr(table, name) for name, table in source.items()}
-        )
+        inherited = {name: getattr(self, name) for name in LeaseDefaults.model_fields}
+        return LeaseDefaults().model_copy(update=inherited | _given(self.gpu))
+
+
+def _given(table: Table) -> dict[str, Any]:
+    return {name: getattr(table, name) for name in table.model_fields_set}
+
+
+def _cpus(written: object) -> int | CpuSet:
+    if type(written) is int and 0 < written <= _CPUS_MAX:
+        return written
+    if not isinstance(written, str):
+        raise ValueError(f'It must be a count from 1 to {_CPUS_MAX:,}, or a list in quotes such as "0-7".')
+    return as_field(parse_cpus, written)
 
 
 class HostTable(Table):
-    cpus: Cpus | None = None
+    cpus: (
+        Annotated[
+            int | CpuSet,
+            PlainValidator(_cpus),
+            PlainSerializer(lambda cpus: cpus if isinstance(cpus, int) else format_cpus(cpus)),
+        ]
+        | None
+    ) = None
     memory: Size | None = None
     gpus: StrictInt = Field(default=0, ge=0, le=1024)
     labels: dict[str, str] = {}
+    counters: dict[CounterName, Amount] = {}
     confinement: Literal["auto", "fallback"] = "auto"
     cgroup: Path | None = None
+
+    @property
+    def all_counters(self) -> Counters:
+        return tuple(sorted(({GPU: self.gpus} if self.gpus else {}).items() | self.counters.items()))
+
+
+class NamedHostTable(HostTable):
+    count: Annotated[StrictInt, Field(ge=1, le=HOSTS_MAX)] | None = None
+
+    def names(self, name: str) -> list[str]:
+        return [name] if self.count is None else [f"{name}{number + 1}" for number in range(self.count)]
 
 
 class VolumeTable(Table):
@@ -80,12 +159,41 @@ class VolumeTable(Table):
 class Settings(Table):
     planner: PlannerTable = PlannerTable()
     defaults: DefaultsTable = DefaultsTable()
+    rates: RatesTable = RatesTable()
+    quotas: QuotasTable = QuotasTable()
+    counters: dict[CounterName, Amount] = {}
     host: HostTable = HostTable()
+    hosts: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,63}$")], NamedHostTable] = {}
     volumes: dict[Annotated[str, Field(pattern=NAME)], VolumeTable] = {}
+
+    def for_host(self, name: str) -> HostTable:
+        """What a host's own table leaves out is as `[host]` has it."""
+        own = next((table for key, table in self.hosts.items() if name in table.names(key)), None)
+        return self.host if own is None else self.merged(own)
+
+    def merged(self, own: NamedHostTable) -> HostTable:
+        return self.host.model_copy(update={key: each for key, each in _given(own).items() if key != "count"})
+
+    @property
+    def limits(self) -> Policy:
+        """What holds whichever policies are chosen."""
+        rates, counters = Rates(**self.rates.model_dump()), tuple(self.counters.items())
+        return Policy(rates=rates, quotas=self.quotas.as_quotas(), counters=counters)
 
     @property
     def rules(self) -> Rules:
-        policy = Policy(self.planner.backfill, self.planner.min_run)
+        chosen = self.planner
+        policy = replace(
+            self.limits,
+            backfill=chosen.backfill,
+            min_run_ms=chosen.min_run,
+            half_life_ms=chosen.half_life,
+            order=chosen.order,
+            admission=chosen.admission,
+            host_choice=chosen.host_choice,
+            victims=chosen.victims,
+            price=chosen.price,
+        )
         defaults = (self.defaults.as_defaults(), self.defaults.for_gpus.as_defaults())
         return Rules(policy, *defaults, Catalogue(installed_types(), self.site))
 
@@ -94,10 +202,9 @@ class Settings(Table):
         return Site({name: Image(str(each.image), each.read_only) for name, each in self.volumes.items()})
 
     def in_force(self) -> dict[str, object]:
-        whole = self.model_copy(
-            update={"defaults": self.defaults.model_copy(update={"gpu": self.defaults.for_gpus})}
-        )
-        return whole.model_dump(mode="json")
+        defaults = self.defaults.model_copy(update={"gpu": self.defaults.for_gpus})
+        hosts = {name: own.model_copy(update=dict(self.merged(own))) for name, own in self.hosts.items()}
+        return self.model_copy(update={"defaults": defaults, "hosts": hosts}).model_dump(mode="json")
 
 
 def read_settings(path: Path) -> Settings:
@@ -116,26 +223,29 @@ def read_settings(path: Path) -> Settings:
         raise BadInput(f"{path}{_line_of(first, text)}: {_complaint(first)}") from None
 
 
+def _keys(error: ErrorDetails) -> list[str]:
+    return [str(name) for name in error["loc"] if name != "[key]"]
+
+
 def _complaint(error: ErrorDetails) -> str:
-    *tables, key = map(str, error["loc"])
+    *tables, key = _keys(error)
     name = ".".join([*tables, key])
     if error["type"] != "extra_forbidden":
         return f"{name}: {error['msg'].removeprefix('Value error, ').rstrip('.')}."
-    table: type[BaseModel] = Settings
+    table: Any = Settings
     for each in tables:
-        field = table.model_fields.get(each)
-        table = type(field.default) if field and isinstance(field.default, BaseModel) else VolumeTable
+        table = get_args(table)[1] if get_args(table) else table.model_fields[each].annotation
     return f"there is no setting {name}. {suggestion(key, table.model_fields)}"
 
 
 def _line_of(error: ErrorDetails, text: str) -> str:
     """tomllib keeps no positions, so find the shortest beginning of the file that holds the key."""
-    lines, key = text.splitlines(), str(error["loc"][-1])
+    lines, key = text.splitlines(), _keys(error)[-1]
     for number in [number for number, line in enumerate(lines, 1) if key in line][:20]:
         try:
             found = tomllib.loads("\n".join(lines[:number]))
-            for name in error["loc"]:
-                found = found[str(name)]
+            for name in _keys(error):
+                found = found[name]
         except (tomllib.TOMLDecodeError, KeyError, TypeError):
             continue
         return f", line {number}"

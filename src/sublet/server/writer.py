@@ -114,7 +114,9 @@ class Writer:
         self._views = None
 
         def decide_and_commit() -> Round:
-            outcome = controller.step(now_ms(), heard, calls, self._store.receipts(keys) if keys else [])
+            known = self._store.receipts(keys) if keys else []
+            past = filter(None, map(self._store.lease, controller.named_in(calls)))
+            outcome = controller.step(now_ms(), heard, calls, known, past)
             if outcome.changes:
                 self._store.commit(outcome.changes)
             return outcome

@@ -1,68 +1,133 @@
-"""The simulated clock and host. The host follows each plan, and ends a job when its real work is done."""
+"""The simulated clock and hosts. They follow each plan, and end a job when its real work is done."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
-from sublet.model.host import Cell, Host
+from sublet.model.errors import SubletError
 from sublet.model.lease import OnPreempt, Request
-from sublet.model.plan import Plan, Runs
-from sublet.model.policy import Policy
-from sublet.model.shape import Part, Shape
-from sublet.model.term import Kind, Term
+from sublet.model.plan import Plan
+from sublet.model.policy import Overheads, Policy
+from sublet.model.times import stamp
 from sublet.planner import Planner
 from sublet.planner.alarms import Alarms
-from sublet.planner.timeline import FOREVER
+from sublet.planner.capacity.timeline import FOREVER
+from sublet.sim.outcome import Doing, Outcome, Span
 from sublet.sim.trace import Job, Trace
 
-HOST = "1"
 _PROGRESS_EVERY = 1000
 
 
-class Outcome(NamedTuple):
-    """When a job ran. It was frozen between its runs."""
+class Setup(NamedTuple):
+    policy: Policy = Policy()
+    on_preempt: OnPreempt | None = None
+    """For preemptible jobs, in place of their trace's default."""
+    overheads: Overheads | None = None
 
-    job: Job
-    runs: Runs
+
+class _Live:
+    __slots__ = ("left_ms", "outcome", "plan", "request")
+
+    def __init__(self, request: Request, outcome: Outcome, work_ms: int) -> None:
+        self.request = request
+        self.outcome = outcome
+        self.left_ms = work_ms
+        self.plan: Plan
 
 
-def replay(
-    trace: Trace, policy: Policy, on_preempt: OnPreempt, progress: Callable[[int], None] = lambda _: None
-) -> list[Outcome]:
+def replay(trace: Trace, setup: Setup, progress: Callable[[int], None] = lambda _: None) -> list[Outcome]:
     """Each job's outcome, in order of arrival. `progress` is told now and then how many have arrived."""
-    jobs = trace.jobs
-    planner = Planner([Host(HOST, (Cell(trace.cpus),))], policy)
-    requests = _requests(jobs, on_preempt)
-    arrivals = [job.arrival_ms for job in jobs] + [FOREVER]
-    runs: list[Runs] = [()] * len(jobs)
-    ends = Alarms()
-    arrived = 0
-    while (now := min(arrivals[arrived], ends.next_ms(), planner.next_wake_ms() or FOREVER)) < FOREVER:
+    planner, ends = Planner(trace.hosts, _in_units(setup.policy, trace.units_per_cpu)), Alarms()
+    arrivals = [job.arrival_ms for job in trace.jobs] + [FOREVER]
+    outcomes: list[Outcome] = []
+    live: dict[int, _Live] = {}
+    while (now := min(arrivals[len(outcomes)], ends.next_ms(), planner.next_wake_ms() or FOREVER)) < FOREVER:
         planner.at(now)
         for lease in ends.pop_due(now):
-            planner.release(lease)
-        while arrivals[arrived] == now:
-            planner.submit(next(requests))
-            arrived += 1
-            if arrived % _PROGRESS_EVERY == 0:
-                progress(arrived)
+            if _leave(live[lease], now):
+                planner.release(lease)
+                del live[lease]
+            else:
+                planner.requeue(live[lease].request)
+        while arrivals[lease := len(outcomes)] == now:
+            outcomes.append(_submit(planner, live, lease, trace.jobs[lease], setup))
+            if lease % _PROGRESS_EVERY == 0:
+                progress(lease)
         for lease, plan in planner.advance():
-            runs[lease] = _worked(plan, jobs[lease].run_ms)
-            ends.set(lease, runs[lease][-1][1])
-    return list(map(Outcome, jobs, runs))
+            live[lease].plan = plan
+            ends.set(lease, _done_ms(plan, live[lease].left_ms) or plan.leaves_ms)
+        for lease, fetch in planner.begun:
+            kind = Doing.MIGRATE if fetch.sources else Doing.STAGE
+            live[lease].outcome.spans.append(Span(kind, fetch.start_ms, fetch.end_ms, fetch.hosts))
+    assert not live, "every lease that is accepted gets its turn"
+    return outcomes
 
 
-def _requests(jobs: list[Job], on_preempt: OnPreempt) -> Iterator[Request]:
-    shape = cache(lambda cpus: Shape((Part(cpus),)))
-    term = cache(lambda duration_ms: Term(Kind.QUEUED, duration_ms))
-    for lease, job in enumerate(jobs):
-        yield Request(lease, shape(job.cpus), term(job.requested_ms), on_preempt, job.owner)
+def _in_units(policy: Policy, units_per_cpu: int) -> Policy:
+    quotas = tuple(
+        (who, most._replace(cpus=most.cpus and most.cpus * units_per_cpu)) for who, most in policy.quotas
+    )
+    return replace(
+        policy, quotas=quotas, rates=policy.rates._replace(cpu_hour=policy.rates.cpu_hour / units_per_cpu)
+    )
 
 
-def _worked(plan: Plan, work_ms: int) -> Runs:
-    """The part of a plan that it takes to do this much work."""
-    for index, (start, end) in enumerate(plan.runs):
+def _submit(planner: Planner, live: dict[int, _Live], lease: int, job: Job, setup: Setup) -> Outcome:
+    term, work_ms = job.term, job.run_ms
+    if setup.overheads:
+        term, work_ms = (
+            setup.overheads.around(term),
+            setup.overheads.added_to(work_ms, is_fixed=term.is_fixed),
+        )
+    if term.start_ms is not None and term.start_ms < job.arrival_ms:
+        return Outcome(job, [], f"It would have to begin at {stamp(term.start_ms)}, before it was asked for.")
+    request = Request(
+        lease,
+        job.shape,
+        term,
+        (job.is_preemptible and setup.on_preempt) or job.on_preempt,
+        job.owner,
+        job.id,
+        arrival_ms=job.arrival_ms,
+        project=job.project,
+        priority=job.priority,
+        image=job.image,
+        may_pause_others=job.may_pause_others,
+        max_price=job.max_price,
+    )
+    try:
+        outcome = Outcome(job, [], None, planner.submit(request))
+    except SubletError as refusal:
+        return Outcome(job, [], refusal.message)
+    live[lease] = _Live(request, outcome, work_ms)
+    return outcome
+
+
+def _done_ms(plan: Plan, work_ms: int) -> int | None:
+    """When this much work is done, if the stay is long enough."""
+    for start, end in plan.runs:
         if end - start >= work_ms:
-            return (*plan.runs[:index], (start, start + work_ms))
+            return start + work_ms
         work_ms -= end - start
-    raise AssertionError("a job never runs for longer than it requested, and only a booking evicts it")
+    return None
+
+
+def _leave(live: _Live, now: int) -> bool:
+    """Record the stay that ends now. Returns whether the job is done."""
+    plan, spans = live.plan, live.outcome.spans
+    hosts, runs = plan.hosts, plan.runs_before(now)
+    worked_ms = sum([end - start for start, end in runs])
+    is_done = worked_ms >= live.left_ms
+    if plan.restore_ms:
+        spans.append(Span(Doing.RESTORE, plan.arrives_ms, plan.start_ms, hosts))
+    kind = Doing.RUN if is_done or plan.save_ms else Doing.LOST
+    spans.append(Span(kind, *runs[0], hosts))
+    for (_, paused), (resumed, end) in pairwise(runs):
+        spans += [Span(Doing.FROZEN, paused, resumed, hosts), Span(kind, resumed, end, hosts)]
+    if plan.save_ms and not is_done:
+        spans.append(Span(Doing.SAVE, plan.end_ms, now, hosts))
+        live.left_ms -= worked_ms
+    if is_done and len(spans) > 1:
+        spans.sort(key=lambda span: span[1:3])
+    return is_done

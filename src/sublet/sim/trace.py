@@ -1,56 +1,51 @@
 """A workload, whatever file it came from."""
 
-import gzip
-import io
-import zlib
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
-from sublet.model.errors import BadInput
-from sublet.model.text import encoding_of
-
-LINE_MAX = 1_000_000
-_GZIP_MARK = b"\x1f\x8b"
+from sublet.model.host import Host
+from sublet.model.lease import OnPreempt
+from sublet.model.shape import Image, Shape
+from sublet.model.term import Term
 
 
 class Job(NamedTuple):
-    """A queued job. The planner is told all of this but `run_ms`."""
+    """A lease as a trace has it, on the trace's own clock. The planner is told all of this but `run_ms`."""
 
     id: str
     arrival_ms: int
-    cpus: int
-    requested_ms: int
+    shape: Shape
+    term: Term
+    """The start of a `now` booking is its arrival."""
     run_ms: int
-    owner: str
+    """At most the term's duration."""
+    owner: str = ""
+    project: str = ""
+    priority: int = 0
+    on_preempt: OnPreempt = OnPreempt.NEVER
+    is_preemptible: bool = True
+    """Whether a replay may give it another `on_preempt`."""
+    may_pause_others: bool = True
+    image: Image | None = None
+    max_price: float | None = None
 
 
 @dataclass
 class Trace:
-    cpus: int
+    hosts: tuple[Host, ...]
     jobs: list[Job] = field(default_factory=list)
+    """In order of arrival."""
     dropped: Counter[str] = field(default_factory=Counter)
     """Rows that cannot be used, by reason."""
+    units_per_cpu: int = 1
+    """If leases ask for fractions of a CPU, hosts and shapes count CPUs in these smaller units."""
 
+    @property
+    def capacity(self) -> int:
+        """The CPUs of all the hosts, in the units that shapes count in."""
+        return sum(host.cpus for host in self.hosts)
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines of a text file, gzipped or not, in whichever encoding and with whichever line ends."""
-    number = 0
-    try:
-        with ExitStack() as files:
-            data: io.BufferedReader | gzip.GzipFile = files.enter_context(path.open("rb"))
-            if data.peek(2).startswith(_GZIP_MARK):
-                data = files.enter_context(gzip.GzipFile(fileobj=data))
-            text = io.TextIOWrapper(data, encoding_of(data.peek(4)), errors="replace")
-            while line := text.readline(LINE_MAX):
-                number += 1
-                if len(line) == LINE_MAX:
-                    raise BadInput(f"{path}, line {number}: a line is at most {LINE_MAX:,} characters long.")
-                yield number, line
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise BadInput(f"{path} is cut short or damaged after line {number}: {error}.") from None
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+    @property
+    def cpus(self) -> int:
+        return self.capacity // self.units_per_cpu

@@ -1,6 +1,6 @@
 """The tables as they are now. `migrations/` leads here from every earlier form."""
 
-from sqlalchemy import BigInteger, Column, Index, Integer, MetaData, Table, Text, text
+from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text, text
 
 REVISION = "0001"
 
@@ -37,4 +37,21 @@ receipts = Table(
     Column("lease_id", Integer, nullable=False),
     Column("step", Text),
     Column("issued_ms", BigInteger, nullable=False, index=True),
+)
+
+series = Table(
+    "series",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("document", Text, nullable=False),
+)
+"""Only endless ones, and only until they are cancelled."""
+
+usage = Table(
+    "usage",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("amount", Double, nullable=False),
+    Column("at_ms", BigInteger, nullable=False),
 )

@@ -8,14 +8,15 @@ import sqlalchemy as sa
 from sublet.model.documents import Codec
 from sublet.model.errors import Unavailable
 from sublet.model.lease import Lease
-from sublet.model.records import Changes, HostRecord, Key, Receipt, Snapshot
+from sublet.model.policy import Scope
+from sublet.model.records import Changes, HostRecord, Key, Receipt, Series, Snapshot, Used
 from sublet.model.units import DAY
 from sublet.store import schema
 from sublet.store.database import Database, upsert
 
 RECEIPTS_KEPT_MS = 7 * DAY
 
-_LEASE, _HOST = Codec(Lease), Codec(HostRecord)
+_LEASE, _HOST, _SERIES = Codec(Lease), Codec(HostRecord), Codec(Series)
 _ID_MAX = 2**63 - 1
 _UPSERTS = {table: upsert(table) for table in schema.metadata.sorted_tables}
 _FIND_RECEIPT = sa.select(schema.receipts).filter_by(owner=sa.bindparam("owner"), key=sa.bindparam("key"))
@@ -40,7 +41,15 @@ class Store:
             )
             hosts = connection.scalars(sa.select(schema.hosts.c.document).order_by(schema.hosts.c.name))
             last_id = connection.scalar(sa.select(sa.func.max(leases.id)))
-            return Snapshot(tuple(map(_LEASE.load, live)), tuple(map(_HOST.load, hosts)), last_id or 0)
+            series = connection.scalars(sa.select(schema.series.c.document).order_by(schema.series.c.id))
+            usage = connection.execute(sa.select(schema.usage))
+            return Snapshot(
+                tuple(map(_LEASE.load, live)),
+                tuple(map(_HOST.load, hosts)),
+                last_id or 0,
+                tuple(map(_SERIES.load, series)),
+                tuple(Used(Scope(row.kind, row.name), row.amount, row.at_ms) for row in usage),
+            )
 
     def commit(self, changes: Changes) -> None:
         """All of the changes are on disk when this returns. If it raises, none are."""
@@ -48,11 +57,19 @@ class Store:
             schema.leases: [_lease_row(lease) for lease in changes.leases],
             schema.hosts: [{"name": each.host.name, "document": _HOST.dump(each)} for each in changes.hosts],
             schema.receipts: [_receipt_row(receipt) for receipt in changes.receipts],
+            schema.series: [
+                {"id": series, "document": _SERIES.dump(each)} for series, each in changes.series if each
+            ],
+            schema.usage: [
+                {**each.scope._asdict(), "amount": each.amount, "at_ms": each.at_ms} for each in changes.usage
+            ],
         }
         with self._database.transaction("write to") as connection:
             for table, values in rows.items():
                 if values:
                     connection.execute(_UPSERTS[table], values)
+            if ended := [series for series, each in changes.series if each is None]:
+                connection.execute(sa.delete(schema.series).where(schema.series.c.id.in_(ended)))
             if changes.receipts:
                 connection.execute(
                     _EXPIRE_RECEIPTS, {"before_ms": changes.receipts[0].issued_ms - RECEIPTS_KEPT_MS}
@@ -107,7 +124,7 @@ def _lease_row(lease: Lease) -> dict[str, object]:
         "id": lease.id,
         "owner": lease.request.owner,
         "state": lease.state.value,
-        "submitted_ms": lease.submitted_ms,
+        "submitted_ms": lease.request.arrival_ms,
         "ended_ms": lease.ended_ms,
         "document": _LEASE.dump(lease),
     }

@@ -15,10 +15,37 @@ class Machine:
     host: Host
     cores: tuple[tuple[CpuSet, ...], ...]
     """For each cell, the CPUs of each of its cores."""
+    gpus: tuple[int, ...] = ()
+    """Their indices, if they do not count from 0."""
 
     @property
     def cpus(self) -> CpuSet:
         return CpuSet().union(*(core for cell in self.cores for core in cell))
+
+
+def landlord(workload: Workload, workloads: Iterable[Workload]) -> Workload | None:
+    """The booking that it runs inside. Once that has gone, it counts against the host like any other."""
+    if workload.within is None:
+        return None
+    return next(
+        (each for each in workloads if each.attempt.lease == workload.within and each.has_cores), None
+    )
+
+
+def neighbours(booking: Workload | None, workloads: Collection[Workload]) -> list[Workload]:
+    """Those inside a booking, or with None those that are inside none."""
+    return [each for each in workloads if landlord(each, workloads) is booking]
+
+
+def inside(machine: Machine, booking: Workload) -> Machine:
+    """What a running booking offers to work that is queued inside it."""
+    held = list(zip(booking.shares, booking.grants, strict=True))
+    own, cores = _dedicated([booking]), []
+    for number, cell in enumerate(machine.cores):
+        pool = parse_cpus(",".join(grant.cpus for share, grant in held if share.cell == number))
+        cores.append(tuple(core for core in cell if core <= own) or (pool,))
+    host = machine.host.inside([(share.cell, share.part) for share in booking.shares])
+    return Machine(host, tuple(cores), tuple(gpu for grant in booking.grants for gpu in grant.gpus))
 
 
 def has_room(machine: Machine, workload: Workload, others: Collection[Workload]) -> bool:
@@ -37,7 +64,7 @@ def granted(machine: Machine, workload: Workload, others: Collection[Workload]) 
     """Cores and GPUs for a start or a thaw. A thaw keeps its GPUs, and its cores if they are free."""
     taken = _dedicated(others)
     used_gpus = {gpu for other in others if other.has_memory for grant in other.grants for gpu in grant.gpus}
-    free_gpus = (gpu for gpu in range(machine.host.gpus) if gpu not in used_gpus)
+    free_gpus = (gpu for gpu in machine.gpus or range(machine.host.gpus) if gpu not in used_gpus)
     before = {grant.part: grant for grant in workload.grants}
     grants = []
     for share in workload.shares:

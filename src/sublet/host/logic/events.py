@@ -64,6 +64,11 @@ class Terminate(About):
     spared: tuple[str, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Signal(About):
+    number: int
+
+
 class Kill(About):
     """Answered by Cleared."""
 
@@ -112,7 +117,7 @@ class Forget(About):
     pass
 
 
-Instruction = Record | Terminate | Kill | Freeze | Pin | Thaw | Cue | Steer | Drop | Prepare | Forget
+Instruction = Record | Signal | Terminate | Kill | Freeze | Pin | Thaw | Cue | Steer | Drop | Prepare | Forget
 
-ORDER = (Record, Terminate, Kill, Freeze, Pin, Thaw, Cue, Steer, Drop, Prepare, Forget)
+ORDER = (Record, Signal, Terminate, Kill, Freeze, Pin, Thaw, Cue, Steer, Drop, Prepare, Forget)
 """Intent is journalled first, and cores are vacated before anything is let onto them."""

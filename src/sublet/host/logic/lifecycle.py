@@ -52,6 +52,8 @@ def by_the_clock(workload: Workload, assignment: Assignment | None, now: int) ->
         return workload
     if assignment is None:
         return workload.killed_for(Cause.CANCELLED, now)
+    if assignment.checkpoint and now >= assignment.checkpoint[0] and workload.has_cores:
+        workload = replace(workload, checkpoint=assignment.checkpoint)
     if now >= stop_ms(workload, assignment):
         cause = Cause.MISSED if workload.started_ms is None else Cause.TIME
         workload = workload.stopped(Stopping(cause, now, assignment.kill_ms))

@@ -52,6 +52,7 @@ class HostState:
             if not workload.killed:
                 instants += [lifecycle.stop_ms(workload, assignment), lifecycle.kill_ms(workload, assignment)]
                 instants += [instant for run in assignment.runs for instant in run]
+                instants += assignment.checkpoint[:1] if assignment.checkpoint else ()
         return min((instant for instant in instants if instant > now), default=None)
 
     def _news(self, now: int) -> Report:
@@ -63,7 +64,7 @@ class HostState:
         workloads = self._workloads
         for attempt in sorted(assignments.keys() - workloads.keys()):
             new = assignments[attempt]
-            workloads[attempt] = Workload(attempt, new.shares, new.hosts, new.limits_memory)
+            workloads[attempt] = Workload(attempt, new.shares, new.hosts, new.limits_memory, new.within)
         for attempt, workload in workloads.items():
             assignment = assignments.get(attempt)
             workloads[attempt] = lifecycle.with_operations(
@@ -72,18 +73,33 @@ class HostState:
         for assignment in sorted(assignments.values(), key=lambda each: not each.is_booking):
             if lifecycle.wants_cores(workloads[assignment.attempt], assignment, now):
                 self._give_cores(workloads[assignment.attempt], now)
-        pools = cores.shared_pools(self._machine, workloads.values())
-        for attempt, workload in workloads.items():
+        self._float(self._machine, cores.neighbours(None, workloads.values()))
+        landlords = {each.within for each in workloads.values()}
+        for booking in list(workloads.values()):
+            if booking.attempt.lease in landlords and booking.has_cores:
+                self._float(
+                    cores.inside(self._machine, booking), cores.neighbours(booking, workloads.values())
+                )
+
+    def _float(self, machine: Machine, workloads: list[Workload]) -> None:
+        pools = cores.shared_pools(machine, workloads)
+        for workload in workloads:
             if workload.has_memory and not workload.killed:
                 workload = cores.floated(workload, pools)
-            workloads[attempt] = lifecycle.cued(cores.with_aside(workload, self._machine, pools))
+            self._workloads[workload.attempt] = lifecycle.cued(cores.with_aside(workload, machine, pools))
 
     def _give_cores(self, workload: Workload, now: int) -> None:
-        others = [other for other in self._workloads.values() if other is not workload]
-        if cores.has_room(self._machine, workload, others):
+        booking = cores.landlord(workload, self._workloads.values())
+        if workload.within is not None and booking is None:
+            return
+        machine = self._machine if booking is None else cores.inside(self._machine, booking)
+        others = [
+            each for each in cores.neighbours(booking, self._workloads.values()) if each is not workload
+        ]
+        if cores.has_room(machine, workload, others):
             self._workloads[workload.attempt] = replace(
                 workload,
-                grants=cores.granted(self._machine, workload, others),
+                grants=cores.granted(machine, workload, others),
                 started_ms=now if workload.started_ms is None else workload.started_ms,
                 running_since_ms=now,
             )
@@ -116,6 +132,8 @@ def _difference(old: Workload | None, new: Workload, assignment: Assignment | No
 
 
 def _run_difference(old: Workload | None, new: Workload) -> Iterator[Instruction]:
+    if old and new.checkpoint and new.checkpoint != old.checkpoint:
+        yield events.Signal(new.attempt, new.checkpoint[1])
     if new.stopping and not (old and old.stopping and old.spared == new.spared):
         yield events.Terminate(new.attempt, new.spared)
     if new.is_frozen and not (old and old.is_frozen):

@@ -47,6 +47,7 @@ class Workload:
     shares: tuple[Share, ...]
     hosts: tuple[str, ...]
     limits_memory: bool = False
+    within: int | None = None
     tasks: tuple[Task, ...] = ()
     grants: tuple[Grant, ...] = ()
     aside_cpus: str = ""
@@ -55,6 +56,8 @@ class Workload:
     """None while it is frozen, and before it starts."""
     worked_before_ms: int = 0
     has_used_cores: bool = False
+    checkpoint: tuple[int, int] | None = None
+    """The last one whose signal it was sent."""
     stopping: Stopping | None = None
     spared: tuple[str, ...] = ()
     killed: bool = False

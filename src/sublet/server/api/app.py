@@ -47,7 +47,9 @@ async def _explain(_request: Request, failure: Exception) -> Json:
     if isinstance(failure, RequestValidationError):
         first = failure.errors()[0]
         field = ".".join(str(name)[:40] for name in first["loc"][1:]) or "the request"
-        failure = BadInput(f"Bad value for {field}: {first['msg'].removeprefix('Value error, ')}.")
+        cause = first["msg"].removeprefix("Value error, ").rstrip(".")
+        keys = [name for name in first["loc"][1:] if name not in ("stack", "shape")]
+        failure = BadInput(f"Bad value for {field}: {cause}.", field=keys)
     if not isinstance(failure, SubletError):
         failure = SubletError("The server met a fault of its own. Its log has the details.")
     return Json(error_view(failure), status_of(failure))

@@ -15,8 +15,8 @@ from sublet.protocol.views import LeaseView, MoveView, WhyView
 from sublet.server.api.context import Context, IdempotencyKey, Json, Server
 from sublet.server.api.waiting import while_connected
 from sublet.server.control.events import Change, Resume, Submit
-from sublet.server.control.rules import new_lease
 from sublet.server.control.stack_views import move_views
+from sublet.server.control.submitting import try_out
 from sublet.server.control.views import Views
 from sublet.stack.core.revising import plan_revision
 
@@ -39,8 +39,7 @@ async def check(server: Server, asked: LeaseRequest) -> Json:
     """The steps that a lease would bring up, in order, or the error that submitting it would get."""
     async with server.writer.reading() as controller:
         pool = controller.pool
-        lease = new_lease(pool.rules, pool.hosts, asked, 0, server.owner, pool.now)
-        await asyncio.to_thread(pool.planner.try_out, lease.request)
+        lease = await asyncio.to_thread(try_out, pool, asked, server.owner)
     specs = {step.id: step.spec for step in lease.stack.steps}
     return Json(move_views(plan_revision(Stack(), specs, pool.rules.catalogue)[1]))
 
@@ -51,11 +50,14 @@ async def list_leases(
     ended: Annotated[bool, Query(description="Whether to include leases that are over.")] = False,
     after: Annotated[int, Query(ge=0, lt=2**63, description="The last id of the previous page.")] = 0,
     limit: Annotated[int, Query(ge=1, le=PAGE_MAX)] = PAGE_MAX,
+    series: Annotated[int | None, Query(description="Only the live leases of this series.")] = None,
 ) -> Json:
     """A page of leases, by id."""
     async with server.writer.reading() as controller:
         live = controller.pool.leases
-        if ended:
+        if series is not None:
+            live = {lease.id: lease for lease in live.values() if lease.series == series}
+        if ended and series is None:
             leases = await server.writer.history(after, limit)
         else:
             leases = [live[lease] for lease in sorted(lease for lease in live if lease > after)[:limit]]

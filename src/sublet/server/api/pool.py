@@ -6,6 +6,7 @@ import os
 from fastapi import APIRouter
 
 from sublet import __version__
+from sublet.model.lease import Request
 from sublet.model.term import Kind, Term
 from sublet.model.times import parse_exact_time, stamp
 from sublet.protocol.errors import slot
@@ -25,8 +26,10 @@ async def when(server: Server, asked: WhenRequest) -> Json:
         pool = controller.pool
         shape = rules.shape_of(pool.rules, pool.hosts, asked.shape)
         after = max(parse_exact_time(asked.after).resolve(pool.now), pool.now)
-        rules.check_term(Term(Kind.AT, asked.duration_ms, after), pool.rules.defaults_for(shape))
-        slots = await asyncio.to_thread(pool.planner.when, shape, asked.duration_ms, after)
+        term = Term(Kind.AT, asked.duration_ms, after)
+        rules.check_term(term, pool.rules.defaults_for(shape))
+        request = Request(pool.last_id + 1, shape, term, owner=server.owner, project=asked.project or "")
+        slots = await asyncio.to_thread(pool.planner.when, request)
     return Json([slot(*each) for each in slots])
 
 

@@ -5,9 +5,8 @@ from dataclasses import replace
 from sublet.model.errors import BadInput, Refused, WrongState
 from sublet.model.lease import Cause, Ending, Lease, State
 from sublet.model.times import Moment, parse_exact_time, stamp
-from sublet.model.units import format_duration
 from sublet.protocol.requests import CancelRequest, ExtendRequest, MoveRequest, PauseRequest
-from sublet.server.control import rules, stack_calls
+from sublet.server.control import gates, rules, stack_calls, submitting
 from sublet.server.control.driving import drive
 from sublet.server.control.endings import begun_ending
 from sublet.server.control.events import Call, Done, Resume, Submit
@@ -19,9 +18,19 @@ from sublet.stack.core.engine import Engine
 _MOVE_NOTICE_MS = 250
 
 
+def named_in(call: Call) -> list[int]:
+    """The leases that a call may be about although they have ended."""
+    if isinstance(call, Submit):
+        return [*call.request.after, *filter(None, [call.request.within])]
+    return [call.lease] if isinstance(call.edit, CancelRequest) and call.edit.series else []
+
+
 def perform(pool: Pool, call: Call) -> Done:
     if isinstance(call, Submit):
-        return Done(_submit(pool, call).id)
+        return Done(submitting.submit(pool, call.request, call.owner))
+    if isinstance(call.edit, CancelRequest) and call.edit.series:
+        _cancel_series(pool, pool.find(call.lease), force=call.edit.force)
+        return Done(call.lease)
     lease = pool.get(call.lease)
     match call.edit:
         case CancelRequest(force=force):
@@ -39,31 +48,14 @@ def perform(pool: Pool, call: Call) -> Done:
     return Done(lease.id)
 
 
-def _submit(pool: Pool, call: Submit) -> Lease:
-    lease = rules.new_lease(pool.rules, pool.hosts, call.request, pool.last_id + 1, call.owner, pool.now)
-    try:
-        pool.planner.submit(lease.request)
-    except Refused as refusal:
-        lease = _what_fits(pool, lease, call, refusal)
-    pool.last_id = lease.id
-    drive(pool, lease)
-    return lease
-
-
-def _what_fits(pool: Pool, lease: Lease, call: Submit, refusal: Refused) -> Lease:
-    """A booking whose start slipped to now may keep the end that it asked for, as `when` offered it."""
-    assert call.request.start is not None
-    slipped_ms = pool.now - call.request.start.resolve(pool.now)
-    term = replace(lease.term, duration_ms=lease.term.duration_ms - slipped_ms)
-    if slipped_ms <= 0 or term.duration_ms <= term.grace_ms:
-        raise refusal
-    note = f"Its start had passed by {format_duration(slipped_ms)}, and there was no room to end later."
-    lease = replace(lease.with_term(term), reason=note)
-    try:
-        pool.planner.submit(lease.request)
-    except Refused:
-        raise refusal from None
-    return lease
+def _cancel_series(pool: Pool, member: Lease, *, force: bool) -> None:
+    if member.series is None:
+        raise BadInput(f"There is no series to cancel: {member.request} was booked by itself.")
+    if member.series in pool.series:
+        pool.put_series(member.series, None)
+    for lease in [each for each in pool.leases.values() if each.series == member.series]:
+        if force or not (lease.state is State.STUCK and lease.ending):
+            _cancel(pool, lease, force=force)
 
 
 def _cancel(pool: Pool, lease: Lease, *, force: bool) -> None:
@@ -90,26 +82,31 @@ def _extend(pool: Pool, lease: Lease, asked: ExtendRequest) -> Lease:
     old, defaults = lease.term, pool.rules.defaults_for(lease.request.shape)
     if asked.by_ms == "max":
         # If nothing more fits, asking for the least gets the refusal that names the cause.
-        duration_ms = max(pool.planner.longest(lease.id, defaults.max_time_ms), old.duration_ms + 1)
+        most_ms = (
+            defaults.max_time_ms if lease.is_gated else pool.planner.longest(lease.id, defaults.max_time_ms)
+        )
+        duration_ms = max(most_ms, old.duration_ms + 1)
     else:
         duration_ms = old.duration_ms + asked.by_ms
     term = replace(old, duration_ms=duration_ms, open_ended=old.open_ended and duration_ms > old.duration_ms)
     if duration_ms <= _used_ms(pool, lease) + (
-        term.grace_ms if term.is_booking and lease.plan and lease.plan.start_ms <= pool.now else 0
+        term.grace_ms if term.is_fixed and lease.plan and lease.plan.start_ms <= pool.now else 0
     ):
         raise BadInput(
             f"That would leave {lease.request} no time. To end it, use `sublet cancel {lease.id}`."
         )
     rules.check_term(term, defaults)
-    pool.planner.resize(lease.id, duration_ms)
-    return lease.with_term(term)
+    extended = lease.with_term(term)
+    if lease.is_gated:
+        return replace(extended, price=pool.planner.try_out(replace(extended.request, max_price=None)))
+    return replace(extended, price=lease.price + pool.planner.resize(lease.id, duration_ms))
 
 
 def _used_ms(pool: Pool, lease: Lease) -> int:
     plan = lease.plan
     if plan is None:
         return 0
-    if lease.term.is_booking:
+    if lease.term.is_fixed:
         return max(pool.now - plan.start_ms, 0)
     return lease.term.claimed_ms - plan.left_ms(pool.now) - plan.cut_ms
 
@@ -117,12 +114,13 @@ def _used_ms(pool: Pool, lease: Lease) -> int:
 def _move(pool: Pool, lease: Lease, to: Moment) -> Lease:
     promise = lease.term.start_ms
     if promise is None:
-        raise WrongState(f"Only a booking can be moved, and {lease.request} is queued work.")
+        what = "starts whenever its deadline is kept" if lease.term.is_booking else "is queued work"
+        raise WrongState(f"Only a booking with a set start can be moved, and {lease.request} {what}.")
     if lease.state is not State.PLANNED or promise <= pool.now + _MOVE_NOTICE_MS:
         raise WrongState(f"It is too late to move {lease.request}. Extend it, or cancel it and book again.")
     start = rules.start_of(to, pool.now)
-    pool.planner.move(lease.id, start)
-    moved = lease.with_term(replace(lease.term, start_ms=start))
+    price = lease.price + pool.planner.move(lease.id, start)
+    moved = replace(lease.with_term(replace(lease.term, start_ms=start)), price=price)
     # What its host has begun is taken down, and begun again when the new start calls for it.
     return (
         replace(moved, ending=lease.ending or Ending(Cause.MOVED, pool.now, pool.now))
@@ -133,6 +131,8 @@ def _move(pool: Pool, lease: Lease, to: Moment) -> Lease:
 
 def _pause(pool: Pool, lease: Lease, for_ms: int) -> Lease:
     require_running(pool, lease, "paused", or_paused=True)
+    if gates.has_work_inside(pool, lease):
+        raise WrongState(f"Work runs or waits inside {lease.request}. Pause that work instead.")
     rules.check_length(for_ms, pool.rules.defaults_for(lease.request.shape))
     pool.planner.pause(lease.id, pool.now + for_ms)
     return lease
@@ -144,6 +144,6 @@ def _resume(pool: Pool, lease: Lease) -> Lease:
     if lease.plan.paused_until_ms > pool.now:
         pool.planner.resume(lease.id)
     elif lease.is_frozen and (resume := lease.plan.next_change(pool.now)):
-        cause = pool.planner.why_paused(lease.id, pool.now).reason
+        cause = pool.planner.outlook().why_paused(lease.id, pool.now).reason
         raise Refused(f"There is no room to resume {lease.request}: {cause}. It resumes at {stamp(resume)}.")
     return lease

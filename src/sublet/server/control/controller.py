@@ -1,15 +1,16 @@
 """One round: all waiting events in, one planning pass, and one transaction and its orders out."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sublet.model.errors import BadInput, SubletError
-from sublet.model.records import Changes, Receipt, Snapshot
+from sublet.model.lease import Lease
+from sublet.model.records import Receipt, Snapshot
 from sublet.planner.alarms import Alarms
-from sublet.planner.timeline import FOREVER
+from sublet.planner.capacity.timeline import FOREVER
 from sublet.protocol.orders import Assignment, Desired
 from sublet.protocol.reports import Hello
-from sublet.server.control import calls, news, timers
+from sublet.server.control import calls, gates, news, series, timers
 from sublet.server.control.assignments import assignment
 from sublet.server.control.driving import drive
 from sublet.server.control.events import Call, Done, News, Round
@@ -37,26 +38,40 @@ class Controller:
             self._alarms.set(lease, now)
 
     def step(
-        self, now: int, heard: Iterable[News] = (), asked: Sequence[Call] = (), known: Iterable[Receipt] = ()
+        self,
+        now: int,
+        heard: Iterable[News] = (),
+        asked: Sequence[Call] = (),
+        known: Iterable[Receipt] = (),
+        past: Iterable[Lease] = (),
     ) -> Round:
-        """`known` are the stored receipts for the idempotency keys of the calls."""
+        """From the store come the receipts `known` for the calls' keys, and the `past` leases they name."""
         pool = self.pool
         pool.at(now)
+        pool.past = {lease.id: lease for lease in past}
         for each in heard:
             self._hear(each)
         for lease in self._alarms.pop_due(pool.now):
             if lease in pool.leases:
                 drive(pool, timers.extended_if_due(pool, pool.leases[lease]))
+        for due in pool.series_alarms.pop_due(pool.now):
+            series.hold_more(pool, due)
         receipts = {(each.key.owner, each.key.text): each for each in known}
         issued: list[Receipt] = []
         answers = [self._answer(call, receipts, issued) for call in asked]
         self._take_decisions()
-        changes = Changes(tuple(pool.changed.values()), tuple(pool.changed_hosts.values()), tuple(issued))
-        pool.changed, pool.changed_hosts = {}, {}
-        return Round(changes, answers, self._orders())
+        return Round(pool.take_changes(tuple(issued)), answers, self._orders())
+
+    def named_in(self, asked: Sequence[Call]) -> set[int]:
+        """The finished leases that `step` must be given with these calls."""
+        named = {lease for call in asked for lease in calls.named_in(call)}
+        return {lease for lease in named if lease not in self.pool.leases and lease <= self.pool.last_id}
 
     def next_wake_ms(self) -> int | None:
-        wake = min(self._alarms.next_ms(), self.pool.planner.next_wake_ms() or FOREVER)
+        pool = self.pool
+        wake = min(
+            self._alarms.next_ms(), pool.series_alarms.next_ms(), pool.planner.next_wake_ms() or FOREVER
+        )
         return wake if wake < FOREVER else None
 
     def _hear(self, heard: News) -> None:
@@ -89,8 +104,14 @@ class Controller:
 
     def _take_decisions(self) -> None:
         pool = self.pool
-        for lease, plan in pool.planner.advance():
-            drive(pool, replace(pool.leases[lease], plan=plan))
+        is_settled = False
+        while not is_settled:
+            gates.settle(pool)
+            for lease, _ in pool.planner.advance():
+                # A booking that has ended keeps its plan while work inside it is being stopped.
+                if lease in pool.leases:
+                    drive(pool, pool.leases[lease])
+            is_settled = not pool.stirred
         for lease, wake_ms in pool.stack_wakes.items():
             due = [wake_ms, timers.next_due_ms(pool, pool.leases[lease])] if lease in pool.leases else []
             self._alarms.set(lease, min((each for each in due if each is not None), default=None))

@@ -7,7 +7,7 @@ from functools import partial
 from sublet.model.lease import Cause, Lease, State
 from sublet.model.stack import Goal, Spec
 from sublet.server.control.assignments import SEND_AHEAD_MS, send_ms
-from sublet.server.control.endings import begun_ending, concluded
+from sublet.server.control.endings import concluded, ending_by_its_stack
 from sublet.server.control.pool import Pool
 from sublet.stack.core.engine import Condition, Engine
 
@@ -17,13 +17,14 @@ def drive(pool: Pool, lease: Lease, act: Callable[[Engine], None] | None = None)
     lease = _with_plan(pool, lease)
     if not lease.sent and lease.plan is not None and pool.now >= send_ms(lease):
         lease = replace(lease, sent=True, attempt=lease.attempt + 1)
+        pool.planner.mark_sent(lease.id)
     engine = engine_of(lease)
     if act is not None:
         act(engine)
     if lease.sent:
         engine.advance(pool.now)
     if engine.head.goal is Goal.DOWN and lease.ending is None:
-        lease = _with_plan(pool, begun_ending(pool, lease, Cause.STACK))
+        lease = _with_plan(pool, ending_by_its_stack(pool, replace(lease, stack=engine.stack)))
     if lease.ending and engine.condition is Condition.STUCK and pool.now >= lease.ending.term_end_ms:
         engine.force()
         engine.advance(pool.now)
@@ -45,7 +46,15 @@ def engine_of(lease: Lease) -> Engine:
 
 
 def _with_plan(pool: Pool, lease: Lease) -> Lease:
-    return replace(lease, plan=pool.planner.plan(lease.id)) if lease.has_claims else lease
+    """One that gave a minimum learns its duration with its plan."""
+    if not lease.has_claims:
+        return lease
+    planner = pool.planner
+    lease = replace(lease, plan=planner.plan(lease.id))
+    if lease.term.least_ms is None or lease.plan is None:
+        return lease
+    granted = lease.with_term(planner.request(lease.id).term)
+    return granted if lease.term.is_booking else replace(granted, price=planner.rent(granted.request))
 
 
 def _opens_ms(lease: Lease, spec: Spec) -> int:

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+from sublet.model.errors import Refused, SubletError
 from sublet.model.lease import Cause, Ending, Lease, OnPreempt, State
 from sublet.model.stack import Exit, Role
+from sublet.model.term import Kind
 from sublet.model.times import stamp
 from sublet.model.units import SECOND, format_duration
 from sublet.protocol.reports import out_of_memory
+from sublet.server.control.assignments import checkpoint_of
 from sublet.server.control.pool import Pool
 from sublet.stack.core.reading import describe_errors
 
@@ -30,13 +33,21 @@ def begun_ending(pool: Pool, lease: Lease, cause: Cause, detail: str | None = No
     return replace(lease, ending=ending)
 
 
+def ending_by_its_stack(pool: Pool, lease: Lease) -> Lease:
+    """A command that ends after its checkpoint signal has made way, and is not taken to have finished."""
+    checkpoint, main = checkpoint_of(lease), _main_exit(lease)
+    if checkpoint is None or main is None or main.at_ms < checkpoint[0]:
+        return begun_ending(pool, lease, Cause.STACK)
+    assert lease.plan is not None
+    return replace(lease, ending=Ending(Cause.TIME, checkpoint[0], lease.plan.end_ms))
+
+
 def may_start_again(lease: Lease) -> bool:
-    """Whether a booking must keep its place while its stack comes down."""
-    return (
-        lease.term.is_booking
-        and lease.ending is not None
-        and lease.ending.cause in (Cause.MOVED, Cause.REBOOT)
-    )
+    """Whether a booking must keep its place, or its next stay, while its stack comes down."""
+    cause = lease.ending and lease.ending.cause
+    if lease.term.is_fixed:
+        return cause in (Cause.MOVED, Cause.REBOOT)
+    return cause in (Cause.TIME, Cause.MISSED) and lease.plan is not None and lease.plan.then is not None
 
 
 def concluded(pool: Pool, lease: Lease) -> Lease | None:
@@ -93,7 +104,7 @@ def _ended_by_itself(lease: Lease, ending: Ending) -> bool:
 def _timed_out(pool: Pool, lease: Lease, ending: Ending, failures: list[str]) -> Lease | None:
     assert lease.plan is not None
     term = lease.term
-    ended_ms = min(pool.now, lease.plan.end_ms) if term.is_booking else None
+    ended_ms = min(pool.now, lease.plan.end_ms) if term.is_fixed else None
     may_go_on = (
         term.open_ended and term.duration_ms < pool.rules.defaults_for(lease.request.shape).max_time_ms
     )
@@ -101,7 +112,7 @@ def _timed_out(pool: Pool, lease: Lease, ending: Ending, failures: list[str]) ->
     was_cut_short = ending.worked_ms < term.duration_ms - DRIFT_MAX_MS or lease.plan.cut_ms > term.grace_ms
     if failures:
         _close(pool, lease, State.FAILED, *failures, ended_ms=ended_ms)
-    elif not term.is_booking and (was_cut_short or prefers_to_restart):
+    elif not term.is_fixed and (was_cut_short or prefers_to_restart):
         return _interrupted(pool, lease, f"Stopped at {stamp(ending.at_ms)} to make room for a booking.")
     elif lease.stack.main is None and lease.stack.has_been_up:
         _close(pool, lease, State.DONE, ended_ms=ended_ms)
@@ -116,7 +127,7 @@ def _timed_out(pool: Pool, lease: Lease, ending: Ending, failures: list[str]) ->
 
 def _missed(pool: Pool, lease: Lease) -> Lease | None:
     """A job too short to outlast its own start would be missed every time, so it is not tried again."""
-    if not lease.term.is_booking and (lease.term.duration_ms > SECOND or lease.attempt == 1):
+    if not lease.term.is_fixed and (lease.term.duration_ms > SECOND or lease.attempt == 1):
         return _again(pool, lease, lease.reason)
     _close(pool, lease, State.FAILED, "Its time was over before the server and its host could start it.")
     return None
@@ -131,28 +142,48 @@ def _rebooted(pool: Pool, lease: Lease) -> Lease | None:
 
 def _interrupted(pool: Pool, lease: Lease, cause: str) -> Lease | None:
     assert lease.plan is not None
-    has_time = not lease.term.is_booking or lease.plan.stop_ms(lease.term.grace_ms) > pool.now
+    has_time = not lease.term.is_fixed or lease.plan.stop_ms(lease.term.grace_ms) > pool.now
     if lease.request.on_preempt is OnPreempt.REQUEUE and has_time:
         return _again(pool, lease, f"{cause} It was requeued, to start from the beginning.")
     _close(pool, replace(lease, exit_code=None), State.FAILED, cause)
     return None
 
 
-def _again(pool: Pool, lease: Lease, reason: str | None) -> Lease:
-    """Queued work gets its old place in the queue, and a booking what is left of its term."""
-    if not lease.term.is_booking:
-        pool.without_claims(lease)
-        pool.planner.requeue(lease.request)
-    waiting = lease.became(State.PLANNED if lease.term.is_booking else State.QUEUED)
-    return Lease(
-        lease.request,
-        lease.stack,
-        waiting.state,
-        lease.submitted_ms,
-        lease.limits_memory,
-        attempt=lease.attempt,
-        reason=reason,
+def _again(pool: Pool, lease: Lease, reason: str | None) -> Lease | None:
+    """Queued work gets its old place in the queue, and a fixed booking what is left of its term."""
+    lease = replace(lease, reason=reason)
+    try:
+        lease = lease if lease.term.is_fixed else _requeued(pool, lease)
+    except SubletError as error:
+        _close(pool, replace(lease, exit_code=None), State.FAILED, error.message)
+        return None
+    return replace(
+        lease.became(State.PLANNED if lease.term.is_booking else State.QUEUED),
+        plan=None,
+        sent=False,
+        is_frozen=False,
+        ending=None,
+        is_released=False,
+        has_claims=True,
+        grants=(),
+        started_ms=None,
+        exit_code=None,
     )
+
+
+def _requeued(pool: Pool, lease: Lease) -> Lease:
+    if not may_start_again(lease):
+        pool.without_claims(lease)
+    try:
+        pool.planner.requeue(lease.request)
+    except Refused:
+        if lease.term.deadline_ms is None:
+            raise
+        note = f"After an outage it cannot finish by {stamp(lease.term.deadline_ms)}, so it joined the queue."
+        term = replace(lease.term, kind=Kind.QUEUED, deadline_ms=None, earliest_ms=0)
+        lease = replace(lease.with_term(term), reason=note)
+        pool.planner.requeue(lease.request)
+    return lease
 
 
 def _close(pool: Pool, lease: Lease, state: State, *reasons: str, ended_ms: int | None = None) -> None:

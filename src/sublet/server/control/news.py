@@ -37,7 +37,7 @@ def _after_outage(pool: Pool, lease: Lease, *, is_missing: bool, has_rebooted: b
     if is_missing and lease.started_ms is not None:
         return begun_ending(pool, lease, Cause.ERROR, "Its host has no record of it any more.")
     is_late = lease.started_ms is None and pool.now - lease.plan.start_ms > DRIFT_MAX_MS
-    return begun_ending(pool, lease, Cause.MISSED) if is_late and not lease.term.is_booking else lease
+    return begun_ending(pool, lease, Cause.MISSED) if is_late and not lease.term.is_fixed else lease
 
 
 def hear(pool: Pool, progress: Progress) -> None:
@@ -54,7 +54,7 @@ def hear(pool: Pool, progress: Progress) -> None:
         lease = replace(lease, ending=ending)
     if progress.phase is Phase.RELEASED:
         lease = replace(lease if may_start_again(lease) else pool.without_claims(lease), is_released=True)
-    elif progress.started_ms is not None and not lease.ending and not lease.term.is_booking:
+    elif progress.started_ms is not None and not lease.ending and not lease.term.is_fixed:
         lease = _without_drift(pool, lease, progress)
 
     def settle(engine: Engine) -> None:

@@ -6,9 +6,15 @@ from dataclasses import replace
 from sublet.model.errors import NotFound, SubletError
 from sublet.model.host import Host
 from sublet.model.lease import Cause, Ending, Lease, State
-from sublet.model.records import HostRecord, Snapshot
+from sublet.model.records import Changes, HostRecord, Receipt, Series, Snapshot
+from sublet.model.units import DAY
 from sublet.planner import Planner
+from sublet.planner.alarms import Alarms
+from sublet.planner.usage import Usage
 from sublet.server.control.rules import Rules
+
+HELD_AHEAD_MS = 60 * DAY
+"""How far ahead an endless series is booked."""
 
 
 class Pool:
@@ -22,15 +28,26 @@ class Pool:
         self.leases: dict[int, Lease] = {}
         self.sent: defaultdict[str, dict[int, Lease]] = defaultdict(dict)
         """For each host, the leases whose current attempt it has been given."""
+        self.followers: dict[int, set[int]] = {}
+        self.stirred: set[int] = set()
+        """Leases that have changed since their followers last looked."""
+        self.series: dict[int, Series] = {}
+        self.series_alarms = Alarms()
+        self.past: dict[int, Lease] = {}
+        """The finished leases that this round's calls name."""
         self.changed: dict[int, Lease] = {}
-        self.changed_hosts: dict[str, HostRecord] = {}
+        self._changed_hosts: dict[str, HostRecord] = {}
+        self._changed_series: dict[int, Series | None] = {}
+        self._usage = Usage(rules.policy.half_life_ms, snapshot.usage)
         self.stack_wakes: dict[int, int | None] = {}
         """For each lease whose stack has been driven in this round, when that is next due."""
         self.stale_hosts: set[str] = set()
         """Those whose desired state may have changed."""
         for lease in snapshot.live_leases:
             self.put(lease)
-        self.changed.clear()
+        for series in snapshot.series:
+            self.put_series(series.template.id, series)
+        self.take_changes()
         self._plan_afresh()
 
     @property
@@ -47,6 +64,25 @@ class Pool:
             raise NotFound.of_lease(lease)
         return self.leases[lease]
 
+    def find(self, lease: int) -> Lease:
+        """It may have ended in this round, or be one that a call names."""
+        return self.changed.get(lease) or self.past.get(lease) or self.get(lease)
+
+    def take_changes(self, receipts: tuple[Receipt, ...] = ()) -> Changes:
+        leases, hosts = tuple(self.changed.values()), tuple(self._changed_hosts.values())
+        series, usage = tuple(self._changed_series.items()), tuple(self._usage.changed.values())
+        self.changed, self._changed_hosts, self._changed_series, self._usage.changed = {}, {}, {}, {}
+        self.past = {}
+        return Changes(leases, hosts, receipts, series, usage)
+
+    def put_series(self, series: int, record: Series | None) -> None:
+        self._changed_series[series] = record
+        self.series_alarms.set(series, record.next_ms - HELD_AHEAD_MS if record else None)
+        if record is None:
+            del self.series[series]
+        else:
+            self.series[series] = record
+
     def put(self, lease: Lease) -> None:
         old = self.leases.get(lease.id)
         if lease == old:
@@ -59,6 +95,19 @@ class Pool:
         self.changed[lease.id] = self.leases[lease.id] = lease
         if lease.state.is_final:
             del self.leases[lease.id]
+        if lease.id in self.followers:
+            self.stirred.add(lease.id)
+        self._follow(
+            lease.id, set(old.leaders if old else ()), set(() if lease.state.is_final else lease.leaders)
+        )
+
+    def _follow(self, lease: int, old: set[int], new: set[int]) -> None:
+        for leader in new - old:
+            self.followers.setdefault(leader, set()).add(lease)
+        for leader in old - new:
+            self.followers[leader].remove(lease)
+            if not self.followers[leader]:
+                del self.followers[leader]
 
     def close(self, lease: Lease, state: State, reason: str | None, ended_ms: int) -> None:
         """Environments may hold secrets, so they are erased."""
@@ -75,13 +124,13 @@ class Pool:
     def register(self, record: HostRecord) -> None:
         old = self.records.get(record.host.name)
         if record != old:
-            self.records[record.host.name] = self.changed_hosts[record.host.name] = record
+            self.records[record.host.name] = self._changed_hosts[record.host.name] = record
         if old is None or record.host != old.host:
             self._plan_afresh()
 
     def _plan_afresh(self) -> None:
         """What has started comes first, then bookings in the order of their promises, then the queue."""
-        self.planner = Planner(self.hosts, self.rules.policy)
+        self.planner = Planner(self.hosts, self.rules.policy, self._usage)
         self.planner.at(self.now)
 
         def rank(lease: Lease) -> tuple[bool, bool, int]:
@@ -89,19 +138,24 @@ class Pool:
 
         for lease in sorted((each for each in self.leases.values() if each.has_claims), key=rank):
             try:
-                if lease.plan is None:
-                    self.planner.submit(lease.request)
+                if lease.plan is None and lease.attempt:
+                    self.planner.requeue(lease.request)
+                elif lease.plan is None:
+                    self.planner.submit(replace(lease.request, max_price=None))
                 else:
                     self.planner.restore(lease.request, lease.plan)
+                    if lease.sent:
+                        self.planner.mark_sent(lease.id)
             except SubletError as error:
-                self._evict(lease, f"Its host has changed. {error.message}")
+                self._evict(lease, f"The pool has changed. {error.message}")
 
     def _evict(self, lease: Lease, reason: str) -> None:
         """One that its host has been given must still be taken down there."""
         if not lease.sent:
             self.close(lease, State.FAILED, reason, self.now)
             return
-        ending = Ending(Cause.ERROR, self.now, self.now, detail=reason)
+        is_over_anyway = lease.request.within is not None and lease.ending
+        ending = lease.ending if is_over_anyway else Ending(Cause.ERROR, self.now, self.now, detail=reason)
         self.put(replace(lease, has_claims=False, ending=ending))
 
 

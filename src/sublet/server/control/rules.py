@@ -1,17 +1,19 @@
 """A site's defaults and limits, and the lease that they make of a request."""
 
+import signal
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sublet.model.errors import BadInput
 from sublet.model.host import Host
-from sublet.model.lease import Lease, OnPreempt, Request, State
+from sublet.model.lease import Checkpoint, Lease, OnPreempt, Request, State, parse_on_preempt
 from sublet.model.policy import Policy
 from sublet.model.shape import GPU, Part, Shape
 from sublet.model.term import Grace, Kind, Term
-from sublet.model.times import Moment, stamp
+from sublet.model.times import Moment, parse_exact_time, stamp
 from sublet.model.units import MIB, MINUTE, format_duration
-from sublet.protocol.requests import LeaseRequest, ShapeRequest
+from sublet.planner.capacity.ledger import suits
+from sublet.protocol.requests import CheckpointRequest, LeaseRequest, PartsRequest, ShapeRequest
 from sublet.server.control.definitions import check_shares, stack_of
 from sublet.stack.core.declaration import Catalogue
 
@@ -44,37 +46,92 @@ class Rules:
 def new_lease(
     rules: Rules, hosts: Collection[Host], asked: LeaseRequest, lease: int, owner: str, now: int
 ) -> Lease:
-    shape = shape_of(rules, hosts, asked.shape)
+    shape = _whole_hosts(hosts, asked.shape) if asked.maintenance else shape_of(rules, hosts, asked.shape)
     defaults = rules.defaults_for(shape)
-    term = Term(
-        Kind(asked.kind),
-        asked.duration_ms or min(defaults.time_ms, defaults.max_time_ms),
-        None if asked.start is None else start_of(asked.start, now),
-        Grace(defaults.grace_ms, scales=True) if asked.grace_ms is None else Grace(asked.grace_ms),
-        open_ended=asked.duration_ms is None,
-    )
-    check_term(term, defaults)
-    on_preempt = asked.on_preempt or (OnPreempt.NEVER if term.is_booking else defaults.on_preempt)
+    term = _term(asked, defaults, now)
     stack = stack_of(rules.catalogue, asked)
     check_shares(stack, shape)
     if term.open_ended and stack.main is None:
         raise BadInput("A lease with no main step stays up for its term, so it needs a time.", field=["time"])
     program = asked.command.argv[0].rpartition("/")[2][:_NAME_MAX] if asked.command else ""
-    ahead_ms = stack.ahead_ms if term.is_booking else 0
-    return Lease(
-        Request(lease, shape, term, on_preempt, owner, asked.name or program, ahead_ms),
-        stack,
-        State.PLANNED if term.is_booking else State.QUEUED,
-        submitted_ms=now,
-        limits_memory=asked.shape.memory_bytes is not None,
+    request = Request(
+        lease,
+        shape,
+        term,
+        _on_preempt(asked, term, defaults),
+        owner,
+        asked.name or program,
+        ahead_ms=stack.ahead_ms if term.is_fixed else 0,
+        arrival_ms=now,
+        project=asked.project or "",
+        priority=asked.priority,
+        checkpoint=_checkpoint(asked.checkpoint) if asked.checkpoint else None,
+        min_run_ms=asked.min_run_ms or 0,
+        max_price=asked.max_price,
+        within=asked.within,
+        is_maintenance=asked.maintenance,
     )
+    state = State.PLANNED if term.is_booking else State.QUEUED
+    return Lease(request, stack, state, limits_memory=all(asked.shape.memory_is_given))
+
+
+def _term(asked: LeaseRequest, defaults: Defaults, now: int) -> Term:
+    deadline = None if asked.by is None else parse_exact_time(asked.by).resolve(now)
+    if deadline is not None and deadline <= now:
+        raise BadInput(f"{stamp(deadline)} is in the past. Give a later deadline.", code="past", field=["by"])
+    term = Term(
+        Kind(asked.kind),
+        asked.duration_ms or max(min(defaults.time_ms, defaults.max_time_ms), asked.least_ms or 0),
+        None if asked.start is None else start_of(asked.start, now),
+        Grace(defaults.grace_ms, scales=True) if asked.grace_ms is None else Grace(asked.grace_ms),
+        open_ended=asked.duration_ms is None,
+        earliest_ms=0 if asked.not_before is None else parse_exact_time(asked.not_before).resolve(now),
+        deadline_ms=deadline,
+        least_ms=asked.least_ms,
+    )
+    check_term(term, defaults)
+    if term.least_ms is not None:
+        if term.least_ms > term.duration_ms:
+            raise BadInput("--time-min is longer than -t, which is the most.", field=["time-min"])
+        check_term(replace(term, duration_ms=term.least_ms), defaults)
+    return term
+
+
+def _on_preempt(asked: LeaseRequest, term: Term, defaults: Defaults) -> OnPreempt:
+    if asked.checkpoint and asked.on_preempt not in (None, OnPreempt.REQUEUE):
+        raise BadInput("--checkpoint comes before a requeue, so it needs --on-preempt requeue.")
+    if asked.on_preempt or asked.checkpoint:
+        return parse_on_preempt(asked.on_preempt or OnPreempt.REQUEUE)
+    return OnPreempt.NEVER if term.is_fixed or asked.within else defaults.on_preempt
+
+
+def _checkpoint(asked: CheckpointRequest) -> Checkpoint:
+    return Checkpoint(int(signal.Signals[f"SIG{asked.signal}"]), asked.wait_ms)
 
 
 def shape_of(rules: Rules, hosts: Collection[Host], asked: ShapeRequest) -> Shape:
+    parts = [part for group in asked.groups for part in [_part(rules, hosts, group)] * group.parts]
+    return Shape(tuple(parts), asked.pack, asked.host, tuple(sorted(asked.labels.items())))
+
+
+def _part(rules: Rules, hosts: Collection[Host], asked: PartsRequest) -> Part:
     defaults = rules.gpu_defaults if asked.gpus else rules.defaults
     memory = asked.memory_bytes or asked.cpus * (defaults.memory_per_cpu_bytes or _half_a_share(hosts))
-    part = Part(asked.cpus, asked.dedicated, memory, ((GPU, asked.gpus),) if asked.gpus else ())
-    return Shape((part,) * asked.parts, asked.pack, asked.host, tuple(sorted(asked.labels.items())))
+    counters = sorted((name, count) for name, count in ({GPU: asked.gpus} | asked.counters).items() if count)
+    return Part(asked.cpus, asked.dedicated, memory, tuple(counters))
+
+
+def _whole_hosts(hosts: Collection[Host], asked: ShapeRequest) -> Shape:
+    """With all their memory, so that nothing stays frozen on them. If no host suits, the planner says so."""
+    labels = tuple(sorted(asked.labels.items()))
+    placed = [
+        ((host.name, number), Part(cell.cpus, True, cell.memory_bytes, () if number else host.counters))
+        for host in hosts
+        if suits(host, asked.host, labels)
+        for number, cell in enumerate(host.cells)
+    ]
+    parts, cells = tuple(part for _, part in placed), tuple(cell for cell, _ in placed)
+    return Shape(parts or (Part(),), True, asked.host, labels, cells)
 
 
 def _half_a_share(hosts: Collection[Host]) -> int:
@@ -86,7 +143,9 @@ def _half_a_share(hosts: Collection[Host]) -> int:
 def start_of(moment: Moment, now: int) -> int:
     start = moment.resolve(now)
     if start < now - _JUST_PASSED_MS:
-        raise BadInput(f"{stamp(start)} is in the past. Give a later time, or now.", code="past")
+        raise BadInput(
+            f"{stamp(start)} is in the past. Give a later time, or now.", code="past", field=["at"]
+        )
     return max(start, now)
 
 
@@ -96,12 +155,13 @@ def check_length(length_ms: int, defaults: Defaults) -> None:
             f"{format_duration(length_ms)} is longer than this pool's maximum of "
             f"{format_duration(defaults.max_time_ms)}, which is defaults.max_time in sublet.toml.",
             code="too_long",
+            field=["time"],
         )
 
 
 def check_term(term: Term, defaults: Defaults) -> None:
     check_length(max(term.duration_ms, term.grace_ms), defaults)
-    if term.is_booking and term.grace_ms >= term.duration_ms:
+    if term.is_fixed and term.grace_ms >= term.duration_ms:
         raise BadInput(
             f"A booking's grace period lies inside its term, so {format_duration(term.grace_ms)} of grace "
             f"leaves nothing of {format_duration(term.duration_ms)}. Give a shorter --grace."

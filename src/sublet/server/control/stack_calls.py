@@ -107,7 +107,7 @@ def _revise(pool: Pool, lease: Lease, asked: ReviseRequest) -> None:
     stack = replace(
         lease.stack, steps=tuple(Step(spec.name, spec, attempt=attempt) for spec in revision.new.values())
     )
-    request = replace(lease.request, ahead_ms=stack.ahead_ms if lease.term.is_booking else 0)
+    request = replace(lease.request, ahead_ms=stack.ahead_ms if lease.term.is_fixed else 0)
     if request != lease.request:
         pool.planner.rebook(request)
     drive(pool, replace(lease, request=request, stack=stack))

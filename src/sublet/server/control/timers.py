@@ -1,7 +1,9 @@
 """What the controller does for a lease by the clock: when it is next due, and extending it."""
 
+from contextlib import suppress
 from dataclasses import replace
 
+from sublet.model.errors import Refused
 from sublet.model.lease import Lease, State
 from sublet.model.units import MINUTE, SECOND
 from sublet.server.control.assignments import send_ms, stop_ms
@@ -21,8 +23,10 @@ def extended_if_due(pool: Pool, lease: Lease) -> Lease:
         lease.id, min(lease.term.duration_ms + defaults.time_ms, defaults.max_time_ms)
     )
     if duration_ms > lease.term.duration_ms:
-        pool.planner.resize(lease.id, duration_ms)
-    return lease.with_term(replace(lease.term, duration_ms=duration_ms))
+        with suppress(Refused):
+            price = lease.price + pool.planner.resize(lease.id, duration_ms)
+            return replace(lease.with_term(replace(lease.term, duration_ms=duration_ms)), price=price)
+    return lease
 
 
 def next_due_ms(pool: Pool, lease: Lease) -> int | None:

@@ -1,24 +1,34 @@
 """Leases and hosts as the API shows them."""
 
-from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from sublet.model.cpuset import format_cpus, parse_cpus
 from sublet.model.host import Host
 from sublet.model.lease import Lease, OnPreempt, State
 from sublet.model.plan import Plan
+from sublet.model.shape import GPU, Shape
 from sublet.model.times import stamp
 from sublet.model.units import counted
 from sublet.planner import Forecast
-from sublet.planner.explain import FORECAST_DEPTH, listed
+from sublet.planner.explain import listed
+from sublet.planner.outlook import FORECAST_DEPTH
 from sublet.protocol.errors import slot
-from sublet.protocol.views import Certainty, HostView, LeaseView, PartView, Slot, WhyView
+from sublet.protocol.views import (
+    Certainty,
+    HostView,
+    LeaseView,
+    PartsView,
+    PartView,
+    ShapeView,
+    Slot,
+    WhyView,
+)
 from sublet.server.control.assignments import stop_ms
 from sublet.server.control.endings import errors_of, is_lone_command
 from sublet.server.control.pool import Pool
 from sublet.server.control.stack_views import stack_view, step_views, working
 
-_NO_ESTIMATE = f"There is no estimate of its start while {FORECAST_DEPTH} or more leases are ahead of it."
+_MISSED_NAMED = 3
 
 
 class Views:
@@ -26,19 +36,14 @@ class Views:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-
-    @cached_property
-    def _estimates(self) -> dict[int, Plan]:
-        return self._pool.planner.estimates()
+        self._outlook = pool.planner.outlook()
 
     def _plan(self, lease: Lease) -> Plan | None:
-        if lease.state is State.QUEUED and self._pool.planner.has_estimate(lease.id):
-            return self._estimates[lease.id]
-        return lease.plan
+        is_in_the_queue = lease.state is State.QUEUED and not lease.is_gated
+        return self._outlook.estimate(lease.id) if is_in_the_queue else lease.plan
 
     def lease(self, lease: Lease) -> LeaseView:
         plan, request, main = self._plan(lease), lease.request, lease.stack.main
-        part = request.shape.parts[0]
         start, certainty = _start(lease, plan)
         return {
             "id": lease.id,
@@ -54,37 +59,60 @@ class Views:
             "steps": step_views(lease),
             "stack": stack_view(lease),
             "start_is": certainty,
-            "submitted": stamp(lease.submitted_ms),
+            "submitted": stamp(request.arrival_ms),
             "started": _stamp(lease.started_ms),
             "pauses": _pauses(lease),
             "attempt": lease.attempt,
-            "shape": {
-                "cpus": part.cpus,
-                "dedicated": part.dedicated,
-                "memory_bytes": part.memory_bytes,
-                "gpus": part.gpus,
-                "parts": len(request.shape.parts),
-            },
+            "shape": _shape(request.shape),
             "limits_memory": lease.limits_memory,
             "duration_ms": lease.term.duration_ms,
             "open_ended": lease.term.open_ended,
             "grace_ms": lease.term.grace_ms,
             "on_preempt": request.on_preempt.value,
             "command": main.spec.settings["run"] if main and is_lone_command(lease) else None,
+            "worked_ms": _worked_ms(lease, self._pool.now),
+            "least_ms": lease.term.least_ms,
+            "not_before": _stamp(lease.term.earliest_ms or None),
+            "deadline": _stamp(lease.term.deadline_ms),
+            "series": lease.series,
+            "every": lease.every,
+            "within": request.within,
+            "after": list(lease.after),
+            "project": request.project or None,
+            "priority": request.priority,
+            "price": round(lease.price, 4),
+            "is_maintenance": request.is_maintenance,
         }
 
     def _reason(self, lease: Lease, plan: Plan | None) -> str | None:
         if lease.state is State.PAUSED:
             return self._pause(lease, self._pool.now).reason
+        if lease.is_gated:
+            return _gate(lease).reason
         if lease.state is State.QUEUED and plan is None:
-            return _NO_ESTIMATE
+            return self._no_estimate(lease)
         return " ".join(filter(None, (self._cut(lease) or lease.reason, *self._troubles(lease)))) or None
 
     def _troubles(self, lease: Lease) -> list[str]:
         if lease.state.is_final:
             return []
-        change = lease.stack.revision_error
-        return [*([f"A change was rolled back. {change}"] if change else []), *errors_of(lease)]
+        troubles, deadline = [], lease.term.deadline_ms
+        if change := lease.stack.revision_error:
+            troubles.append(f"A change was rolled back. {change}")
+        if deadline is not None and (_end_ms(lease, lease.plan) or 0) > deadline and not lease.ending:
+            troubles.append(f"After an outage it may not finish by its deadline of {stamp(deadline)}.")
+        series = self._pool.series.get(lease.series or 0)
+        if missed := [stamp(each) for each in (series.missed if series else ()) if each > self._pool.now]:
+            more = [f"{len(missed) - _MISSED_NAMED} more"] if len(missed) > _MISSED_NAMED else []
+            troubles.append(f"Its series has no room at {listed(missed[:_MISSED_NAMED] + more)}.")
+        return troubles + errors_of(lease)
+
+    def _no_estimate(self, lease: Lease) -> str:
+        if self._outlook.ahead_of(lease.id) < FORECAST_DEPTH:
+            return (
+                f"It starts only if lease {lease.request.within} is extended, or work inside it ends early."
+            )
+        return f"There is no estimate of its start while {FORECAST_DEPTH} or more leases are ahead of it."
 
     def _cut(self, lease: Lease) -> str | None:
         plan = lease.plan
@@ -95,7 +123,7 @@ class Views:
             if lease.request.on_preempt is OnPreempt.REQUEUE
             else "stopped, for time lost in an outage,"
         )
-        cause = self._pool.planner.why_paused(lease.id, plan.end_ms).reason
+        cause = self._outlook.why_paused(lease.id, plan.end_ms).reason
         return f"It will be {fate} at {stamp(stop_ms(lease))}, because {cause}."
 
     def why(self, lease: Lease) -> WhyView:
@@ -118,7 +146,7 @@ class Views:
         if lease.state.is_final:
             return Forecast("")
         if lease.state is State.QUEUED or plan is None:
-            return self._wait(lease, plan)
+            return _gate(lease) if lease.is_gated else self._wait(lease, plan)
         if lease.state is State.STUCK:
             kept_until = lease.ending.term_end_ms if lease.ending else stop_ms(lease)
             return Forecast(
@@ -134,7 +162,7 @@ class Views:
                 f"Its stack is coming {way}, and waits for {listed([step.spec.name for step in steps])}."
             )
         if lease.state is State.PLANNED:
-            return Forecast(f"It is booked, and its start at {stamp(plan.start_ms)} is guaranteed.")
+            return Forecast(_promise(lease, plan))
         if lease.state is State.STARTING:
             return Forecast("Its host is starting it, as soon as its cores and memory are clear.")
         if lease.state is State.PAUSED:
@@ -144,18 +172,18 @@ class Views:
         return self._run(lease, plan)
 
     def _wait(self, lease: Lease, plan: Plan | None) -> Forecast:
-        planner = self._pool.planner
-        cause, ahead = planner.why_waiting(lease.id), planner.ahead_of(lease.id)
+        cause, ahead = self._outlook.why_waiting(lease.id), self._outlook.ahead_of(lease.id)
         place = f"with {counted(ahead, 'lease')} ahead of it" if ahead else "first in the queue"
-        estimate = f"Its start is estimated at {stamp(plan.start_ms)}." if plan else _NO_ESTIMATE
-        return Forecast(f"It waits, {place}, because {cause.reason}. {estimate}", cause.blockers)
+        estimate = f"Its start is estimated at {stamp(plan.start_ms)}." if plan else self._no_estimate(lease)
+        reason = f"It waits, {place}, because {cause.reason}. {estimate} {cause.way_out}"
+        return Forecast(reason.strip(), cause.blockers)
 
     def _run(self, lease: Lease, plan: Plan) -> Forecast:
         run = plan.run_at(self._pool.now) or plan.runs[-1]
         if run != plan.runs[-1]:
             pause = self._pause(lease, run[1])
             return Forecast(f"It is running until {stamp(run[1])}. {pause.reason}", pause.blockers)
-        running = f"It is running until {stamp(plan.end_ms if lease.term.is_booking else stop_ms(lease))}"
+        running = f"It is running until {stamp(plan.end_ms if lease.term.is_fixed else stop_ms(lease))}"
         return Forecast(
             f"{running}, or longer while there is room." if lease.term.open_ended else f"{running}."
         )
@@ -168,7 +196,7 @@ class Views:
             return Forecast("It resumes as soon as its cores are clear.")
         if plan.paused_until_ms > at_ms:
             return Forecast(f"Its owner paused it, and it resumes at {stamp(resume)}.")
-        cause = self._pool.planner.why_paused(lease.id, at_ms)
+        cause = self._outlook.why_paused(lease.id, at_ms)
         tense = "It is paused" if at_ms <= self._pool.now else "Then it is paused"
         return Forecast(f"{tense} until {stamp(resume)}, because {cause.reason}.", cause.blockers)
 
@@ -177,7 +205,10 @@ class Views:
             lease for lease in self._pool.sent[host.name].values() if lease.grants and not lease.is_released
         ]
         held = [
-            (lease, lease.request.shape.parts[each.part], each) for lease in leases for each in lease.grants
+            (lease, lease.request.shape.parts[each.part], each)
+            for lease in leases
+            for each in lease.grants
+            if lease.request.within is None
         ]
         running = [(part, grant) for lease, part, grant in held if not lease.is_frozen]
         dedicated = parse_cpus(",".join(grant.cpus for part, grant in running if part.dedicated))
@@ -189,6 +220,7 @@ class Views:
             "memory_bytes": host.memory_bytes,
             "gpus": host.gpus,
             "labels": dict(host.labels),
+            "counters": {name: count for name, count in host.counters if name != GPU},
             "used": {
                 "cpus": len(dedicated) + sum(part.cpus for part, _ in running if not part.dedicated),
                 "memory_bytes": sum(part.memory_bytes for _, part, _ in held),
@@ -197,6 +229,46 @@ class Views:
             "dedicated_cpus": format_cpus(dedicated),
             "leases": sorted(lease.id for lease in leases),
         }
+
+
+def _gate(lease: Lease) -> Forecast:
+    if not lease.after:
+        return Forecast(
+            f"It waits for lease {lease.request.within}, inside which it is queued, to run.", lease.leaders
+        )
+    return Forecast(
+        f"It waits for {listed([f'lease {each}' for each in lease.after[:10]])} to succeed.", lease.after
+    )
+
+
+def _promise(lease: Lease, plan: Plan) -> str:
+    start, deadline = stamp(plan.start_ms), lease.term.deadline_ms
+    if deadline is None:
+        return f"It is booked, and its start at {start} is guaranteed."
+    return f"It is planned for {start}, which may change. Its deadline of {stamp(deadline)} is guaranteed."
+
+
+def _shape(shape: Shape) -> ShapeView:
+    groups: list[PartsView] = [
+        {
+            "cpus": part.cpus,
+            "dedicated": part.dedicated,
+            "memory_bytes": part.memory_bytes,
+            "gpus": part.gpus,
+            "counters": {name: count for name, count in part.counters if name != GPU},
+            "parts": len(list(alike)),
+        }
+        for part, alike in groupby(shape.parts)
+    ]
+    return {**groups[0], "also": groups[1:], "pack": shape.pack}
+
+
+def _worked_ms(lease: Lease, now: int) -> int:
+    """In its latest attempt."""
+    if lease.started_ms is None or lease.plan is None:
+        return 0
+    until = lease.ended_ms or now
+    return max(lease.plan.left_ms(lease.started_ms) - lease.plan.left_ms(until), 0)
 
 
 def _stamp(instant_ms: int | None) -> str | None:
@@ -217,8 +289,8 @@ def _start(lease: Lease, plan: Plan | None) -> tuple[str | None, Certainty | Non
 def _end_ms(lease: Lease, plan: Plan | None) -> int | None:
     if lease.ended_ms is not None or plan is None:
         return lease.ended_ms
-    is_to_the_kill = lease.term.is_booking or lease.ending is not None
-    return plan.end_ms if is_to_the_kill else plan.stop_ms(lease.term.grace_ms)
+    is_to_the_kill = lease.term.is_fixed or lease.ending is not None
+    return plan.end_ms if is_to_the_kill else plan.last.stop_ms(lease.term.grace_ms)
 
 
 def _part(lease: Lease, number: int) -> PartView:

@@ -9,7 +9,7 @@ ratio r, the rule `D + ceil(max(W, S/r) / T) ≤ C` is the same as these two tog
 The second follows from the first unless r > 1, so only an oversubscribed cell needs this class.
 """
 
-from sublet.planner.timeline import FOREVER, Timeline
+from sublet.planner.capacity.timeline import FOREVER, Timeline
 
 _PER_WIDTH = 2**32
 

@@ -3,6 +3,8 @@
 from bisect import bisect_left, bisect_right
 
 FOREVER = 2**62
+NEVER = FOREVER // 4
+"""Later than any real instant. What is closed for good is claimed until then."""
 
 
 class Timeline:
@@ -72,3 +74,15 @@ class Timeline:
                 start = times[index]
                 end = start + duration
         return start
+
+    def latest(self, amount: int, before: int, duration: int, after: int) -> int:
+        """The last end up to `before` with the amount free for the duration. Below `after` it is not free."""
+        times, free = self._times, self._free
+        index, end = bisect_left(times, before) - 1, before
+        while end - duration >= after:
+            if free[index] < amount:
+                end = times[index]
+            elif times[index] <= end - duration:
+                break
+            index -= 1
+        return end

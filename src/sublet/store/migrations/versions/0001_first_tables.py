@@ -1,4 +1,4 @@
-"""Leases, hosts and the receipts of idempotent requests."""
+"""Leases, hosts, the receipts of idempotent requests, endless series and usage."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -32,4 +32,16 @@ def upgrade() -> None:
         sa.Column("lease_id", sa.Integer, nullable=False),
         sa.Column("step", sa.Text),
         sa.Column("issued_ms", sa.BigInteger, nullable=False, index=True),
+    )
+    op.create_table(
+        "series",
+        sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("document", sa.Text, nullable=False),
+    )
+    op.create_table(
+        "usage",
+        sa.Column("kind", sa.Text, primary_key=True),
+        sa.Column("name", sa.Text, primary_key=True),
+        sa.Column("amount", sa.Double, nullable=False),
+        sa.Column("at_ms", sa.BigInteger, nullable=False),
     )

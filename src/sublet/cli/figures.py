@@ -1,0 +1,83 @@
+"""The figures of replays, for people and for programs."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from sublet.cli import output
+from sublet.model.policy import Policy
+from sublet.model.units import SECOND, counted, format_duration
+from sublet.sim.outcome import Outcome
+from sublet.sim.trace import Trace
+
+Figures = Mapping[str, float]
+
+
+def _time(seconds: float) -> str:
+    return format_duration(int(seconds) * SECOND)
+
+
+_ALWAYS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "mean_wait_s": ("Mean wait", _time),
+    "max_wait_s": ("Longest wait", _time),
+    "mean_turnaround_s": ("Mean turnaround", _time),
+    "max_turnaround_s": ("Longest turnaround", _time),
+    "mean_bounded_slowdown": ("Mean bounded slowdown", "{:,.2f}".format),
+    "utilisation": ("Utilisation", "{:.1%}".format),
+}
+_IF_ANY: dict[str, tuple[str, Callable[[float], str]]] = {
+    "bookings": ("Bookings", "{:,}".format),
+    "refused": ("Refused", "{:,}".format),
+    "pauses": ("Pauses", "{:,}".format),
+    "migrations": ("Migrations", "{:,}".format),
+    "transfers": ("Image transfers", "{:,}".format),
+    "lost_part_s": ("Work lost", _time),
+    "price": ("Price", "{:,.2f}".format),
+}
+
+
+def title(chosen: Mapping[str, str]) -> str:
+    return ", ".join(f"{option} {value}" for option, value in chosen.items())
+
+
+def policies(policy: Policy) -> str:
+    return title({"backfill": str(policy.backfill), "order": policy.order})
+
+
+def one(trace: Trace, policy: Policy, figures: Figures, outcomes: Sequence[Outcome]) -> None:
+    refused = next((each for each in outcomes if each.refusal), None)
+    lines = [
+        *_about(trace),
+        ("Policies", policies(policy)),
+        *((label, value) for label, value in _rows([figures])),
+        ("First refusal", refused and f"Job {refused.job.id}. {refused.refusal}"),
+    ]
+    output.result(_whole(trace, figures), lambda: output.fields(lines))
+
+
+def side_by_side(trace: Trace, settings: Sequence[Mapping[str, str]], totals: Sequence[Figures]) -> None:
+    def show() -> None:
+        output.fields(_about(trace))
+        output.say("")
+        first, *others = ([f"--{option}", *(each[option] for each in settings)] for option in settings[0])
+        output.table(first, [*others, *_rows(totals)])
+
+    pairs = zip(settings, totals, strict=True)
+    output.result([{"settings": chosen} | _whole(trace, figures) for chosen, figures in pairs], show)
+
+
+def _whole(trace: Trace, figures: Figures) -> dict[str, object]:
+    return {**figures, "cpus": trace.cpus, "dropped": trace.dropped}
+
+
+def _about(trace: Trace) -> list[tuple[str, object]]:
+    pool = f"{counted(trace.cpus, 'CPU')} in {counted(len(trace.hosts), 'host')}"
+    dropped = ", ".join(f"{count:,} with {reason}" for reason, count in trace.dropped.items())
+    return [("Jobs", f"{len(trace.jobs):,} on {pool}"), ("Dropped", dropped)]
+
+
+def _rows(totals: Sequence[Figures]) -> list[list[str]]:
+    wanted = {name: way for name, way in _ALWAYS.items() if any(name in each for each in totals)}
+    wanted |= {name: way for name, way in _IF_ANY.items() if any(each.get(name) for each in totals)}
+    return [
+        [label, *(in_words(each[name]) if name in each else "-" for each in totals)]
+        for name, (label, in_words) in wanted.items()
+    ]

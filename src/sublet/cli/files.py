@@ -1,0 +1,29 @@
+"""Files that commands write."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sublet.model.errors import SubletError
+
+Write = Callable[[Iterable[str]], None]
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[Write]:
+    """Fails before long work, not after it, and leaves an older file as it was if anything fails."""
+    is_special = path.exists() and not path.is_file()
+    target = path if is_special else path.resolve()
+    draft = target if is_special else target.with_name(f".{target.name}.draft")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            yield file.writelines
+        if not is_special:
+            draft.replace(target)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise SubletError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        if not is_special and draft.exists():
+            draft.unlink()

@@ -1,0 +1,109 @@
+"""Accepting a booking or refusing it, with what would work instead."""
+
+from dataclasses import replace
+
+from sublet.model.errors import Refused
+from sublet.model.lease import Request
+from sublet.model.plan import Plan
+from sublet.model.times import stamp
+from sublet.planner import explain
+from sublet.planner.admission import Admission
+from sublet.planner.bisection import most
+from sublet.planner.calendar import Calendar, Trial
+from sublet.planner.deadlines import admit_by_deadline
+from sublet.planner.entry import Entry
+from sublet.planner.offers import earliest_slots
+from sublet.planner.pauses import shorten_pauses
+from sublet.planner.policies import Pause
+
+
+def book(calendar: Calendar, entry: Entry) -> None:
+    """Give a booking its term. One with a minimum gets as much as fits."""
+    if entry.request.term.least_ms is not None:
+        _settle_duration(calendar, entry)
+    with calendar.trial() as trial:
+        if entry.is_fixed:
+            _book_fixed(calendar, entry)
+        elif not admit_by_deadline(calendar, entry):
+            raise _too_late(calendar, entry)
+        trial.keep()
+
+
+def _admission(calendar: Calendar, entry: Entry) -> Admission:
+    start = entry.request.term.start_ms
+    assert start is not None
+    return Admission(calendar, entry, ((start, start + entry.left_ms),))
+
+
+def _book_fixed(calendar: Calendar, entry: Entry) -> None:
+    admission = _admission(calendar, entry)
+    if not admission.admit():
+        cause = explain.refusal(calendar, admission)
+        slots = earliest_slots(calendar, entry, admission.start)
+        raise Refused(
+            f"There is no room at {stamp(admission.start)}: {cause}. "
+            f"The earliest start that works is {stamp(slots[0][0])}.",
+            alternatives=slots,
+        )
+
+
+def _too_late(calendar: Calendar, entry: Entry) -> Refused:
+    term, since = entry.request.term, max(calendar.now, entry.rest.ready_ms)
+    assert term.deadline_ms is not None
+    window = Admission(calendar, entry, ((since, max(term.deadline_ms, since + 1)),))
+    is_too_short = since + term.duration_ms > term.deadline_ms
+    cause = (
+        "that is sooner than its own duration allows" if is_too_short else explain.refusal(calendar, window)
+    )
+    slots = [(start, start + term.duration_ms) for start, _ in earliest_slots(calendar, entry, since)]
+    return Refused(
+        f"There is no room to finish by {stamp(term.deadline_ms)}: {cause}. "
+        f"A deadline that works is {stamp(slots[0][1])}.",
+        alternatives=slots,
+    )
+
+
+def _settle_duration(calendar: Calendar, entry: Entry) -> None:
+    term = entry.request.term
+    assert term.least_ms is not None
+
+    def is_too_long(duration_ms: int) -> bool:
+        entry.set_term(replace(term, duration_ms=duration_ms))
+        with calendar.trial():
+            return not (
+                _admission(calendar, entry).admit() if entry.is_fixed else admit_by_deadline(calendar, entry)
+            )
+
+    duration_ms = most(term.least_ms, term.duration_ms, is_too_long)
+    entry.set_term(replace(term, duration_ms=duration_ms, least_ms=None))
+
+
+def rebook(calendar: Calendar, entry: Entry, request: Request) -> None:
+    """Book a lease that has not started afresh, for another start or another lead."""
+    old = entry.request
+    with calendar.trial() as trial:
+        calendar.assign(entry, None)
+        shorten_pauses(calendar)
+        entry.request = request
+        try:
+            book(calendar, entry)
+        except Refused:
+            entry.request = old
+            raise
+        trial.keep()
+
+
+def pauses_caused(calendar: Calendar, trial: Trial, by: Entry) -> list[Pause]:
+    """Those that leases have now, and did not have when a trial began."""
+    pauses = []
+    for entry, old in trial.before.items():
+        new = entry.plan
+        if entry is not by and old and new and not entry.waiting and _breaks(new) > _breaks(old):
+            disks = calendar.disks(entry, new.cells)
+            lost_ms = 0 if entry.freezes or entry.saves else new.left_ms(0)
+            pauses.append(Pause(entry.request, disks.save_ms + disks.restore_ms if entry.saves else lost_ms))
+    return pauses
+
+
+def _breaks(plan: Plan) -> int:
+    return sum(len(stay.runs) - 1 + bool(stay.cut_ms) for stay in plan.stays)

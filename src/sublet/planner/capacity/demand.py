@@ -1,0 +1,256 @@
+"""Where a shape can go. Leases of one shape share a Demand, so this is worked out once for them all."""
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from itertools import groupby, islice, permutations
+from typing import NamedTuple
+
+from sublet.model.host import CellId
+from sublet.model.policy import Scope
+from sublet.model.shape import Shape
+from sublet.model.units import DAY
+from sublet.planner.capacity.draws import Draws, Resource, earliest, free_until, is_free, merged
+from sublet.planner.capacity.ledger import WHEN_EMPTY, Choice, Ledger, Needs
+from sublet.planner.capacity.timeline import FOREVER, NEVER
+from sublet.planner.policies import HostChoice, Vacancy
+
+_PLACEMENTS_REMEMBERED = 256
+# Unlike parts are placed one kind after another, in up to this many orders: all of them for three kinds.
+_ORDERS_MAX = 6
+_LOOK_AHEAD_MS = 7 * DAY
+
+
+class Placement:
+    """A cell for each part, and all that the parts claim."""
+
+    __slots__ = ("cells", "cores", "draws", "hosts", "kept")
+
+    def __init__(self, cells: tuple[CellId, ...], needs: Needs) -> None:
+        self.cells = cells
+        self.hosts = tuple(dict.fromkeys([cell.host for cell in cells]))
+        self.cores, self.kept = needs
+        self.draws = self.cores + self.kept
+
+
+class Wish(NamedTuple):
+    """What a search wants besides room."""
+
+    length_ms: int = 0
+    """Cells that are free for this long are best, and otherwise those that come nearest to it."""
+    kept_ms: int = 0
+    """Memory and counters must be free for this long, even if the cores are not."""
+    near: Container[str] = ()
+    """Hosts that have something of the lease's already."""
+    allows: Callable[[CellId], bool] | None = None
+    only: Placement | None = None
+
+
+ANY = Wish()
+
+
+class _Kind(NamedTuple):
+    """Parts that are alike, and follow one another in their shape."""
+
+    parts: int
+    choices: dict[CellId, Choice]
+
+
+class Demand:
+    def __init__(
+        self, shape: Shape, scopes: tuple[Scope, ...], ledger: Ledger, host_choice: HostChoice
+    ) -> None:
+        self.shape = shape
+        self.cpus = shape.cpus
+        self.anywhere = ledger.anywhere(shape, scopes)
+        self._ledger = ledger
+        self._host_choice = host_choice
+        self._placements: dict[tuple[CellId, ...], Placement] = {}
+        self._kinds = list(self._kinds_of_part())
+        self.least_units = sum(
+            count * min((each.draws[0][1] for each in choices.values()), default=0)
+            for count, choices in self._kinds
+        )
+        self._pooled: Draws = ((ledger.total, self.least_units), *self.anywhere.cores, *self.anywhere.kept)
+        self._only: Placement | None = None
+        empty = self.place(WHEN_EMPTY, WHEN_EMPTY + 1)
+        self.is_possible = empty is not None
+        self.has_choice = any(len(kind.choices) > 1 for kind in self._kinds)
+        self._only = None if self.has_choice else empty
+        each_cell = (each.draws for kind in self._kinds for each in kind.choices.values())
+        self._resources = {resource: None for draws in (self._pooled, *each_cell) for resource, _ in draws}
+
+    def _kinds_of_part(self) -> Iterator[_Kind]:
+        shape = self.shape
+        for part, cell in zip(shape.parts, shape.cells, strict=False):
+            yield _Kind(
+                1, {each.cell: each for each in self._ledger.choices(part, shape) if each.cell == cell}
+            )
+        for part, alike in groupby(shape.parts[len(shape.cells) :]):
+            yield _Kind(len(list(alike)), {each.cell: each for each in self._ledger.choices(part, shape)})
+
+    def at(self, cells: tuple[CellId, ...]) -> Placement:
+        placement = self._placements.get(cells)
+        if placement is None:
+            if len(self._placements) >= _PLACEMENTS_REMEMBERED:
+                self._placements.clear()
+            placement = self._placements[cells] = Placement(cells, self._needs_at(cells))
+        return placement
+
+    def _needs_at(self, cells: tuple[CellId, ...]) -> Needs:
+        ledger = self._ledger
+        known = (choices for count, choices in self._kinds for _ in range(count))
+        parts = [
+            (choices.get(cell) or ledger.choice(part, cell)).needs
+            for part, cell, choices in zip(self.shape.parts, cells, known, strict=True)
+        ]
+        total = () if ledger.is_one_cell else ((ledger.total, sum([part.cores[0][1] for part in parts])),)
+        return Needs(
+            total + self.anywhere.cores + merged([draw for part in parts for draw in part.cores]),
+            self.anywhere.kept + merged([draw for part in parts for draw in part.kept]),
+        )
+
+    def staying_put(self, placement: Placement, old: Sequence[CellId]) -> Placement:
+        """The same cells, dealt so that as many parts as possible are where they were."""
+        cells: list[CellId] = []
+        for kind in self._kinds:
+            mine = slice(len(cells), len(cells) + kind.parts)
+            spare, kept = list(placement.cells[mine]), []
+            for cell in old[mine]:
+                kept.append(spare.pop(spare.index(cell)) if cell in spare else None)
+            cells += [cell or spare.pop() for cell in kept]
+        return self.at(tuple(cells))
+
+    # Searching
+
+    def place(self, start: int, end: int, wish: Wish = ANY) -> Placement | None:
+        """The best placement that has room over an interval."""
+        if only := wish.only or self._only:
+            is_allowed = wish.allows is None or all(map(wish.allows, only.cells))
+            return only if is_allowed and free_until(only.draws, start, end) == end else None
+        if free_until(self._pooled, start, end) < end:
+            return None
+        vacant = [self._vacant(kind, start, end, wish) for kind in self._kinds]
+        if all(vacant):
+            for order in _orders(vacant):
+                if cells := self._gather(order, vacant, start, end):
+                    return self.at(cells)
+        return None
+
+    def _vacant(self, kind: _Kind, start: int, end: int, wish: Wish) -> list[Choice]:
+        """The cells with room for a part of this kind, the best first, or none if they are too few."""
+        wanted_end = max(end, start + wish.length_ms)
+        horizon, kept_end = wanted_end + _LOOK_AHEAD_MS, start + wish.kept_ms
+        found = [
+            (until, choice)
+            for choice in _allowed(kind, wish)
+            if (until := free_until(choice.draws, start, horizon)) >= end
+            and (until >= kept_end or is_free(choice.needs.kept, until, kept_end))
+        ]
+        if len(found) > 1 and (self.shape.pack or len(found) > kind.parts):
+            if wanted_end > end:
+                found.sort(key=lambda pair: -pair[0])
+                wanted_end = min(wanted_end, self._enough(kind, found, otherwise=end))
+            rank, near = self._host_choice.rank, wish.near
+            found.sort(
+                key=lambda pair: (
+                    pair[0] < wanted_end and wanted_end - pair[0],
+                    pair[1].cell.host not in near,
+                    rank(Vacancy(pair[1], start, pair[0])),
+                )
+            )
+        return [choice for _, choice in found] if self._enough(kind, found, otherwise=-1) >= 0 else []
+
+    def _enough(self, kind: _Kind, ranked: Sequence[tuple[int, Choice]], *, otherwise: int) -> int:
+        """The instant beside the first cell at which there could be room for all the parts."""
+        room, pack = 0, self.shape.pack
+        for instant, choice in ranked:
+            room += choice.most if pack else 1
+            if room >= kind.parts:
+                return instant
+        return otherwise
+
+    def _gather(
+        self, order: Sequence[int], vacant: list[list[Choice]], start: int, end: int
+    ) -> tuple[CellId, ...]:
+        pack, used = self.shape.pack, dict[Resource, int]()
+        chosen: list[list[CellId]] = [[] for _ in order]
+        hosts: set[str] = set()
+        for index in order:
+            cells, wanted = chosen[index], self._kinds[index].parts
+            for choice in vacant[index]:
+                for _ in range(min(choice.most, wanted - len(cells))):
+                    host = choice.cell.host
+                    if host in hosts and not (pack and _has_room_beside(used, choice.draws, start, end)):
+                        break
+                    for resource, amount in choice.draws:
+                        used[resource] = used.get(resource, 0) + amount
+                    hosts.add(host)
+                    cells.append(choice.cell)
+                if len(cells) == wanted:
+                    break
+            else:
+                return ()
+        return tuple(cell for cells in chosen for cell in cells)
+
+    def earliest(self, after: int, duration: int, wish: Wish = ANY) -> tuple[int, Placement] | None:
+        """The first start from `after` on, and where."""
+        if only := wish.only or self._only:
+            start = earliest(only.draws, after, duration)
+            is_allowed = wish.allows is None or all(map(wish.allows, only.cells))
+            return (start, only) if is_allowed and start < NEVER else None
+        while (after := earliest(self._pooled, after, duration)) < NEVER:
+            if placement := self.place(after, after + duration, wish):
+                return after, placement
+            soonest = max(self._soonest(kind, after, duration, wish) for kind in self._kinds)
+            after = soonest if soonest > after else self.next_change(after)
+        return None
+
+    def _soonest(self, kind: _Kind, after: int, duration: int, wish: Wish) -> int:
+        """The first start at which enough cells have room for a part each."""
+
+        def first_start(choice: Choice) -> int:
+            kept_from = earliest(choice.needs.kept, after, wish.kept_ms) if wish.kept_ms else after
+            return earliest(choice.draws, kept_from, duration)
+
+        starts = [(-1, choice) for choice in _allowed(kind, wish)]
+        while after < NEVER:
+            starts = [(start if start >= after else first_start(choice), choice) for start, choice in starts]
+            starts.sort(key=lambda pair: pair[0])
+            soonest = self._enough(kind, starts, otherwise=FOREVER)
+            if soonest == after:
+                break
+            after = earliest(self._pooled, soonest, duration)
+        return after
+
+    def next_change(self, after: int) -> int:
+        return min(resource.next_change(after) for resource in self._resources)
+
+    def shortages(self, start: int, end: int) -> list[Draws]:
+        """What is lacking over an interval, wherever the shape might go."""
+        anywhere = self.anywhere.cores + self.anywhere.kept
+        if not is_free(anywhere, start, end):
+            return [anywhere]
+        if self.place(start, end):
+            return []
+        loaded = (
+            merged(choice.draws * (min(kind.parts, choice.most) if self.shape.pack else 1))
+            for kind in self._kinds
+            for choice in kind.choices.values()
+        )
+        return [draws for draws in loaded if not is_free(draws, start, end)] or [self._pooled]
+
+
+def _allowed(kind: _Kind, wish: Wish) -> Iterator[Choice]:
+    choices = iter(kind.choices.values())
+    return choices if wish.allows is None else (each for each in choices if wish.allows(each.cell))
+
+
+def _orders(vacant: list[list[Choice]]) -> Iterator[Sequence[int]]:
+    """The kinds with the fewest places go first, and then other orders are tried, the shape's own first."""
+    kinds = range(len(vacant))
+    yield sorted(kinds, key=lambda index: len(vacant[index]))
+    if len(vacant) > 1:
+        yield from islice(permutations(kinds), _ORDERS_MAX)
+
+
+def _has_room_beside(used: dict[Resource, int], draws: Draws, start: int, end: int) -> bool:
+    return is_free(tuple((each, used.get(each, 0) + amount) for each, amount in draws), start, end)

@@ -1,0 +1,61 @@
+"""Amounts of several resources that are needed at once."""
+
+from collections.abc import Iterable
+
+from sublet.planner.capacity.timeline import FOREVER, Timeline
+from sublet.planner.capacity.widths import Widths
+
+Resource = Timeline | Widths
+Draws = tuple[tuple[Resource, int], ...]
+Channels = tuple[tuple[Timeline, int], ...]
+"""Disks and links, which do one thing at a time."""
+
+
+def merged(draws: Iterable[tuple[Resource, int]]) -> Draws:
+    totals: dict[Resource, int] = {}
+    for resource, amount in draws:
+        totals[resource] = totals.get(resource, 0) + amount
+    return tuple(totals.items())
+
+
+def take(draws: Draws, start: int, end: int, sign: int) -> None:
+    if start < end:
+        for resource, amount in draws:
+            resource.take(start, end, sign * amount)
+
+
+def free_until(draws: Draws, start: int, limit: int) -> int:
+    for resource, amount in draws:
+        limit = resource.free_until(amount, start, limit)
+        if limit == start:
+            break
+    return limit
+
+
+def is_free(draws: Draws, start: int, end: int) -> bool:
+    return start >= end or free_until(draws, start, end) == end
+
+
+def earliest(draws: Draws, after: int, duration: int) -> int:
+    """The first start at which all the draws fit: each may push it later, until none does."""
+    if len(draws) == 1:
+        return draws[0][0].earliest(draws[0][1], after, duration)
+    while True:
+        start = after
+        for resource, amount in draws:
+            start = resource.earliest(amount, start, duration)
+        if start in (after, FOREVER):
+            return start
+        after = start
+
+
+def latest(channels: Channels, before: int, duration: int, after: int) -> int | None:
+    """The last start from `after` on that ends by `before`, if there is one."""
+    while before - duration >= after:
+        end = before
+        for channel, amount in channels:
+            end = channel.latest(amount, end, duration, after)
+        if end == before:
+            return end - duration
+        before = end
+    return None

@@ -1,0 +1,81 @@
+"""Saving, restoring and migrating: how long each takes, and the disks and links that it needs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from sublet.model.host import CellId, Host
+from sublet.model.plan import Fetch
+from sublet.model.policy import Policy
+from sublet.model.shape import Shape
+from sublet.model.units import time_to_move
+from sublet.planner.capacity.demand import Demand, Placement
+from sublet.planner.capacity.draws import Channels
+from sublet.planner.capacity.timeline import Timeline
+
+_REMEMBERED = 4096
+
+
+class Disks(NamedTuple):
+    channels: Channels
+    save_ms: int
+    restore_ms: int
+
+
+class Copy(NamedTuple):
+    hosts: tuple[str, ...]
+    sources: tuple[str, ...]
+    length_ms: int
+
+
+class Storage:
+    """Each host's disk does one save or restore at a time, and its link one migration."""
+
+    def __init__(self, hosts: Iterable[Host], policy: Policy) -> None:
+        self._policy = policy
+        self._memory = {host.name: host.memory_bytes for host in hosts}
+        self._shared = Timeline("shared storage", 1)
+        self._disks: defaultdict[str, Timeline] = defaultdict(lambda: Timeline("disk", 1))
+        self._links: defaultdict[str, Timeline] = defaultdict(lambda: Timeline("network link", 1))
+        self.disks = lru_cache(_REMEMBERED)(self._disks_for)
+        self.at_best = lru_cache(_REMEMBERED)(self._at_best)
+
+    def _disks_for(self, demand: Demand, placement: Placement) -> Disks:
+        if self._policy.has_shared_storage:
+            return self._timed(((self._shared, 1),), demand.shape.memory_bytes)
+        held: dict[str, int] = {}
+        for cell, part in zip(placement.cells, demand.shape.parts, strict=True):
+            held[cell.host] = held.get(cell.host, 0) + part.memory_bytes
+        # A lease with all of a host's memory has no rival for its disk.
+        contested = [host for host, size in held.items() if 0 < size < self._memory[host]]
+        return self._timed(tuple((self._disks[host], 1) for host in contested), max(held.values()))
+
+    def _at_best(self, demand: Demand) -> Disks:
+        """The times with each part on a host of its own."""
+        sizes = [part.memory_bytes for part in demand.shape.parts]
+        return self._timed((), sum(sizes) if self._policy.has_shared_storage else max(sizes))
+
+    def _timed(self, channels: Channels, size_bytes: int) -> Disks:
+        rates = (self._policy.save_bytes_per_s, self._policy.restore_bytes_per_s)
+        return Disks(channels, *(time_to_move(size_bytes, rate) for rate in rates))
+
+    def copy(self, shape: Shape, old: Sequence[CellId], new: Sequence[CellId]) -> Copy | None:
+        """What it takes for a save to follow its parts, if any of them changes host."""
+        sent, received = Counter[str](), Counter[str]()
+        for part, source, target in zip(shape.parts, old, new, strict=True):
+            if source.host != target.host:
+                sent[source.host] += part.memory_bytes
+                received[target.host] += part.memory_bytes
+        if not sent or self._policy.has_shared_storage:
+            return None
+        most = max(*sent.values(), *received.values())
+        return Copy(tuple(received), tuple(sent), time_to_move(most, self._policy.copy_bytes_per_s))
+
+    def least_copy_ms(self, shape: Shape) -> int:
+        if self._policy.has_shared_storage:
+            return 0
+        return time_to_move(min(part.memory_bytes for part in shape.parts), self._policy.copy_bytes_per_s)
+
+    def links(self, copy: Copy | Fetch) -> Channels:
+        return tuple((self._links[host], 1) for host in dict.fromkeys(copy.sources + copy.hosts))

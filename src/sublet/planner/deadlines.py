@@ -1,0 +1,72 @@
+"""Admitting a `by` booking, with as little disturbance as keeps its deadline."""
+
+from collections.abc import Callable
+
+from sublet.planner.admission import Admission
+from sublet.planner.calendar import Calendar
+from sublet.planner.entry import Entry
+from sublet.planner.holds import holds_aside
+from sublet.planner.offers import earliest_start
+from sublet.planner.pauses import give_way, planned_again
+from sublet.planner.search.promising import promised
+
+
+def admit_by_deadline(calendar: Calendar, entry: Entry) -> bool:
+    """If it fails, only holds may have been moved."""
+    if _in_free_room(calendar, entry):
+        return True
+    with holds_aside(calendar):
+        return (
+            _in_free_room(calendar, entry)
+            or _in_one_piece(calendar, entry)
+            or any(_with_all_reshuffled(calendar, entry, order) for order in (_by_slack, _by_deadline))
+        )
+
+
+def _in_free_room(calendar: Calendar, entry: Entry) -> bool:
+    plan = promised(calendar, entry)
+    if plan is not None:
+        calendar.assign(entry, plan)
+    return plan is not None
+
+
+def _in_one_piece(calendar: Calendar, entry: Entry) -> bool:
+    if entry.rest.saved_on:
+        return False
+    start = earliest_start(calendar, entry, max(calendar.now, entry.rest.ready_ms), notice_ms=0)
+    is_in_time = start + entry.request.term.duration_ms <= _by_deadline(entry)
+    return is_in_time and Admission(calendar, entry, ((start, start + entry.left_ms),)).admit()
+
+
+def _with_all_reshuffled(calendar: Calendar, entry: Entry, urgency: Callable[[Entry], int]) -> bool:
+    """Plan every deadline afresh, the most urgent first, and then the queued work that has started."""
+    since = max(calendar.now, entry.rest.ready_ms)
+    window = Admission(calendar, entry, ((since, _by_deadline(entry)),))
+    others = [each for each in window.movable() if not each.is_fixed] + window.pausable()
+    plans = {each: each.planned for each in others}
+    bookings = sorted((each for each in (*others, entry) if each.request.term.is_booking), key=urgency)
+    queued = sorted((each for each in others if not each.request.term.is_booking), key=calendar.rank)
+    with calendar.trial() as trial:
+        for each in others:
+            give_way(calendar, each, since)
+        for each in bookings + queued:
+            calendar.assign(each, None)
+            plan = (
+                promised(calendar, each)
+                if each is entry
+                else planned_again(calendar, each, since, plans[each])
+            )
+            if plan is None:
+                return False
+            calendar.assign(each, plan)
+        trial.keep()
+    return True
+
+
+def _by_deadline(entry: Entry) -> int:
+    assert entry.request.term.deadline_ms is not None
+    return entry.request.term.deadline_ms
+
+
+def _by_slack(entry: Entry) -> int:
+    return _by_deadline(entry) - entry.rest.ready_ms - entry.left_ms

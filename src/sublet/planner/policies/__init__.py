@@ -1,0 +1,74 @@
+"""Policies by name. Another package adds one under the entry point group `sublet.policies.KIND`."""
+
+from typing import Any, NamedTuple
+
+from sublet.model.errors import BadInput, quoted, suggestion
+from sublet.model.plugins import installed
+from sublet.model.policy import Policy
+from sublet.planner.policies import orders, rules
+from sublet.planner.policies.contract import (
+    Admission,
+    Chosen,
+    Contender,
+    HostChoice,
+    Order,
+    Pause,
+    Price,
+    Scene,
+    Vacancy,
+    Victims,
+)
+
+__all__ = [
+    "Admission",
+    "Contender",
+    "HostChoice",
+    "Order",
+    "Pause",
+    "Policies",
+    "Price",
+    "Scene",
+    "Vacancy",
+    "Victims",
+    "named",
+]
+
+_KINDS: dict[str, tuple[type[Chosen], dict[str, type[Chosen]]]] = {
+    "order": (
+        Order,
+        {
+            "arrival": orders.Arrival,
+            "smallest": orders.Smallest,
+            "fair": orders.Fair,
+            "express": orders.Express,
+        },
+    ),
+    "admission": (Admission, {"all": rules.AdmitAll, "no-bookings": rules.NoBookings}),
+    "host_choice": (HostChoice, {"snug": rules.Snug, "spread": rules.Spread, "first": rules.First}),
+    "victims": (Victims, {"cheapest": rules.Cheapest, "widest": rules.Widest}),
+    "price": (Price, {"rate": rules.Rate, "free": rules.Free}),
+}
+
+
+def named(kind: str, name: str) -> Any:
+    """A policy's class. Other packages are looked at only for a name that is not one of ours."""
+    base, known = _KINDS[kind]
+    if name not in known:
+        known = installed(f"sublet.policies.{kind}", base, known)
+    if name not in known:
+        raise BadInput(
+            f"There is no {kind.replace('_', ' ')} policy {quoted(name)}. {suggestion(name, known)}"
+        )
+    return known[name]
+
+
+class Policies(NamedTuple):
+    order: Order
+    admission: Admission
+    host_choice: HostChoice
+    victims: Victims
+    price: Price
+
+    @classmethod
+    def of(cls, policy: Policy) -> "Policies":
+        return cls(*(named(kind, getattr(policy, kind))(policy) for kind in cls._fields))

@@ -1,0 +1,41 @@
+"""The inside of a booking, as a small pool of its own in which work can be queued."""
+
+from dataclasses import replace
+
+from sublet.planner.calendar import Calendar
+from sublet.planner.capacity.timeline import NEVER
+from sublet.planner.entry import Entry
+from sublet.planner.queue import Queue
+
+
+class Room(Queue):
+    """Quotas do not apply, since the booking itself is within them."""
+
+    def __init__(self, outside: Calendar, booking: Entry) -> None:
+        policy = replace(outside.policy, quotas=(), counters=())
+        placed = list(zip(booking.planned.cells, booking.request.shape.parts, strict=True))
+        hosts = [
+            host.inside([(cell.number, part) for cell, part in placed if cell.host == host.name])
+            for host in outside.ledger.hosts
+            if host.name in booking.planned.hosts
+        ]
+        super().__init__(Calendar(hosts, policy, outside.policies, None))
+        self.calendar.now = outside.now
+        self.is_deserted = False
+        """Its booking is over, and keeps its claims only until the work inside has gone."""
+        self.closes_ms = NEVER
+        self.close_at(booking.planned.end_ms)
+
+    def close_at(self, instant_ms: int) -> None:
+        calendar = self.calendar
+        for entry in list(calendar.holds.values()):
+            calendar.assign(entry, None)
+        for cpus in {calendar.ledger.total, *calendar.ledger.cpus}:
+            for since, sign in ((self.closes_ms, -1), (instant_ms, +1)):
+                if since < NEVER and cpus.capacity:
+                    cpus.take(max(since, calendar.now), NEVER, sign * cpus.capacity)
+        self.closes_ms, self.is_freed = instant_ms, True
+
+    @property
+    def started(self) -> list[Entry]:
+        return [entry for entry in self.calendar.entries.values() if not entry.waiting]

@@ -1,0 +1,39 @@
+"""What each user and project has had of the pool, with older use counting for less."""
+
+from collections.abc import Iterable, Sequence
+
+from sublet.model.host import Host
+from sublet.model.lease import Request
+from sublet.model.policy import Scope
+from sublet.model.records import Used
+
+
+def scopes_of(request: Request) -> list[Scope]:
+    return [Scope("user", request.owner), *([Scope("project", request.project)] if request.project else [])]
+
+
+class Usage:
+    def __init__(self, half_life_ms: int, stored: Iterable[Used] = ()) -> None:
+        self._half_life_ms = half_life_ms
+        self._used = {each.scope: each for each in stored}
+        self._pool = (1, 1, 1)
+        self.changed: dict[Scope, Used] = {}
+        """Whoever stores these clears this."""
+
+    def measure_against(self, hosts: Sequence[Host]) -> None:
+        cpus, memory = sum(host.cpus for host in hosts), sum(host.memory_bytes for host in hosts)
+        self._pool = (cpus or 1, memory or 1, sum(host.gpus for host in hosts) or 1)
+
+    def share(self, request: Request) -> float:
+        """Of whichever the lease takes most of: the pool's CPUs, its memory or its GPUs."""
+        shape, (cpus, memory, gpus) = request.shape, self._pool
+        return max(shape.cpus / cpus, shape.memory_bytes / memory, shape.gpus / gpus)
+
+    def of(self, scope: Scope, now: int) -> float:
+        used = self._used.get(scope)
+        return 0.0 if used is None else float(used.amount * 0.5 ** ((now - used.at_ms) / self._half_life_ms))
+
+    def add(self, request: Request, worked_ms: int, now: int) -> None:
+        for scope in scopes_of(request):
+            amount = self.of(scope, now) + self.share(request) * worked_ms
+            self._used[scope] = self.changed[scope] = Used(scope, amount, now)

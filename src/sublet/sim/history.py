@@ -1,0 +1,82 @@
+"""A live pool's hosts and finished leases, as a trace."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from sublet.model.host import Cell, Host
+from sublet.model.lease import OnPreempt
+from sublet.model.shape import GPU, Counters, Part, Shape
+from sublet.model.term import Kind, Term
+from sublet.model.times import parse_stamp
+from sublet.protocol.views import HostView, LeaseView, PartsView
+from sublet.sim.trace import Job, Trace
+
+
+def trace_of(hosts: Sequence[HostView], leases: Iterable[LeaseView]) -> Trace:
+    """It counts from the first submission. Leases that are left out are counted by reason."""
+    trace = Trace(
+        tuple(
+            Host(each["name"], (Cell(each["cpus"], 1, each["memory_bytes"]),), _counters(each))
+            for each in hosts
+        )
+    )
+    known = {name for host in trace.hosts for name, _ in host.counters}
+    usable = []
+    for lease in leases:
+        if reason := _unusable(lease):
+            trace.dropped[reason] += 1
+        else:
+            usable.append(lease)
+    origin_ms = min((parse_stamp(lease["submitted"]) for lease in usable), default=0)
+    trace.jobs = sorted((_job(lease, origin_ms, known) for lease in usable), key=lambda job: job.arrival_ms)
+    return trace
+
+
+def _unusable(lease: LeaseView) -> str | None:
+    if lease["state"] not in ("done", "failed", "expired", "cancelled"):
+        return "not over"
+    if lease["started"] is None:
+        return "never started"
+    return None if lease["within"] is None else "inside a booking"
+
+
+def _counters(amounts: HostView | PartsView) -> Counters:
+    return tuple(sorted((name, n) for name, n in ({GPU: amounts["gpus"]} | amounts["counters"]).items() if n))
+
+
+def _job(lease: LeaseView, origin_ms: int, counters: Collection[str]) -> Job:
+    """A trace's site has no counters for the whole pool, so those are left out."""
+
+    def offset(instant: str | None) -> int | None:
+        return None if instant is None else max(parse_stamp(instant) - origin_ms, 0)
+
+    kind, shape, arrival_ms = Kind(lease["kind"]), lease["shape"], offset(lease["submitted"]) or 0
+    parts = tuple(
+        Part(
+            each["cpus"],
+            each["dedicated"],
+            each["memory_bytes"],
+            tuple(c for c in _counters(each) if c[0] in counters),
+        )
+        for each in (shape, *shape["also"])
+        for _ in range(each["parts"])
+    )
+    term = Term(
+        kind,
+        lease["duration_ms"],
+        offset(lease["start"]) if kind in (Kind.AT, Kind.NOW) else None,
+        earliest_ms=max(offset(lease["not_before"]) or 0, arrival_ms) if kind is Kind.BY else 0,
+        deadline_ms=offset(lease["deadline"]),
+    )
+    on_preempt = OnPreempt.NEVER if term.is_fixed else OnPreempt(lease["on_preempt"])
+    return Job(
+        str(lease["id"]),
+        arrival_ms,
+        Shape(parts, shape["pack"]),
+        term,
+        max(min(lease["worked_ms"], term.duration_ms), 1),
+        lease["owner"],
+        lease["project"] or "",
+        lease["priority"],
+        on_preempt,
+        is_preemptible=on_preempt is not OnPreempt.NEVER,
+    )

@@ -1,0 +1,168 @@
+"""The timeline of a short replay, on which every span is drawn.
+
+A schedule says how many CPUs a lease had on a host, not which. Here it gets the lowest free ones.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+from sublet.model.units import counted
+from sublet.sim.outcome import Doing, Outcome, Span
+from sublet.sim.report.activity import ON_CPUS, style_of
+from sublet.sim.report.charts import label_cpus
+from sublet.sim.report.drawing import Chart, Mark, Tick, TimeAxis, box, exactly, round_step
+from sublet.sim.trace import Job, Trace
+
+_HOSTS_MAX = 500
+_PARTS_MAX = 200_000
+_BOXES_IN_A_SPAN = 8
+"""A span and its tooltip take about as many bytes as this many boxes."""
+_HOSTS_LABELLED = 18
+_HOSTS_IN_A_TIP = 6
+_NAME_MAX = 60
+_HEIGHT_LEAST, _HEIGHT_MOST, _HOST_HEIGHT = 200, 432, 32
+_THINNEST, _THINNEST_PAUSE = 0.6, 1.8
+_OUTLINED_FROM = 3
+_NO_END = 1 << 62
+_STRIPES = {Doing.FROZEN: (0.0, 0.22), Doing.MIGRATE: (0.39, 0.22), Doing.STAGE: (0.78, 0.22)}
+"""These happen while others may use the CPUs, so each covers only a stripe: its top, and its height."""
+
+Range = tuple[int, int]
+
+
+class _Seat(NamedTuple):
+    host: str
+    first: int
+    end: int
+
+
+def exact_timeline(trace: Trace, outcomes: list[Outcome], axis: TimeAxis, boxes_most: int) -> Chart | None:
+    """None if it would take too many boxes."""
+    if (
+        len(trace.hosts) > _HOSTS_MAX
+        or sum(len(each.spans) for each in outcomes) * _BOXES_IN_A_SPAN > boxes_most
+    ):
+        return None
+    if sum(len(span.hosts) for outcome in outcomes for span in outcome.spans) > _PARTS_MAX:
+        return None
+    seats = _seats(outcomes)
+    sizes = {host.name: host.cpus for host in trace.hosts}
+    for taken in seats.values():
+        for seat in taken:
+            sizes[seat.host] = max(sizes[seat.host], seat.end)
+    floors = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+    chart = _empty_chart(trace, axis, sizes, floors)
+    scale = chart.height / sum(sizes.values())
+    for number, outcome in enumerate(outcomes):
+        for index, span in enumerate(outcome.spans):
+            taken = _seats_near(seats, number, outcome.spans, index)
+            if span.kind is Doing.STAGE:
+                taken = [_Seat(host, 0, sizes[host]) for host in dict.fromkeys(span.hosts)]
+            ranges = _joined((floors[host] + first, floors[host] + end) for host, first, end in taken)
+            boxes_most -= len(ranges)
+            if boxes_most < 0:
+                return None
+            chart.marks.append(_mark(trace, outcome.job, span, axis, ranges, scale, chart.height))
+    chart.marks.sort(key=lambda mark: mark.style.split()[0] not in ON_CPUS)
+    return chart
+
+
+def _empty_chart(trace: Trace, axis: TimeAxis, sizes: dict[str, int], floors: dict[str, int]) -> Chart:
+    total = sum(sizes.values())
+    if len(sizes) == 1:
+        chart = axis.chart("Timeline", _HEIGHT_LEAST if total <= _HOSTS_LABELLED else _HEIGHT_MOST, "CPUs")
+        label_cpus(chart, total / trace.units_per_cpu)
+        return chart
+    height = min(_HEIGHT_MOST, max(_HEIGHT_LEAST, _HOST_HEIGHT * len(sizes)))
+    chart = axis.chart("Timeline", height, "hosts")
+    step = round_step(len(sizes) / _HOSTS_LABELLED)
+    for name in list(sizes)[step - 1 :: step]:
+        chart.y_ticks.append(Tick(height * (1 - (floors[name] + sizes[name] / 2) / total), name))
+        chart.rules.append(height * (1 - floors[name] / total))
+    return chart
+
+
+def _seats(outcomes: list[Outcome]) -> dict[tuple[int, int], list[_Seat]]:
+    """The CPUs of each span that holds any, by the numbers of its outcome and itself."""
+    working = sorted(
+        (span.start_ms, number, index)
+        for number, outcome in enumerate(outcomes)
+        for index, span in enumerate(outcome.spans)
+        if span.kind in (Doing.RUN, Doing.LOST)
+    )
+    seats: dict[tuple[int, int], list[_Seat]] = {}
+    free: dict[str, list[Range]] = {}
+    ends: list[tuple[int, int, int]] = []
+    for start_ms, number, index in working:
+        while ends and ends[0][0] <= start_ms:
+            for host, first, end in seats[heapq.heappop(ends)[1:]]:
+                free[host] = _joined([*free[host], (first, end)])
+        job, span = outcomes[number].job, outcomes[number].spans[index]
+        wanted: Counter[str] = Counter()
+        for host, part in zip(span.hosts, job.shape.parts, strict=True):
+            wanted[host] += part.cpus
+        seats[number, index] = [
+            _Seat(host, *each)
+            for host, cpus in wanted.items()
+            for each in _take(free.setdefault(host, [(0, _NO_END)]), cpus)
+        ]
+        heapq.heappush(ends, (span.end_ms, number, index))
+    return seats
+
+
+def _take(free: list[Range], cpus: int) -> Iterator[Range]:
+    while cpus:
+        first, end = free.pop(0)
+        if first + cpus < end:
+            free.insert(0, (first + cpus, end))
+            end = first + cpus
+        cpus -= end - first
+        yield first, end
+
+
+def _joined(ranges: Iterable[Range]) -> list[Range]:
+    joined: list[Range] = []
+    for first, end in sorted(ranges):
+        if joined and joined[-1][1] == first:
+            joined[-1] = (joined[-1][0], end)
+        else:
+            joined.append((first, end))
+    return joined
+
+
+def _seats_near(
+    seats: dict[tuple[int, int], list[_Seat]], number: int, spans: list[Span], index: int
+) -> list[_Seat]:
+    """A pause is drawn where the lease last ran, and the way back where it runs next."""
+    leads_on = spans[index].kind in (Doing.MIGRATE, Doing.RESTORE)
+    others = range(index, len(spans)) if leads_on else range(index, -1, -1)
+    return next((seats[number, other] for other in others if (number, other) in seats), [])
+
+
+def _mark(
+    trace: Trace, job: Job, span: Span, axis: TimeAxis, ranges: list[Range], scale: float, floor: float
+) -> Mark:
+    left = axis.x(span.start_ms)
+    style = style_of(job, span)
+    width = max(_THINNEST if style in ON_CPUS else _THINNEST_PAUSE, axis.x(span.end_ms) - left)
+    down, share = _STRIPES.get(span.kind, (0, 1))
+    path = "".join(
+        box(left, floor - (end - (end - first) * down) * scale, width, (end - first) * scale * share)
+        for first, end in ranges
+    )
+    return Mark(f"{style} edged" if width >= _OUTLINED_FROM else style, path, _tip(trace, job, span, axis))
+
+
+def _tip(trace: Trace, job: Job, span: Span, axis: TimeAxis) -> str:
+    owner = f" of {job.owner[:_NAME_MAX]}" if job.owner else ""
+    hosts = list(dict.fromkeys(span.hosts))
+    where = counted(len(hosts), "host") if len(hosts) > _HOSTS_IN_A_TIP else f"host {', '.join(hosts)}"
+    cpus = job.shape.cpus / trace.units_per_cpu
+    return (
+        f"Lease {job.id[:_NAME_MAX]}{owner} ({job.term.kind}): {span.kind}\n"
+        f"from {axis.when(span.start_ms)} for {exactly(span.end_ms - span.start_ms)}\n"
+        f"{cpus:,g} CPU{'' if cpus == 1 else 's'}, {where}"
+    )

@@ -1,0 +1,139 @@
+"""Chooses the hosts for some workloads, and puts hosts and jobs in the same units."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from math import gcd
+
+from sublet.model.errors import BadInput
+from sublet.model.host import Cell, Host
+from sublet.model.shape import Part, Shape
+from sublet.sim.traces.workload import CPUS_MAX, PERCENT, Workload
+
+_IMPLIED_COUNTERS = ("Disk", "Net-in", "Net-out")
+_IMPLIED_AMOUNT = 1_000_000
+
+
+def fit(
+    workloads: Sequence[Workload], cpus: int | None, site: tuple[Host, ...] | None
+) -> tuple[tuple[Host, ...], int]:
+    """The hosts, and how many of their units make a CPU. The workloads' jobs are changed to suit."""
+    if cpus is not None and site is not None:
+        raise BadInput("--cpus and --site both say what the hosts are. Give one of them.")
+    own_site = _own_site(workloads) if cpus is None and site is None else None
+    parts = [
+        part for each in workloads if each.has_parts for shape in _shapes(each) for part in _parts(shape)
+    ]
+    sizes = [each.cpus for each in parts] + [host.cpus for host in own_site or ()]
+    units = PERCENT // gcd(PERCENT, *sizes)
+    if own_site:
+        hosts = rescaled(own_site, units, PERCENT)
+    else:
+        hosts = rescaled(site or (_one_host(workloads, cpus),), units, 1)
+    asked = {name for part in parts for name, amount in part.counters if amount}
+    hosts = tuple(_with_counters(host, asked) for host in hosts)
+    for workload in workloads:
+        if workload.has_parts:
+            _reshape(workload, {id(shape): _in_units(shape, units) for shape in _shapes(workload)})
+        else:
+            _fit_widths(workload, hosts, units)
+    return hosts, units
+
+
+def rescaled(hosts: Iterable[Host], times: int, over: int) -> tuple[Host, ...]:
+    return tuple(
+        replace(host, cells=tuple(replace(cell, cores=cell.cores * times // over) for cell in host.cells))
+        for host in hosts
+    )
+
+
+def _own_site(workloads: Sequence[Workload]) -> tuple[Host, ...] | None:
+    sited = [workload for workload in workloads if workload.site]
+    for other in sited[1:]:
+        if other.site != sited[0].site:
+            raise BadInput(f"{sited[0].path} and {other.path} have different sites. Choose one with --site.")
+    return sited[0].site if sited else None
+
+
+def _one_host(workloads: Sequence[Workload], cpus: int | None) -> Host:
+    """Only its CPUs are known, so it has as much of everything else as all the jobs want at once."""
+    cpus = cpus or max(workload.max_procs for workload in workloads)
+    if not 0 < cpus <= CPUS_MAX:
+        raise _no_size(workloads[0], cpus)
+    memory_bytes = 0
+    counters: Counter[str] = Counter()
+    for workload in workloads:
+        if not workload.has_parts:
+            continue
+        uses = Counter(id(job.shape) for job in workload.jobs)
+        for shape in _shapes(workload):
+            for part, count in Counter(shape.parts).items():
+                memory_bytes += part.memory_bytes * count * uses[id(shape)]
+                counters.update({name: amount * count * uses[id(shape)] for name, amount in part.counters})
+    return Host("1", (Cell(cpus, memory_bytes=memory_bytes),), tuple(counters.items()))
+
+
+def _no_size(workload: Workload, cpus: int) -> BadInput:
+    if cpus:
+        return BadInput(f"A host has from 1 to {CPUS_MAX:,} CPUs, not {cpus:,}. Give its size with --cpus.")
+    if workload.has_parts:
+        return BadInput(
+            f"{workload.path} has no site. Give the hosts with --site, or one host's size with --cpus."
+        )
+    lack = "does not say how large the cluster is" if workload.is_dated else "has no usable MaxProcs header"
+    return BadInput(f"{workload.path} {lack}. Give the host's size with --cpus.")
+
+
+def _with_counters(host: Host, asked: Collection[str]) -> Host:
+    """A counter that no job asks for would only slow the planner."""
+    counters = dict.fromkeys(_IMPLIED_COUNTERS, _IMPLIED_AMOUNT) | dict(host.counters)
+    return replace(host, counters=tuple(sorted(each for each in counters.items() if each[0] in asked)))
+
+
+# Jobs share their shapes and shapes their parts, and identity is far cheaper to hash than either.
+def _shapes(workload: Workload) -> Collection[Shape]:
+    return {id(job.shape): job.shape for job in workload.jobs}.values()
+
+
+def _parts(shape: Shape) -> Collection[Part]:
+    return dict(zip(map(id, shape.parts), shape.parts, strict=True)).values()
+
+
+def _reshape(workload: Workload, shapes: dict[int, Shape]) -> None:
+    workload.jobs = [job._replace(shape=shapes[id(job.shape)]) for job in workload.jobs]
+
+
+def _in_units(shape: Shape, units: int) -> Shape:
+    changed = {
+        id(part): replace(
+            part, cpus=part.cpus * units // PERCENT, counters=tuple(each for each in part.counters if each[1])
+        )
+        for part in _parts(shape)
+    }
+    return replace(shape, parts=tuple(map(changed.__getitem__, map(id, shape.parts))))
+
+
+def _fit_widths(workload: Workload, hosts: Sequence[Host], units: int) -> None:
+    cells = Counter(cell.cpus for host in hosts for cell in host.cells if cell.cpus)
+    capacity = sum(size * count for size, count in cells.items())
+    shapes = _shapes(workload)
+    if too_wide := {id(shape) for shape in shapes if shape.cpus * units > capacity}:
+        reason = f"more processors than the {'host' if len(hosts) == 1 else 'site'}"
+        for job in workload.jobs:
+            if id(job.shape) in too_wide:
+                workload.drop(job.id, reason)
+        workload.jobs = [job for job in workload.jobs if id(job.shape) not in too_wide]
+    if units > 1 or cells.total() > 1:
+        kept = (shape for shape in shapes if id(shape) not in too_wide)
+        _reshape(workload, {id(shape): _split(shape.cpus * units, cells) for shape in kept})
+
+
+def _split(width: int, cells: Counter[int]) -> Shape:
+    """Into the largest equal parts that fit every cell and can all run at once, and one for what is left."""
+    size = min(cells)
+    if width <= size:
+        return Shape((Part(width),))
+    while sum(cell // size * count for cell, count in cells.items()) * size < width:
+        size -= 1
+    whole, rest = divmod(width, size)
+    return Shape((Part(size),) * whole + ((Part(rest),) if rest else ()), pack=True)

@@ -1,0 +1,74 @@
+"""A lease's <software> and <extra>, which a workload and its annotations both have."""
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+
+from sublet.model.errors import suggestion
+from sublet.model.lease import OnPreempt
+from sublet.model.shape import Image, Shape
+from sublet.model.units import HOUR, MIB
+from sublet.sim.trace import Job
+from sublet.sim.traces.elements import Element
+
+_PRIORITY_MIN = -(10**15)
+
+
+def read_image(software: Element | None) -> Image | None:
+    image = None if software is None else software.fields(("none", "disk-image")).get("disk-image")
+    return None if image is None else Image(image.text("id"), image.whole("size") * MIB)
+
+
+def with_extras(job: Job, extra: Element) -> Job:
+    """Names that mean nothing here are passed over, since other tools keep their own notes in <extra>."""
+    for attribute in extra.items("attr"):
+        match attribute.text("name").strip():
+            case "owner":
+                job = job._replace(owner=attribute.text("value"))
+            case "project":
+                job = job._replace(project=attribute.text("value"))
+            case "priority":
+                job = job._replace(priority=attribute.whole("value", _PRIORITY_MIN))
+            case "on_preempt":
+                job = job._replace(on_preempt=_on_preempt(attribute))
+            case "may_pause_others":
+                job = job._replace(may_pause_others=attribute.truth("value"))
+            case "pack":
+                job = job._replace(shape=_packed(job.shape, attribute.truth("value")))
+            case "dedicated":
+                job = job._replace(shape=_dedicated(job.shape, attribute.truth("value")))
+            case "simul_userrate":
+                job = job._replace(max_price=_rate(attribute) * part_hours(job))
+    return job
+
+
+def part_hours(job: Job) -> float:
+    return len(job.shape.parts) * job.term.duration_ms / HOUR
+
+
+def _on_preempt(attribute: Element) -> OnPreempt:
+    word = attribute.text("value").strip().lower()
+    try:
+        return OnPreempt(word)
+    except ValueError:
+        raise attribute.wrong("value", suggestion(word, list(OnPreempt))) from None
+
+
+def _rate(attribute: Element) -> float:
+    try:
+        if 0 <= (rate := float(attribute.text("value"))) < math.inf:
+            return rate
+    except ValueError:
+        pass
+    raise attribute.wrong("value", "Give the most that the user pays for a node and an hour, as in 1.5")
+
+
+@lru_cache(maxsize=1024)
+def _packed(shape: Shape, pack: bool) -> Shape:
+    return replace(shape, pack=pack)
+
+
+@lru_cache(maxsize=1024)
+def _dedicated(shape: Shape, dedicated: bool) -> Shape:
+    changed = {part: replace(part, dedicated=dedicated) for part in set(shape.parts)}
+    return replace(shape, parts=tuple(changed[part] for part in shape.parts))

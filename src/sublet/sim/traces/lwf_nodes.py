@@ -1,0 +1,88 @@
+"""LWF's <nodes>, as the parts of a lease or the hosts of a site. CPUs stay in percent."""
+
+from collections.abc import Iterable
+
+from sublet.model.host import Cell, Host
+from sublet.model.shape import GPU, Part, Shape
+from sublet.model.units import MIB
+from sublet.sim.traces.elements import Element
+
+NODES_MAX = 100_000
+PARTS_MAX = 20_000_000
+"""In all the different shapes of a file, each of which costs a few bytes to write and a list to hold."""
+
+_KNOWN_TYPES = {"cpu": "CPU", "memory": "Memory", "gpu": GPU}
+
+Amounts = tuple[tuple[str, int], ...]
+NodeSets = tuple[tuple[int, Amounts], ...]
+"""How many nodes each set has, and what each of them has by type."""
+
+
+class TooManyParts(Exception):
+    """Says which limit a shape is past. Whoever has the line adds it."""
+
+
+class Shapes:
+    """Makes each shape of a file once."""
+
+    def __init__(self) -> None:
+        self._made: dict[NodeSets, Shape] = {}
+        self._parts = 0
+
+    def of(self, node_sets: NodeSets) -> Shape:
+        shape = self._made.get(node_sets)
+        if shape is None:
+            shape = self._made[node_sets] = Shape(_parts(node_sets), pack=True)
+            self._parts += len(shape.parts)
+            if self._parts > PARTS_MAX:
+                raise TooManyParts(f"the different shapes of a trace have at most {PARTS_MAX:,} nodes in all")
+        return shape
+
+
+def read_site(site: Element) -> tuple[Host, ...]:
+    nodes = site.fields(("resource-types", "nodes"), needed=["nodes"])["nodes"]
+    try:
+        sizes = _parts(read_node_sets(nodes))
+    except TooManyParts as error:
+        raise nodes.broken(str(error)) from None
+    if not sizes or not all(size.cpus for size in sizes):
+        raise nodes.broken('a site needs nodes, and each needs a CPU. Add <res type="CPU" amount="100"/>')
+    return tuple(
+        Host(str(number), (Cell(size.cpus, memory_bytes=size.memory_bytes),), size.counters)
+        for number, size in enumerate(sizes, 1)
+    )
+
+
+def read_node_sets(nodes: Element) -> NodeSets:
+    return tuple([(each.whole("numnodes"), _amounts(each)) for each in nodes.items("node-set")])
+
+
+def _amounts(node_set: Element) -> Amounts:
+    amounts: dict[str, int] = {}
+    for resource in node_set.items("res"):
+        name = resource.text("type").strip()
+        name = _KNOWN_TYPES.get(name.lower(), name)
+        if name in amounts:
+            raise resource.broken("<node-set> has this type twice. Give it once, with an <instance> for each")
+        if not resource.children:
+            amounts[name] = resource.whole("amount")
+        elif "amount" in resource.attributes:
+            raise resource.broken("<res> has both an amount and instances. Remove one or the other")
+        else:
+            amounts[name] = sum(each.whole("amount") for each in resource.items("instance"))
+    return tuple(amounts.items())
+
+
+def _parts(node_sets: NodeSets) -> tuple[Part, ...]:
+    if sum(count for count, _ in node_sets) > NODES_MAX:
+        raise TooManyParts(f"a lease or a site has at most {NODES_MAX:,} nodes. Use fewer and larger ones")
+    parts: list[Part] = []
+    for count, amounts in node_sets:
+        parts += [_part(amounts)] * count
+    return tuple(parts)
+
+
+def _part(amounts: Iterable[tuple[str, int]]) -> Part:
+    counters = dict(amounts)
+    cpus, memory_mib = counters.pop("CPU", 0), counters.pop("Memory", 0)
+    return Part(cpus, memory_bytes=memory_mib * MIB, counters=tuple(sorted(counters.items())))

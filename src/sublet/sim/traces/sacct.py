@@ -1,0 +1,151 @@
+"""Slurm's accounting, as `sacct -P` or `sacct -p` prints it."""
+
+import re
+from collections import Counter
+from datetime import UTC, datetime
+
+from sublet.model.errors import BadInput
+from sublet.model.units import DAY, MINUTE, SECOND
+from sublet.sim.trace import Job
+from sublet.sim.traces.sacct_rows import Header, Rows, Unreadable
+from sublet.sim.traces.source import Source, broken
+from sublet.sim.traces.workload import Workload, queued_terms, shapes_by_width
+
+COMMAND = "sacct -a -X -P -o JobID,User,Account,Submit,Start,End,Elapsed,Timelimit,NCPUS,State"
+
+_WIDTHS = ("ncpus", "alloccpus", "alloctres", "reqcpus", "reqtres")
+"""What a job held comes before what it asked for, since Slurm may hand out whole nodes."""
+_WANTED = {
+    *("jobid", "jobidraw", "user", "account", "state", "submit", "start", "end"),
+    *("elapsed", "elapsedraw", "timelimit", "timelimitraw", *_WIDTHS),
+}
+_UNFINISHED = {"RUNNING", "SUSPENDED", "CONFIGURING"}
+_CPU_COUNT = re.compile(r"(?:^|\bcpu=)([0-9]{1,9}(?:\.[0-9]+)?)([KM]?)(?:,|$)", re.IGNORECASE)
+_MULTIPLES = {"": 1, "K": 1024, "M": 1024**2}
+_UNREADABLE = "fields that do not match the header"
+_UNREADABLE_FIRST_MAX = 1000
+
+Row = dict[str, str]
+
+
+def read_sacct(source: Source, header: Header) -> Workload:
+    _check_columns(source, header)
+    workload = Workload(source.path, has_parts=False, is_dated=True)
+    jobs = _Jobs(workload)
+    first_fault = None
+    for row in Rows(header, _WANTED).read(source.numbered_lines()):
+        if not isinstance(row, Unreadable):
+            jobs.read(row)
+            continue
+        first_fault = first_fault or row
+        workload.dropped[_UNREADABLE] += 1
+        if not jobs.rows and workload.dropped[_UNREADABLE] >= _UNREADABLE_FIRST_MAX:
+            break
+    if first_fault and not jobs.rows:
+        raise broken(source.path, first_fault.line, f"{first_fault.cause}. Make the file with `{COMMAND}`")
+    if workload.is_empty:
+        raise BadInput(f"{source.path} holds no jobs. Give sacct a longer period with -S and -E.")
+    return workload
+
+
+def _check_columns(source: Source, header: Header) -> None:
+    names = set(header.names)
+    needs = {
+        "Submit": "submit" in names,
+        "Elapsed": bool(names & {"elapsed", "elapsedraw"}) or names >= {"start", "end"},
+        "NCPUS": not names.isdisjoint(_WIDTHS),
+    }
+    if missing := [name for name, is_met in needs.items() if not is_met]:
+        cause = f"the header has no {' or '.join(missing)}. Make the file with `{COMMAND}`"
+        raise broken(source.path, header.line, cause)
+
+
+class _Jobs:
+    def __init__(self, workload: Workload) -> None:
+        self.rows = 0
+        self._workload = workload
+        self._shapes = shapes_by_width()
+        self._terms = queued_terms()
+        self._seen: set[tuple[str, int, str]] = set()
+        self._runs_of: Counter[str] = Counter()
+
+    def read(self, row: Row) -> None:
+        self.rows += 1
+        job_id = row.get("jobid") or row["jobidraw"]
+        submit_ms = _instant_ms(row["submit"])
+        if reason := _why_unusable(job_id, row):
+            self._workload.drop(job_id, reason)
+        elif submit_ms is None:
+            self._workload.drop(job_id, "no submit time")
+        elif (run := (job_id, submit_ms, row.get("start", ""))) in self._seen:
+            self._workload.drop(job_id, "a copy on an earlier line")
+        else:
+            self._seen.add(run)
+            self._workload.add(self._job(job_id, submit_ms, row))
+
+    def _job(self, job_id: str, submit_ms: int, row: Row) -> Job:
+        # A requeued job has a row for each run, and Slurm uses its ids again in time.
+        self._runs_of[job_id] += 1
+        nth = self._runs_of[job_id]
+        run_ms = _run_ms(row)
+        limit_ms = _length_ms(row, "timelimit", MINUTE) or run_ms
+        return Job(
+            job_id if nth == 1 else f"{job_id}#{nth}",
+            submit_ms,
+            self._shapes[_width(row)],
+            self._terms[limit_ms],
+            min(run_ms, limit_ms),
+            row.get("user", ""),
+            row.get("account", ""),
+        )
+
+
+def _why_unusable(job_id: str, row: Row) -> str | None:
+    state = row.get("state", "").upper()
+    if "." in job_id:
+        return "only a step of a job"
+    if state == "PENDING" or not row.get("start", "0")[:1].isdigit():
+        return "no start"
+    if state in _UNFINISHED or not row.get("end", "0")[:1].isdigit():
+        return "no end yet"
+    return None
+
+
+def _width(row: Row) -> int:
+    for name in _WIDTHS:
+        found = _CPU_COUNT.search(row.get(name, ""))
+        if found and (cpus := round(float(found[1]) * _MULTIPLES[found[2].upper()])):
+            return cpus
+    return 0
+
+
+def _run_ms(row: Row) -> int:
+    """Elapsed comes first: it leaves out time suspended, and is right when the clocks change."""
+    elapsed_ms = _length_ms(row, "elapsed", SECOND)
+    if elapsed_ms is not None:
+        return elapsed_ms
+    start_ms, end_ms = _instant_ms(row.get("start", "")), _instant_ms(row.get("end", ""))
+    return 0 if start_ms is None or end_ms is None else end_ms - start_ms
+
+
+def _length_ms(row: Row, name: str, raw_unit_ms: int) -> int | None:
+    """From `[D-]HH:MM:SS` or `MM:SS`, or else from the column's raw twin. None if both are words."""
+    if (text := row.get(name, ""))[:1].isdigit():
+        days, _, clock = text.partition(".")[0].rpartition("-")
+        fields = clock.split(":")
+        if days and len(fields) == 2:
+            fields.append("0")
+        seconds = sum(int(field) * 60**power for power, field in enumerate(reversed(fields)))
+        return int(days or 0) * DAY + seconds * SECOND
+    raw = row.get(f"{name}raw", "")
+    return int(raw) * raw_unit_ms if raw.isdigit() else None
+
+
+def _instant_ms(text: str) -> int | None:
+    if text.isdigit():
+        return int(text) * SECOND
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        return None
+    return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()) * SECOND

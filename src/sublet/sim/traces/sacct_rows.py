@@ -1,0 +1,190 @@
+"""Finds the rows in `sacct -P`, which escapes neither its separator nor line ends in what users typed."""
+
+import csv
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+from sublet.model.errors import quoted
+
+STRAY_SEPARATORS_MAX = 256
+_UNMATCHED_LINES_MAX = 1000
+_UNMATCHED_FIELD_MAX = 100_000
+
+_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?|\d{1,11}|Unknown|None|"
+_LENGTH = r"(\d{1,6}-)?\d{1,7}:\d\d(:\d\d)?(\.\d+)?"
+_NO_LIMIT = r"UNLIMITED|Partition_Limit|INVALID|"
+_FORMS = {
+    "jobid jobidraw": r"\d+([_+.][^\s|]*)?",
+    "submit eligible start end": _TIME,
+    "elapsed timelimit": f"{_LENGTH}|{_NO_LIMIT}",
+    "suspended cputime systemcpu totalcpu usercpu reserved planned": f"{_LENGTH}|INVALID|",
+    "elapsedraw timelimitraw": rf"\d{{1,10}}|{_NO_LIMIT}",
+    "ncpus alloccpus reqcpus": r"\d{1,9}(\.\d+)?[KM]?|",
+    "nnodes allocnodes": r"\d[\w.-]*",
+    "uid gid": r"\d*",
+    "exitcode": r"\d+:\d+|",
+    "state": r"[A-Z_]*( by \d+)?\+?",
+    "alloctres reqtres": r"\S+=\S+|",
+}
+_FORM_OF = {
+    name: re.compile(form, re.ASCII | re.IGNORECASE)
+    for names, form in _FORMS.items()
+    for name in names.split()
+}
+_NOT_IN_NAMES = str.maketrans("", "", ' _"')
+_ONE_LINE = re.compile(r".*")
+_FREE_TEXT = {
+    *("jobname", "comment", "admincomment", "systemcomment", "constraints", "submitline", "workdir"),
+    *("extra", "container", "wckey", "stdin", "stdout", "stderr", "licenses"),
+}
+
+Values = tuple[str, ...]
+
+
+class Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+    """In lower case."""
+
+    @classmethod
+    def of(cls, number: int, line: str) -> "Header | None":
+        for separator in "|\t;,":
+            names = line.lower().translate(_NOT_IN_NAMES).split(separator)
+            if len(names) > 1 and ("jobid" in names or "jobidraw" in names):
+                return cls(number, separator, names)
+        return None
+
+
+class Unreadable(NamedTuple):
+    line: int
+    cause: str
+
+
+class _Piece(NamedTuple):
+    line: int
+    fields: list[str]
+
+
+class Rows:
+    """Lays fields against the header, so that each has its column's form and only free text is split."""
+
+    def __init__(self, header: Header, wanted: Collection[str]) -> None:
+        self._header = header
+        self._names = header.names
+        self._wanted = [name for name in header.names if name in wanted]
+        self._checks = [
+            (column, _FORM_OF.get(name, _ONE_LINE).fullmatch)
+            for column, name in enumerate(header.names)
+            if name in wanted
+        ]
+        self._has_open_edge = not _FREE_TEXT.isdisjoint((header.names[0], header.names[-1]))
+        self._unmatched: list[_Piece] = []
+
+    def read(self, lines: Iterator[tuple[int, str]]) -> Iterator[dict[str, str] | Unreadable]:
+        split = self._splitter()
+        for number, line in lines:
+            if number <= self._header.line or not line.strip(f" \t{self._header.separator}"):
+                continue
+            fields = split(line)
+            if len(fields) == 1 and self._unmatched:
+                earlier = self._unmatched[-1].fields
+                earlier[-1] = f"{earlier[-1][:_UNMATCHED_FIELD_MAX]}\n{line}"
+                continue
+            self._unmatched.append(_Piece(number, fields))
+            values = self._take_row()
+            if values is None and Header.of(number, line) == self._header._replace(line=number):
+                self._unmatched.pop()
+            if values is not None or len(self._unmatched) >= _UNMATCHED_LINES_MAX:
+                yield from self._give_up()
+            if values is not None:
+                yield dict(zip(self._wanted, values, strict=True))
+        yield from self._give_up()
+
+    def _splitter(self) -> Callable[[str], list[str]]:
+        """Any other separator than sacct's own comes from a spreadsheet, which quotes."""
+        separator = self._header.separator
+
+        def split_quoted(line: str) -> list[str]:
+            try:
+                return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            except csv.Error:
+                return line.split(separator)
+
+        return (lambda line: line.split("|")) if separator == "|" else split_quoted
+
+    def _take_row(self) -> Values | None:
+        """The row that the fewest of the latest lines make, if they make one."""
+        fields: list[str] = []
+        for start in reversed(range(len(self._unmatched))):
+            earlier = self._unmatched[start].fields
+            fields = [*earlier[:-1], f"{earlier[-1]}\n{fields[0]}", *fields[1:]] if fields else earlier
+            strays = len(fields) - len(self._names)
+            if strays > STRAY_SEPARATORS_MAX:
+                break
+            if strays < 0:
+                continue
+            values = self._values_among_strays(fields, strays) if strays else self._values(fields)
+            if values is not None:
+                del self._unmatched[start:]
+                return values
+        return None
+
+    def _values(self, fields: list[str]) -> Values | None:
+        values = []
+        for column, has_form in self._checks:
+            values.append(fields[column].strip(' "'))
+            if not has_form(values[-1]):
+                return None
+        return tuple(values)
+
+    def _values_among_strays(self, fields: list[str], strays: int) -> Values | None:
+        """Follows every way of sharing the strays among the columns of free text. All must agree."""
+        readings: dict[int, set[Values]] = {0: {()}}
+        for column, name in enumerate(self._names):
+            if name in _FREE_TEXT:
+                readings = _with_more_strays(readings, strays)
+                continue
+            has_form = _FORM_OF.get(name, _ONE_LINE).fullmatch
+            is_wanted = name in self._wanted
+            readings = {
+                passed: {(*values, text) for values in found} if is_wanted else found
+                for passed, found in readings.items()
+                if has_form(text := fields[column + passed].strip(' "'))
+            }
+            if not readings:
+                return None
+        found = readings.get(strays, set())
+        return next(iter(found)) if len(found) == 1 else None
+
+    def _give_up(self) -> Iterator[Unreadable]:
+        for piece in self._unmatched:
+            # Free text in the first or last column spills over lines that the row is whole without.
+            if not self._has_open_edge or self._resembles_a_row(piece.fields):
+                yield Unreadable(piece.line, self._fault_in(piece.fields))
+        self._unmatched.clear()
+
+    def _resembles_a_row(self, fields: list[str]) -> bool:
+        ids = (field for name, field in zip(self._names, fields, strict=False) if name.startswith("jobid"))
+        return 2 * len(fields) > len(self._names) or any(map(_FORM_OF["jobid"].fullmatch, ids))
+
+    def _fault_in(self, fields: list[str]) -> str:
+        if len(fields) == len(self._names):
+            for column, has_form in self._checks:
+                if not has_form(fields[column].strip(' "')):
+                    return (
+                        f"{quoted(fields[column])} is not how sacct writes its {self._names[column]} column"
+                    )
+        return f"the header has {len(self._names)} columns, and this row has {len(fields)}"
+
+
+def _with_more_strays(readings: dict[int, set[Values]], strays: int) -> dict[int, set[Values]]:
+    spread: dict[int, set[Values]] = {}
+    so_far: set[Values] = set()
+    for passed in range(min(readings), strays + 1):
+        # Two readings are enough to show that a row is ambiguous.
+        if len(so_far) < 2:
+            so_far = so_far | readings.get(passed, set())
+        spread[passed] = so_far
+    return spread

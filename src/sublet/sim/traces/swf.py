@@ -1,0 +1,103 @@
+"""The Standard Workload Format of the Parallel Workloads Archive: a job a line, in 18 columns."""
+
+import re
+from operator import itemgetter
+
+from sublet.model.errors import BadInput, quoted
+from sublet.model.units import SECOND
+from sublet.sim.trace import Job
+from sublet.sim.traces.source import Source, broken
+from sublet.sim.traces.workload import (
+    NO_PROCESSORS,
+    NO_RUN_TIME,
+    TIME_MAX_MS,
+    Workload,
+    queued_terms,
+    shapes_by_width,
+)
+
+_COLUMNS = {
+    0: "job number",
+    1: "submit time",
+    3: "run time",
+    4: "allocated processors",
+    7: "requested processors",
+    8: "requested time",
+}
+_NUMBERS = itemgetter(*_COLUMNS)
+_USER_COLUMN, _GROUP_COLUMN = 11, 12
+_COLUMNS_IN_A_ROW = 18
+_SECONDS_MAX = TIME_MAX_MS // SECOND
+_MAX_PROCS = re.compile(r"[;#\s]*MaxProcs\s*:\s*([0-9]{1,9})\b", re.IGNORECASE)
+
+
+def read_swf(source: Source) -> Workload:
+    workload = Workload(source.path, has_parts=False)
+    rows = _Rows(workload)
+    for number, line in source.numbered_lines():
+        fields = line.split()
+        if not fields:
+            continue
+        if fields[0][0] not in ";#":
+            rows.read(number, fields)
+        elif not workload.max_procs and (header := _MAX_PROCS.match(line)):
+            workload.max_procs = int(header[1])
+    if workload.is_empty:
+        raise BadInput(f"{source.path} holds no jobs. An SWF file has a line of 18 numbers for each.")
+    return workload
+
+
+class _Rows:
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._line_of: dict[int, int] = {}
+        self._shapes = shapes_by_width()
+        self._terms = queued_terms()
+        self._names = {"-1": ""}
+
+    def read(self, number: int, fields: list[str]) -> None:
+        if len(fields) < _COLUMNS_IN_A_ROW:
+            raise self._broken(
+                number, f"an SWF row has {_COLUMNS_IN_A_ROW} columns, and this has {len(fields)}"
+            )
+        try:
+            job, submit, run, allocated, wanted, requested = map(int, _NUMBERS(fields))
+        except ValueError:
+            values = [self._whole_part(number, column, fields[column]) for column in _COLUMNS]
+            job, submit, run, allocated, wanted, requested = values
+        if submit > _SECONDS_MAX or run > _SECONDS_MAX or requested > _SECONDS_MAX:
+            raise self._broken(number, "a time is more than 1,000 years. SWF counts in seconds")
+        first_line = self._line_of.setdefault(job, number)
+        if first_line != number:
+            raise self._broken(number, f"job {job} is on line {first_line} too")
+        width = wanted if wanted > 0 else allocated
+        if submit < 0:
+            self._workload.drop(str(job), "no submit time")
+        elif run <= 0:
+            self._workload.drop(str(job), NO_RUN_TIME)
+        elif width <= 0:
+            self._workload.drop(str(job), NO_PROCESSORS)
+        else:
+            limit = requested if requested > 0 else run
+            user, group = fields[_USER_COLUMN], fields[_GROUP_COLUMN]
+            self._workload.jobs.append(
+                Job(
+                    str(job),
+                    submit * SECOND,
+                    self._shapes[width],
+                    self._terms[limit * SECOND],
+                    min(run, limit) * SECOND,
+                    self._names.setdefault(user, user),
+                    self._names.setdefault(group, group),
+                )
+            )
+
+    def _whole_part(self, number: int, column: int, text: str) -> int:
+        try:
+            return int(float(text))
+        except (ValueError, OverflowError):
+            cause = f"the {_COLUMNS[column]} (column {column + 1}) is {quoted(text)}, which is not a number"
+            raise self._broken(number, cause) from None
+
+    def _broken(self, number: int, cause: str) -> BadInput:
+        return broken(self._workload.path, number, f"{cause}. Mend the line, or comment it out with ';'")

@@ -1,0 +1,166 @@
+"""Orders, priorities, quotas, prices and policies from other packages."""
+
+import pytest
+
+from sublet.model.errors import BadInput, Refused
+from sublet.model.policy import Quota, Rates, Scope
+from sublet.model.units import DAY, GIB, HOUR, MINUTE
+from tests.planner.bench import Bench, hosts, shape
+
+ALL = shape(4)
+
+
+def start_order(bench, leases):
+    bench.go_to(bench.now + 100 * DAY)
+    return sorted(leases, key=lambda lease: bench.stays[lease][0].start_ms)
+
+
+@pytest.mark.parametrize(("order", "expected"), [("arrival", [2, 3, 4]), ("smallest", [4, 3, 2])])
+def test_the_order_decides_who_goes_next(order, expected):
+    bench = Bench(order=order)
+    bench.queue(10, ALL)
+
+    assert start_order(bench, [bench.queue(duration, ALL) for duration in (30, 20, 10)]) == expected
+
+
+@pytest.mark.parametrize("order", ["arrival", "smallest", "fair", "express"])
+def test_a_higher_priority_goes_first_in_every_order(order):
+    bench = Bench(order=order)
+    bench.queue(10, ALL, "never")
+    plain, urgent = bench.queue(10, ALL), bench.queue(50, ALL, priority=1)
+
+    assert start_order(bench, [plain, urgent]) == [urgent, plain]
+
+
+def test_smallest_serves_a_large_lease_once_it_has_waited_a_day():
+    bench = Bench(order="smallest")
+    bench.queue(25 * HOUR, ALL)
+    large = bench.queue(10 * HOUR, ALL)
+    bench.go_to(24 * HOUR)
+    small = bench.queue(HOUR, ALL)
+
+    assert start_order(bench, [large, small]) == [large, small]
+
+
+@pytest.mark.parametrize(("days_later", "first"), [(0, "light"), (30, "heavy")])
+def test_fair_puts_whoever_has_used_less_lately_first(days_later, first):
+    bench = Bench(order="fair", half_life_ms=DAY)
+    bench.queue(10 * HOUR, ALL, owner="heavy")
+    bench.go_to(10 * HOUR + days_later * DAY)
+    bench.queue(HOUR, ALL, owner="light")
+
+    owners = {bench.queue(HOUR, ALL, owner=owner): owner for owner in ("heavy", "light")}
+
+    assert owners[start_order(bench, owners)[0]] == first
+
+
+def test_fair_counts_a_projects_use_against_all_its_members():
+    bench = Bench(order="fair")
+    bench.queue(HOUR, ALL, owner="a", project="busy")
+    colleague, stranger = (
+        bench.queue(HOUR, ALL, owner=who, project=of) for who, of in (("b", "busy"), ("c", "idle"))
+    )
+
+    assert start_order(bench, [colleague, stranger]) == [stranger, colleague]
+
+
+def test_express_pauses_long_running_work_for_a_short_new_lease():
+    bench = Bench(order="express")
+    old = bench.queue(DAY, ALL)
+    bench.go_to(10 * MINUTE)
+
+    new = bench.queue(30 * MINUTE, shape(2))
+    bench.go_to(HOUR)
+
+    assert bench.runs(new) == [(15 * MINUTE, 45 * MINUTE)]
+    assert bench.runs(old) == [(0, 15 * MINUTE), (45 * MINUTE, DAY + 30 * MINUTE)]
+
+
+def test_express_gives_a_long_request_only_a_trial():
+    bench = Bench(order="express")
+    old = bench.queue(2 * HOUR, ALL)
+    bench.go_to(HOUR)
+
+    new = bench.queue(DAY, shape(2))
+
+    assert bench.runs(new)[0] == (HOUR, 70 * MINUTE)
+    assert bench.runs(old)[1][0] == 70 * MINUTE
+
+
+def test_express_pauses_others_for_a_wide_lease_only_once_it_is_overdue():
+    bench = Bench(order="express")
+    bench.queue(30 * DAY, shape(1))
+    wide = bench.queue(5 * MINUTE, ALL)
+
+    for day in range(1, 5):
+        assert bench.runs(wide) is None
+        bench.go_to(day * DAY)
+        bench.queue(MINUTE, shape(1))
+
+    assert bench.runs(wide)[0][0] <= 4 * DAY
+
+
+def test_a_quota_holds_over_the_whole_calendar_and_for_each_user_alone():
+    bench = Bench(*hosts(2), quotas=((Scope("user", "*"), Quota(cpus=4)),))
+    bench.book(100, 10, ALL, owner="a")
+
+    with pytest.raises(Refused, match="quota of CPUs for user a"):
+        bench.book(105, 10, shape(1), owner="a")
+    with pytest.raises(BadInput, match="quota of CPUs for user a, which is 4"):
+        bench.queue(1, shape(3, parts=2), owner="a")
+    bench.book(105, 10, shape(1), owner="b")
+    job = bench.queue(101, shape(1), "never", owner="a")
+    bench.go_to(200)
+
+    assert bench.runs(job)[0][0] == 110
+
+
+def test_a_price_is_the_rent_and_a_fee_for_each_pause():
+    bench = Bench(rates=Rates(cpu_hour=1, gib_hour=0.5, pause=10))
+    job = bench.queue(3 * HOUR, shape(4, memory=2 * GIB))
+
+    with pytest.raises(Refused, match=r"would cost 14\.00"):
+        bench.book(HOUR, HOUR, ALL, max_price=13)
+    assert bench.runs(job) == [(0, 3 * HOUR)]
+    pausing, later = bench.book(HOUR, HOUR, ALL), bench.book(9 * HOUR, HOUR, ALL)
+
+    assert [bench.prices[each] for each in (job, pausing, later)] == [15, 14, 4]
+
+
+@pytest.mark.parametrize(("choice", "second"), [("snug", "h1"), ("spread", "h2")])
+def test_the_host_choice_packs_or_spreads(choice, second):
+    bench = Bench(*hosts(2), host_choice=choice)
+
+    assert [bench.hosts(bench.queue(10, shape(1))) for _ in range(2)] == [["h1"], [second]]
+
+
+@pytest.mark.parametrize(("victims", "paused"), [("cheapest", 2), ("widest", 1)])
+def test_the_victim_policy_decides_who_is_paused(victims, paused):
+    bench = Bench(victims=victims)
+    jobs = [bench.queue(100, shape(cpus)) for cpus in (3, 1)]
+
+    bench.book(10, 10, shape(1))
+
+    assert [job for job in jobs if len(bench.runs(job)) > 1] == [paused]
+
+
+def test_a_pool_may_take_no_bookings():
+    with pytest.raises(Refused, match="takes no bookings"):
+        Bench(admission="no-bookings").book(1, 1, ALL)
+
+
+def test_another_package_adds_a_policy_by_entry_point(tmp_path, monkeypatch):
+    (tmp_path / "last_first.py").write_text(
+        "from sublet.planner.policies import Order\n"
+        "class LastFirst(Order):\n"
+        "    def rank(self, lease, scene): return -lease.request.id\n"
+    )
+    (info := tmp_path / "last_first-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: last-first\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[sublet.policies.order]\nlast = last_first:LastFirst\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    bench = Bench(order="last")
+
+    assert start_order(bench, [bench.queue(10, ALL) for _ in range(3)]) == [1, 3, 2]
+    with pytest.raises(BadInput, match="Did you mean last"):
+        Bench(order="lats")

@@ -1,0 +1,156 @@
+"""Saves, migrations and image transfers. A byte takes a millisecond to save, restore or copy."""
+
+import pytest
+
+from sublet.model.errors import Refused
+from sublet.model.lease import Checkpoint
+from sublet.model.policy import Staging
+from sublet.model.shape import Image
+from tests.planner.bench import Bench, host, hosts, shape
+
+WHOLE = shape(4)
+BLUE, RED = Image("blue", 10), Image("red", 10)
+
+
+def story(bench, lease):
+    return [(s.hosts[0], s.arrives_ms, s.start_ms, s.end_ms, s.leaves_ms) for s in bench.stays[lease]]
+
+
+def transfers(bench):
+    return sorted({fetch[:2] for fetches in bench.fetches.values() for fetch in fetches})
+
+
+def test_a_save_ends_as_the_booking_starts_and_no_work_is_lost():
+    bench = Bench()
+    job = bench.queue(100, shape(4, memory=5), "save")
+
+    bench.book(50, 20, WHOLE)
+    bench.go_to(200)
+
+    assert story(bench, job) == [("h1", 0, 0, 45, 50), ("h1", 70, 75, 130, 130)]
+
+
+def test_a_booking_that_leaves_no_time_for_a_save_is_refused():
+    bench = Bench()
+    bench.queue(100, shape(4, memory=5), "save")
+
+    with pytest.raises(Refused, match="disk time to be saved"):
+        bench.book(4, 20, WHOLE)
+
+
+@pytest.mark.parametrize(("shared", "ends"), [(False, [45, 45]), (True, [40, 45])])
+def test_saves_on_two_hosts_take_turns_only_on_shared_storage(shared, ends):
+    bench = Bench(*hosts(2), has_shared_storage=shared)
+    jobs = [bench.queue(100, shape(4, memory=5), "save") for _ in range(2)]
+
+    bench.book(50, 20, shape(4, parts=2))
+
+    assert sorted(bench.runs(job)[0][1] for job in jobs) == ends
+
+
+def test_saves_on_one_host_take_turns():
+    bench = Bench()
+    jobs = [bench.queue(100, shape(2, memory=5), "save") for _ in range(2)]
+
+    bench.book(50, 20, WHOLE)
+
+    assert sorted(bench.runs(job)[0][1] for job in jobs) == [40, 45]
+
+
+@pytest.mark.parametrize(("migrates", "resumes"), [(True, ("h2", 55, 60)), (False, ("h1", 550, 555))])
+def test_a_saved_lease_is_copied_to_a_free_host_if_it_may_migrate(migrates, resumes):
+    bench = Bench(*hosts(2), host_choice="first", migrates=migrates)
+    job = bench.queue(100, shape(4, memory=5), "save")
+
+    bench.book(50, 500, shape(4, host="h1"))
+    bench.go_to(1000)
+
+    assert story(bench, job)[1][:3] == resumes
+
+
+def test_a_gap_that_is_not_worth_a_save_and_a_restore_is_passed_over():
+    bench = Bench()
+    bench.book(14, 10, WHOLE)
+
+    job = bench.queue(100, shape(4, memory=5), "save")
+    bench.go_to(200)
+
+    assert story(bench, job) == [("h1", 24, 24, 124, 124)]
+
+
+def test_a_requeue_leaves_time_for_the_checkpoint_and_the_grace_period():
+    bench = Bench()
+    bench.queue(100, WHOLE, "requeue", grace=5, checkpoint=Checkpoint(10, 20))
+
+    with pytest.raises(Refused, match="to stop before it is requeued"):
+        bench.book(24, 10, WHOLE)
+    assert bench.runs(bench.book(25, 10, WHOLE)) == [(25, 35)]
+
+
+def test_a_bookings_image_arrives_just_in_time_and_the_queues_as_early_as_it_can():
+    bench = Bench(*hosts(2), staging=Staging.UNICAST)
+
+    booking, job = bench.book(100, 10, WHOLE, image=BLUE), bench.queue(500, WHOLE, image=RED)
+    bench.go_to(200)
+
+    assert (bench.fetches[booking][0][:2], bench.fetches[job][0][:2]) == ((90, 100), (0, 10))
+    assert bench.runs(job) == [(10, 510)]
+
+
+def test_a_booking_whose_image_cannot_arrive_in_time_is_refused_before_anyone_is_paused():
+    bench = Bench(staging=Staging.UNICAST)
+    job = bench.queue(100, WHOLE)
+
+    with pytest.raises(Refused, match="its image cannot reach its hosts"):
+        bench.book(9, 10, WHOLE, image=BLUE)
+
+    assert bench.runs(job) == [(0, 100)]
+
+
+def test_work_runs_on_while_a_bookings_image_is_staged():
+    bench = Bench(staging=Staging.UNICAST)
+    job, booking = bench.queue(100, WHOLE), bench.book(50, 10, WHOLE, image=BLUE)
+    bench.go_to(50)
+
+    assert bench.fetches[booking][0].end_ms == bench.runs(job)[0][1] == 50
+
+
+@pytest.mark.parametrize(("staging", "start"), [(Staging.UNICAST, 30), (Staging.MULTICAST, 10)])
+def test_a_multicast_reaches_all_hosts_at_once(staging, start):
+    bench = Bench(*hosts(3), staging=staging)
+
+    job = bench.queue(5, shape(4, parts=3), image=BLUE)
+    bench.go_to(100)
+
+    assert bench.runs(job) == [(start, start + 5)]
+
+
+def test_a_lease_joins_a_multicast_that_is_planned_anyway():
+    bench = Bench(*hosts(2), staging=Staging.MULTICAST)
+
+    for _ in range(2):
+        bench.book(100, 10, WHOLE, image=BLUE)
+    bench.go_to(200)
+
+    assert transfers(bench) == [(90, 100)]
+
+
+@pytest.mark.parametrize(("cache", "count"), [(0, 4), (10, 3), (20, 2)])
+def test_a_cache_keeps_as_many_images_as_fit(cache, count):
+    bench = Bench(host(), staging=Staging.UNICAST, image_cache_bytes=cache)
+
+    for image in (BLUE, BLUE, RED, BLUE):
+        bench.queue(5, WHOLE, image=image)
+        bench.go_to(bench.now + 100)
+
+    assert len(transfers(bench)) == count
+
+
+def test_a_host_that_has_the_image_is_preferred():
+    bench = Bench(*hosts(3), staging=Staging.UNICAST, image_cache_bytes=10)
+    bench.queue(5, shape(host="h2"), image=BLUE)
+    bench.go_to(100)
+
+    job = bench.queue(5, WHOLE, image=BLUE)
+
+    assert (bench.hosts(job), bench.runs(job)) == (["h2"], [(100, 105)])

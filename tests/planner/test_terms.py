@@ -1,0 +1,109 @@
+"""Deadlines, minimum durations, minimum runs and maintenance."""
+
+import pytest
+
+from sublet.model.errors import Refused
+from sublet.model.units import GIB, HOUR, MINUTE
+from tests.planner.bench import Bench, shape
+
+ALL = shape(4)
+
+
+def test_a_deadline_is_accepted_only_if_it_fits_and_the_refusal_offers_one_that_does():
+    bench = Bench()
+    bench.book(0, 6 * HOUR, ALL)
+
+    with pytest.raises(Refused, match="A deadline that works") as refused:
+        bench.by(9 * HOUR, 4 * HOUR, ALL)
+
+    assert bench.runs(bench.by(refused.value.alternatives[0][1], 4 * HOUR, ALL)) == [(6 * HOUR, 10 * HOUR)]
+
+
+@pytest.mark.parametrize("on_preempt", ["freeze", "save", "requeue", "never"])
+def test_later_bookings_may_put_a_deadline_off_but_never_past_it(on_preempt):
+    bench = Bench()
+    due = bench.by(9 * HOUR, 4 * HOUR, shape(4, memory=100), on_preempt, earliest=HOUR)
+
+    bench.book(2 * HOUR, 3 * HOUR, ALL)
+    with pytest.raises(Refused, match="deadline"):
+        bench.book(5 * HOUR, 2 * HOUR, ALL)
+    bench.go_to(10 * HOUR)
+
+    assert bench.stays[due][-1].end_ms <= 9 * HOUR
+
+
+def test_a_running_deadline_is_requeued_only_if_it_can_start_again_in_time():
+    bench = Bench()
+    due = bench.by(100, 40, ALL, "requeue")
+    bench.go_to(10)
+
+    with pytest.raises(Refused, match="deadline"):
+        bench.book(20, 50, ALL)
+    bench.book(20, 40, ALL)
+    bench.go_to(200)
+
+    assert [stay.runs for stay in bench.stays[due]] == [((0, 20),), ((60, 100),)]
+
+
+def test_only_a_tight_deadline_pauses_queued_work_at_once():
+    bench = Bench()
+    job = bench.queue(100, ALL)
+    loose = bench.by(500, 50, ALL, "never")
+
+    tight = bench.by(30, 30, ALL, "never")
+
+    assert bench.runs(tight) == [(0, 30)]
+    assert (bench.runs(job)[1][0], bench.runs(loose)) == (30, [(100, 150)])
+
+
+def test_a_deadline_is_brought_forward_when_room_comes_free():
+    bench = Bench()
+    booking, due = bench.book(0, 50, ALL), bench.by(100, 10, ALL)
+    bench.go_to(5)
+
+    bench.do("release", booking)
+
+    assert bench.runs(due) == [(5, 15)]
+
+
+@pytest.mark.parametrize(("gap", "start"), [(5 * MINUTE, 15 * MINUTE), (10 * MINUTE, 0)])
+def test_a_filler_starts_only_in_a_gap_as_long_as_its_minimum_run(gap, start):
+    bench = Bench()
+    bench.book(gap, 10 * MINUTE, ALL)
+
+    job = bench.queue(HOUR, ALL, min_run_ms=10 * MINUTE)
+    bench.go_to(20 * MINUTE)
+
+    assert bench.runs(job)[0][0] == start
+
+
+@pytest.mark.parametrize("kind", ["queued", "at"])
+def test_one_to_eight_hours_gets_all_of_a_three_hour_gap_now(kind):
+    bench = Bench()
+    bench.book(3 * HOUR, HOUR, ALL)
+
+    lease = bench.queue(8 * HOUR, ALL, least=HOUR) if kind == "queued" else bench.book(0, 8 * HOUR, ALL, HOUR)
+
+    assert bench.runs(lease) == [(0, 3 * HOUR)]
+    assert bench.planner.request(lease).term.duration_ms == 3 * HOUR
+
+
+def test_a_gap_below_the_minimum_is_passed_over():
+    bench = Bench()
+    bench.book(30 * MINUTE, HOUR, ALL)
+
+    lease = bench.queue(8 * HOUR, ALL, least=HOUR)
+    bench.go_to(2 * HOUR)
+
+    assert bench.runs(lease) == [(90 * MINUTE, 90 * MINUTE + 8 * HOUR)]
+
+
+def test_a_wait_for_maintenance_names_the_window_and_the_longest_time_that_would_start_now():
+    bench = Bench()
+    window = bench.book(100 * HOUR, 4 * HOUR, shape(4, memory=64 * GIB), is_maintenance=True)
+
+    job = bench.queue(240 * HOUR, shape(memory=GIB))
+
+    why = bench.outlook.why_waiting(job)
+    assert f"maintenance window {window}" in why.reason
+    assert why.way_out == "With -t 4d4h or less it would start now."

@@ -1,0 +1,10 @@
+import pytest
+
+from tests.server.site import Site
+
+
+@pytest.fixture
+def site(tmp_path):
+    site = Site(tmp_path)
+    yield site
+    site.store.close()
