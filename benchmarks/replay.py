@@ -1,9 +1,9 @@
 """Replays SWF traces beside a reference simulator, and compares every start time and the CPU time.
 
-    python benchmarks/replay.py REFERENCE.py TRACE... [--backfill easy ...]
+    python benchmarks/replay.py REFERENCE.py TRACE... [--policy easy ...]
 
-The reference is run as `REFERENCE.py TRACE fcfs|easy|conservative --starts FILE`, and writes a job's id
-and start on each line of FILE. CPU time is that of the whole process, best of three, without the files.
+The reference is run as `REFERENCE.py TRACE POLICY --starts FILE`, with a policy from POLICIES, and writes
+a job's id and start on each line of FILE. CPU time is that of the whole process, best of three, without the files.
 """
 
 import argparse
@@ -14,7 +14,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-POLICY_NAMES = {"off": "fcfs", "easy": "easy", "conservative": "conservative"}
+POLICIES = {
+    "off": ("--backfill=off", "fcfs"),
+    "easy": ("--backfill=easy", "easy"),
+    "conservative": ("--backfill=conservative", "conservative"),
+    "smallest": ("--order=smallest", "easy-saf-24"),
+}
 RUNS = 3
 
 
@@ -40,25 +45,34 @@ def differing_starts(ours: list[str], theirs: list[str]) -> tuple[int, int]:
     return len(wanted), sum(found.get(job) != wanted.get(job) for job in found | wanted)
 
 
+def timed(ours: list[str], theirs: list[str]) -> str:
+    times = [(cpu_seconds(ours), cpu_seconds(theirs)) for _ in range(RUNS)]
+    mine, peer = map(min, zip(*times, strict=True))
+    return f"{mine:10.2f}{peer:8.2f}{mine / peer:7.1f}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("reference")
     parser.add_argument("traces", nargs="+")
-    parser.add_argument("--backfill", nargs="+", choices=POLICY_NAMES, default=list(POLICY_NAMES))
+    parser.add_argument("--policy", nargs="+", choices=POLICIES, default=list(POLICIES))
+    parser.add_argument("--beside", help="an LWF workload, timed against the reference on the first trace")
     options = parser.parse_args()
 
     differences = 0
-    print(f"{'trace':26}{'backfill':14}{'jobs':>8}{'differ':>8}{'Sublet s':>10}{'peer s':>8}{'ratio':>7}")
+    print(f"{'trace':26}{'policy':14}{'jobs':>8}{'differ':>8}{'Sublet s':>10}{'peer s':>8}{'ratio':>7}")
     for trace in options.traces:
-        for backfill in options.backfill:
-            ours = [sys.executable, "-m", "sublet", "simulate", trace, "--backfill", backfill]
-            theirs = [sys.executable, options.reference, trace, POLICY_NAMES[backfill]]
+        for policy in options.policy:
+            option, its_name = POLICIES[policy]
+            ours = [sys.executable, "-m", "sublet", "simulate", trace, option]
+            theirs = [sys.executable, options.reference, trace, its_name]
             jobs, differing = differing_starts(ours, theirs)
-            times = [(cpu_seconds(ours), cpu_seconds(theirs)) for _ in range(RUNS)]
-            mine, peer = map(min, zip(*times, strict=True))
-            name = Path(trace).name
-            print(f"{name:26}{backfill:14}{jobs:8}{differing:8}{mine:10.2f}{peer:8.2f}{mine / peer:7.1f}")
+            print(f"{Path(trace).name:26}{policy:14}{jobs:8}{differing:8}{timed(ours, theirs)}")
             differences += differing
+    if options.beside:
+        ours = [sys.executable, "-m", "sublet", "simulate", options.beside]
+        theirs = [sys.executable, options.reference, options.traces[0], "easy"]
+        print(f"{Path(options.beside).name:56}{timed(ours, theirs)}")
     return int(differences > 0)
 
 

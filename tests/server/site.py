@@ -1,7 +1,5 @@
 """A controller with a real store, and a host that the test plays."""
 
-
-
 from sublet.model.errors import SubletError
 from sublet.model.lease import Cause, Grant
 from sublet.model.stack import Action, Exit, Result

@@ -129,7 +129,9 @@ class Queue:
             if hold is None:
                 continue
             arrives = hold.runs[0][0] - hold.restore_ms
-            if (sweep and arrives > now) or arrives < now - _HOLD_SLACK_MS:
+            if (
+                sweep and arrives > now and self._might_start_sooner(entry, arrives)
+            ) or arrives < now - _HOLD_SLACK_MS:
                 calendar.assign(entry, None)
                 calendar.assign(entry, first_plan(calendar, entry, now))
         for entry in candidates:
@@ -137,6 +139,15 @@ class Queue:
                 calendar.assign(entry, first_plan(calendar, entry, now))
             if entry.plan and entry.plan.arrives_ms <= now:
                 self._go(entry)
+
+    def _might_start_sooner(self, entry: Entry, arrives: int) -> bool:
+        """By the pool's CPUs alone: either a whole earlier gap is free, or the instant before its hold is."""
+        total, units = self.calendar.ledger.total, entry.demand.least_units
+        return (
+            not entry.is_plain
+            or total.free_at(arrives - 1) >= units
+            or total.earliest(units, self.calendar.now, entry.rest.work_ms) < arrives
+        )
 
     def _hold_first(self, candidates: Iterator[Entry], depth: int) -> None:
         """Start leases in order, with a hold for each that must wait, until there are `depth` holds."""
