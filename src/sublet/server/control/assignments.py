@@ -56,6 +56,12 @@ def checkpoint_of(lease: Lease) -> tuple[int, int] | None:
     return plan.stop_ms(request.notice_ms), request.checkpoint.signal
 
 
+def last_change_ms(lease: Lease) -> int:
+    """When its command is first told to stop. What it does from then on cannot be taken back."""
+    checkpoint = checkpoint_of(lease)
+    return min(stop_ms(lease), checkpoint[0]) if checkpoint else stop_ms(lease)
+
+
 def stop_ms(lease: Lease) -> int:
     """When TERM is due. A booking with nothing to stop is held to its very end."""
     plan = lease.plan

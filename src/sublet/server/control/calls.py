@@ -131,6 +131,7 @@ def _move(pool: Pool, lease: Lease, to: Moment) -> Lease:
 
 def _pause(pool: Pool, lease: Lease, for_ms: int) -> Lease:
     require_running(pool, lease, "paused", or_paused=True)
+    require_time_left(pool, lease, "paused")
     if gates.has_work_inside(pool, lease):
         raise WrongState(f"Work runs or waits inside {lease.request}. Pause that work instead.")
     rules.check_length(for_ms, pool.rules.defaults_for(lease.request.shape))

@@ -39,7 +39,8 @@ def ending_by_its_stack(pool: Pool, lease: Lease) -> Lease:
     if checkpoint is None or main is None or main.at_ms < checkpoint[0]:
         return begun_ending(pool, lease, Cause.STACK)
     assert lease.plan is not None
-    return replace(lease, ending=Ending(Cause.TIME, checkpoint[0], lease.plan.end_ms))
+    worked_ms = 0 if lease.plan.cut_ms else lease.term.duration_ms
+    return replace(lease, ending=Ending(Cause.TIME, checkpoint[0], lease.plan.end_ms, worked_ms))
 
 
 def may_start_again(lease: Lease) -> bool:

@@ -28,11 +28,14 @@ def inside(pool: Pool, lease: Lease, asked: LeaseRequest) -> Lease:
     term, left_ms = lease.term, booking.plan.end_ms - max(booking.plan.start_ms, pool.now)
     if term.open_ended:
         duration_ms = max(min(term.duration_ms, left_ms), 1)
-        term = replace(term, duration_ms=duration_ms, least_ms=term.least_ms or min(SECOND, duration_ms))
+        wait_ms = asked.checkpoint.wait_ms if asked.checkpoint else 0
+        least_ms = term.least_ms or min(SECOND, duration_ms) + wait_ms
+        term = replace(term, duration_ms=duration_ms, least_ms=least_ms)
     if (term.least_ms or term.duration_ms) + term.grace_ms > left_ms:
+        shorter = "--time-min, --checkpoint or --grace" if term.open_ended else "-t, or none"
         raise BadInput(
             f"It needs its time and {format_duration(term.grace_ms)} of grace, and {booking.request} has "
-            f"only {format_duration(left_ms - left_ms % SECOND)}. Give a shorter -t, or none.",
+            f"only {format_duration(left_ms - left_ms % SECOND)}. Give a shorter {shorter}.",
             code="too_long",
         )
     share = min(part.memory_bytes // part.cpus for part in booked.parts)

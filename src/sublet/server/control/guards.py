@@ -2,7 +2,7 @@
 
 from sublet.model.errors import WrongState
 from sublet.model.lease import Cause, Lease
-from sublet.server.control.assignments import stop_ms
+from sublet.server.control.assignments import last_change_ms
 from sublet.server.control.pool import Pool
 
 
@@ -21,7 +21,7 @@ def require_running(pool: Pool, lease: Lease, verb: str, *, or_paused: bool = Fa
 def require_time_left(pool: Pool, lease: Lease, verb: str) -> None:
     if lease.ending and lease.ending.cause is Cause.MOVED:
         return
-    if lease.ending or (lease.plan is not None and stop_ms(lease) <= pool.now):
+    if lease.ending or (lease.plan is not None and last_change_ms(lease) <= pool.now):
         raise _too_late(lease, verb)
 
 

@@ -11,7 +11,7 @@ from sublet.model.policy import Policy
 from sublet.model.shape import GPU, Part, Shape
 from sublet.model.term import Grace, Kind, Term
 from sublet.model.times import Moment, parse_exact_time, stamp
-from sublet.model.units import MIB, MINUTE, format_duration
+from sublet.model.units import MIB, MINUTE, SECOND, format_duration
 from sublet.planner.capacity.ledger import suits
 from sublet.protocol.requests import CheckpointRequest, LeaseRequest, PartsRequest, ShapeRequest
 from sublet.server.control.definitions import check_shares, stack_of
@@ -94,7 +94,16 @@ def _term(asked: LeaseRequest, defaults: Defaults, now: int) -> Term:
         if term.least_ms > term.duration_ms:
             raise BadInput("--time-min is longer than -t, which is the most.", field=["time-min"])
         check_term(replace(term, duration_ms=term.least_ms), defaults)
+    if term.open_ended and asked.checkpoint:
+        return _with_wait(term, asked.checkpoint.wait_ms, defaults)
     return term
+
+
+def _with_wait(term: Term, wait_ms: int, defaults: Defaults) -> Term:
+    """The signal comes whenever it cannot be extended, so each plan needs time to work before the wait."""
+    check_length((term.least_ms or SECOND) + wait_ms, defaults)
+    duration_ms = min(term.duration_ms + wait_ms, defaults.max_time_ms)
+    return replace(term, duration_ms=duration_ms, least_ms=term.least_ms and term.least_ms + wait_ms)
 
 
 def _on_preempt(asked: LeaseRequest, term: Term, defaults: Defaults) -> OnPreempt:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from sublet.model.errors import Refused
 from sublet.model.lease import Lease, State
 from sublet.model.units import MINUTE, SECOND
-from sublet.server.control.assignments import send_ms, stop_ms
+from sublet.server.control.assignments import last_change_ms, send_ms
 from sublet.server.control.pool import Pool
 
 _EXTEND_AHEAD_MS = 5 * MINUTE
@@ -16,7 +16,7 @@ _LAST_CHANCE_MS = SECOND // 5
 def extended_if_due(pool: Pool, lease: Lease) -> Lease:
     """A lease with no stated duration gets the default one again, or as much of it as breaks no promise."""
     due = _extension_ms(pool, lease)
-    if due is None or pool.now < due or stop_ms(lease) <= pool.now:
+    if due is None or pool.now < due or last_change_ms(lease) <= pool.now:
         return lease
     defaults = pool.rules.defaults_for(lease.request.shape)
     duration_ms = pool.planner.longest(
@@ -38,7 +38,7 @@ def next_due_ms(pool: Pool, lease: Lease) -> int | None:
     if due is None or due > pool.now:
         return due
     # Room may still come free, so try again when half of the time that is left has passed.
-    left_ms = stop_ms(lease) - pool.now
+    left_ms = last_change_ms(lease) - pool.now
     return pool.now + left_ms // 2 if left_ms > _LAST_CHANCE_MS else None
 
 
@@ -50,4 +50,5 @@ def _extension_ms(pool: Pool, lease: Lease) -> int | None:
         or lease.state in (State.ENDING, State.STUCK)
     ):
         return None
-    return stop_ms(lease) - min(_EXTEND_AHEAD_MS, pool.rules.defaults_for(lease.request.shape).time_ms // 2)
+    default_ms = pool.rules.defaults_for(lease.request.shape).time_ms
+    return last_change_ms(lease) - min(_EXTEND_AHEAD_MS, default_ms // 2)
