@@ -2,7 +2,7 @@
 
 import pytest
 
-from sublet.model.errors import BadInput, WrongState
+from sublet.model.errors import BadInput, Refused, WrongState
 from sublet.model.lease import Cause
 from sublet.model.times import stamp
 from sublet.model.units import DAY, HOUR, MINUTE
@@ -126,11 +126,43 @@ def test_work_that_no_longer_fits_its_booking_says_so_and_starts_if_that_is_exte
         ({"cpus": 3}, "more than lease 1 has booked"),
         ({"duration_ms": HOUR}, "has only 1h"),
         ({"shape": {"dedicated": True}}, "none to dedicate"),
+        ({"after": [1]}, "both inside"),
     ],
 )
 def test_work_that_its_booking_could_never_hold_is_refused(site, asked, cause):
     with pytest.raises(BadInput, match=cause):
         site.call(job(**{"cpus": 1, "within": site.call(booking("+1h", HOUR, cpus=2))} | asked))
+
+
+@pytest.mark.parametrize("on_preempt", ["freeze", "requeue", "never"])
+@pytest.mark.parametrize("edit", [PauseRequest(for_ms=30 * MINUTE), ExtendRequest(by_ms=HOUR)])
+def test_work_is_neither_paused_nor_extended_past_the_end_of_its_booking(site, on_preempt, edit):
+    room = site.start(booking("now", HOUR))
+    work = site.start(job(within=room, duration_ms=40 * MINUTE, on_preempt=on_preempt))
+
+    with pytest.raises(Refused, match="lease 1, inside which it runs, ends before it would finish"):
+        site.call(Change(work, edit))
+
+    assert site.view(work)["end"] == stamp(NOON + 40 * MINUTE)
+
+
+def test_waiting_work_is_extended_only_as_far_as_its_booking_could_hold(site):
+    work = site.call(job(within=site.call(booking("+1h", HOUR)), duration_ms=MINUTE, grace_ms=0))
+
+    site.call(Change(work, ExtendRequest(by_ms="max")))
+
+    assert site.view(work)["duration_ms"] == HOUR
+    with pytest.raises(Refused, match="Extend that first"):
+        site.call(Change(work, ExtendRequest(by_ms=MINUTE)))
+
+
+def test_work_that_outlasts_its_booking_expires_and_is_not_requeued(site):
+    work = site.start(job(within=site.start(booking("now", HOUR)), on_preempt="requeue"))
+    site.go_to(site.orders[work].stop_ms)
+
+    site.release(work)
+
+    assert states(site, work) == ["expired"]
 
 
 def test_a_lowered_quota_takes_no_promise_away(site):

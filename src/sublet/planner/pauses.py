@@ -6,6 +6,7 @@ from sublet.model.lease import OnPreempt
 from sublet.model.plan import Plan
 from sublet.planner.calendar import Calendar
 from sublet.planner.capacity.draws import is_free
+from sublet.planner.capacity.timeline import NEVER
 from sublet.planner.entry import Entry
 from sublet.planner.holds import lift_holds, put_back
 from sublet.planner.search.continuing import continuation, first_conflict, fits, until_evicted, until_saved
@@ -53,7 +54,7 @@ def replanned(
         stay = whole
     elif entry.saves:
         stay = until_saved(calendar, entry, whole, first_conflict(entry, whole, now), now + notice_ms)
-    elif entry.request.on_preempt is OnPreempt.REQUEUE:
+    elif entry.request.on_preempt is OnPreempt.REQUEUE and whole.end_ms < NEVER:
         evicted = until_evicted(entry, whole, now)
         stay = evicted if evicted.left_ms(now + notice_ms) >= entry.request.notice_ms else None
     else:

@@ -83,7 +83,9 @@ def _extend(pool: Pool, lease: Lease, asked: ExtendRequest) -> Lease:
     if asked.by_ms == "max":
         # If nothing more fits, asking for the least gets the refusal that names the cause.
         most_ms = (
-            defaults.max_time_ms if lease.is_gated else pool.planner.longest(lease.id, defaults.max_time_ms)
+            gates.longest_ms(pool, lease, defaults.max_time_ms)
+            if lease.state is State.QUEUED
+            else pool.planner.longest(lease.id, defaults.max_time_ms)
         )
         duration_ms = max(most_ms, old.duration_ms + 1)
     else:
@@ -96,6 +98,13 @@ def _extend(pool: Pool, lease: Lease, asked: ExtendRequest) -> Lease:
             f"That would leave {lease.request} no time. To end it, use `sublet cancel {lease.id}`."
         )
     rules.check_term(term, defaults)
+    if lease.state is State.QUEUED and duration_ms > max(
+        old.duration_ms, gates.longest_ms(pool, lease, duration_ms)
+    ):
+        raise Refused(
+            f"There is no room to extend {lease.request}: lease {lease.request.within}, inside which it is "
+            "queued, ends before it would finish. Extend that first."
+        )
     extended = lease.with_term(term)
     if lease.is_gated:
         return replace(extended, price=pool.planner.try_out(replace(extended.request, max_price=None)))

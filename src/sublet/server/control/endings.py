@@ -109,7 +109,10 @@ def _timed_out(pool: Pool, lease: Lease, ending: Ending, failures: list[str]) ->
     may_go_on = (
         term.open_ended and term.duration_ms < pool.rules.defaults_for(lease.request.shape).max_time_ms
     )
-    prefers_to_restart = may_go_on and lease.request.on_preempt is OnPreempt.REQUEUE
+    # Inside a booking, it is that booking's end that it could not pass.
+    prefers_to_restart = (
+        may_go_on and lease.request.on_preempt is OnPreempt.REQUEUE and lease.request.within is None
+    )
     was_cut_short = ending.worked_ms < term.duration_ms - DRIFT_MAX_MS or lease.plan.cut_ms > term.grace_ms
     if failures:
         _close(pool, lease, State.FAILED, *failures, ended_ms=ended_ms)

@@ -21,11 +21,12 @@ def inside(pool: Pool, lease: Lease, asked: LeaseRequest) -> Lease:
         )
     if booking.state.is_final or _has_ended(booking):
         raise WrongState(f"It is too late to queue work inside {booking.request}: it is {booking.state}.")
+    if booking.id in asked.after:
+        raise BadInput(f"It cannot run both inside {booking.request} and after it. Drop --in or --after.")
     own, booked = lease.request.shape, booking.request.shape
     if any(part.dedicated for part in own.parts) and not any(part.dedicated for part in booked.parts):
         raise BadInput(f"The CPUs of {booking.request} are shared, so it has none to dedicate.")
-    assert booking.plan is not None
-    term, left_ms = lease.term, booking.plan.end_ms - max(booking.plan.start_ms, pool.now)
+    term, left_ms = lease.term, _left_ms(pool, booking)
     if term.open_ended:
         duration_ms = max(min(term.duration_ms, left_ms), 1)
         wait_ms = asked.checkpoint.wait_ms if asked.checkpoint else 0
@@ -50,6 +51,19 @@ def inside(pool: Pool, lease: Lease, asked: LeaseRequest) -> Lease:
         project=lease.request.project or booking.request.project,
     )
     return replace(lease, request=request)
+
+
+def _left_ms(pool: Pool, booking: Lease) -> int:
+    assert booking.plan is not None
+    return booking.plan.end_ms - max(booking.plan.start_ms, pool.now)
+
+
+def longest_ms(pool: Pool, lease: Lease, limit_ms: int) -> int:
+    """The longest duration, up to a limit, with which a waiting lease could still have its turn."""
+    if lease.request.within is None:
+        return limit_ms
+    left_ms = _left_ms(pool, pool.find(lease.request.within))
+    return min(limit_ms, left_ms - replace(lease.term, duration_ms=left_ms).grace_ms)
 
 
 def still_to_succeed(pool: Pool, leases: list[int]) -> tuple[int, ...]:
