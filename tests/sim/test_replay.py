@@ -215,3 +215,11 @@ def test_added_bookings_depend_on_the_seed_alone(pool):
 )
 def test_a_bad_option_is_refused_with_its_cause(pool, options, cause):
     assert cause in pool.sublet("simulate", "trace.swf", *options, code=2).stderr
+
+
+def test_a_refusal_is_told_in_the_traces_own_ids_and_seconds(pool):
+    (pool.folder / "clash.lwf").write_text("0 100 50 50 1 1 512 0 a.img 10\n" * 2)
+
+    said = pool.sublet("simulate", "clash.lwf", "--cpus", 1).stdout
+
+    assert "Job 2. There is no room at 100 s: job 1 has booked the CPUs from 100 s to 150 s." in said

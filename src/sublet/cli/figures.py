@@ -6,6 +6,7 @@ from sublet.cli import output
 from sublet.model.policy import Policy
 from sublet.model.units import SECOND, counted, format_duration
 from sublet.sim.outcome import Outcome
+from sublet.sim.report import reason
 from sublet.sim.trace import Trace
 
 Figures = Mapping[str, float]
@@ -48,7 +49,7 @@ def one(trace: Trace, policy: Policy, figures: Figures, outcomes: Sequence[Outco
         *_about(trace),
         ("Policies", policies(policy)),
         *((label, value) for label, value in _rows([figures])),
-        ("First refusal", refused and f"Job {refused.job.id}. {refused.refusal}"),
+        ("First refusal", refused and f"Job {refused.job.id}. {reason(refused)}"),
     ]
     output.result(_whole(trace, figures), lambda: output.fields(lines))
 

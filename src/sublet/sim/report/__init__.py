@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from sublet.sim.outcome import Outcome
-from sublet.sim.report.leases import csv_lines, schedule_lines
+from sublet.sim.report.leases import csv_lines, reason, schedule_lines
 from sublet.sim.report.totals import figures
 from sublet.sim.trace import Trace
 
-__all__ = ["csv_lines", "figures", "html_page", "schedule_lines"]
+__all__ = ["csv_lines", "figures", "html_page", "reason", "schedule_lines"]
 
 
 def html_page(title: str, trace: Trace, runs: Sequence[tuple[str, list[Outcome]]]) -> str:

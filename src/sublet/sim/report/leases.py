@@ -20,6 +20,7 @@ _COLUMNS = (
 )
 _RESULT_COLUMNS = _COLUMNS.index("reason") - _COLUMNS.index("start_s")
 _STAMP = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]{3}Z")
+_LEASE = re.compile(r"\blease [0-9]+ \(([^)]*)\)")
 _FORMULA_MARKS = ("=", "+", "-", "@")
 
 
@@ -46,7 +47,7 @@ def _hosts(hosts: tuple[str, ...]) -> str:
 
 
 def reason(outcome: Outcome) -> str:
-    """Why it was refused, with the trace's seconds in place of dates."""
+    """Why it was refused, with the trace's seconds and ids in place of the planner's dates and numbers."""
 
     def in_seconds(stamp: re.Match[str]) -> str:
         try:
@@ -54,7 +55,7 @@ def reason(outcome: Outcome) -> str:
         except ValueError:
             return stamp[0]
 
-    return _STAMP.sub(in_seconds, outcome.refusal or "")
+    return _STAMP.sub(in_seconds, _LEASE.sub(r"job \1", outcome.refusal or ""))
 
 
 def csv_lines(outcomes: list[Outcome], *, units_per_cpu: int = 1) -> Iterator[str]:
