@@ -119,6 +119,10 @@ def test_a_pools_history_is_added_up_and_replays(pool):
     assert [(each["project"], each["leases"]) for each in pool.json("usage")] == [(None, 2), ("<a & b>", 1)]
 
 
+def test_usage_since_a_bare_time_is_refused_as_that_means_the_next_one(pool):
+    assert "in the past" in pool.refusal("usage", "--since", "09:00", code=2)["message"]
+
+
 def test_a_stack_file_takes_the_same_keys(pool):
     first = pool.queue("true")
     steps = {"main": {"type": "command", "run": "true", "main": True}}

@@ -12,7 +12,9 @@ import click
 
 from sublet.cli import options, output
 from sublet.cli.files import written_whole
+from sublet.model.clock import now_ms
 from sublet.model.errors import BadInput
+from sublet.model.times import stamp
 from sublet.model.units import HOUR, counted
 
 if TYPE_CHECKING:
@@ -41,8 +43,8 @@ def usage(export: Path | None, since: str | None) -> None:
     """
     if export == _STANDARD_OUTPUT and output.wants_json:
         raise BadInput("--json needs standard output to itself, so give --export a file.")
-    if since is not None and since.startswith("+"):
-        raise BadInput("--since needs a time in the past, such as 'yesterday 09:00'.")
+    if since is not None and (since.startswith("+") or since > stamp(now_ms())):
+        raise BadInput("--since needs a time in the past, such as 'today 09:00' or '2027-01-05 00:00'.")
     client = options.connect()
     leases = [each for each in client.leases(ended=True) if each["submitted"] >= (since or "")]
     if export is not None:
