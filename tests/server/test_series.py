@@ -126,3 +126,8 @@ def test_a_rule_that_cannot_be_booked_is_refused_with_its_cause(site, rule, caus
 def test_an_unknown_zone_is_refused(site, zone):
     with pytest.raises(BadInput, match="no time zone"):
         site.call(booking("+1h", MINUTE, every="daily", zone=zone))
+
+
+def test_a_series_that_is_in_its_own_way_says_so(site):
+    with pytest.raises(Refused, match="would be leases 1 to 3, overlap"):
+        site.call(booking("+1h", 2 * DAY, every="FREQ=DAILY;COUNT=3"))

@@ -1,7 +1,7 @@
 """Recurring bookings. Each occurrence is a lease, and an endless series has a record that makes more."""
 
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
 
 from sublet.model.errors import BadInput, Refused, SubletError
 from sublet.model.lease import Lease, State
@@ -45,12 +45,22 @@ def begin(pool: Pool, first: Lease, asked: LeaseRequest) -> None:
         prices = pool.planner.submit_all([lease.request for lease in leases])
     except Refused as refusal:
         message = f"One occurrence is refused, so none of the {len(leases):,} is booked. {refusal.message}"
+        if _overlap(leases):
+            message += (
+                f" Its occurrences, which would be leases {first.id} to {leases[-1].id}, overlap. "
+                "Give a shorter -t, or a rule with more time between them."
+            )
         raise Refused(message, code=refusal.code, alternatives=refusal.alternatives) from None
     pool.last_id = leases[-1].id
     for lease, price in zip(leases, prices, strict=True):
         drive(pool, replace(lease, price=price))
     if record:
         pool.put_series(first.id, record)
+
+
+def _overlap(leases: list[Lease]) -> bool:
+    starts = [lease.term.start_ms or 0 for lease in leases]
+    return any(later - earlier < leases[0].term.duration_ms for earlier, later in pairwise(starts))
 
 
 def hold_more(pool: Pool, series: int) -> None:
