@@ -132,3 +132,11 @@ def test_a_stack_file_takes_the_same_keys(pool):
     assert (lease["state"], lease["priority"]) == ("done", -2)
     error = pool.apply(steps, code=2, by="+1h")["error"]
     assert "line 1: --by needs --time too" in json.dumps(error)
+
+
+def test_a_stack_file_that_books_a_series_says_so(pool):
+    steps = {"main": {"type": "command", "run": "true", "main": True}}
+    document = {"at": "+1h", "time": "1m", "every": "FREQ=DAILY;COUNT=3", "steps": steps}
+    (pool.folder / "daily.yaml").write_text(json.dumps(document))
+
+    assert "has 3 bookings" in pool.sublet("apply", "daily.yaml").stderr

@@ -1,12 +1,15 @@
 """Commands that get resources: run, book, maintenance, when and exec."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from sublet.cli import asking, attach, options, output, wording
 from sublet.cli.options import DURATION, TIME
 from sublet.client import Client
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import LeaseView
 
 _COMMAND_LAST = {"allow_interspersed_args": False}
 
@@ -97,11 +100,15 @@ def _cancel(client: Client, lease: int) -> None:
 
 def _announce(client: Client, asked: dict[str, Any], key: str | None) -> int:
     lease = client.submit(asked, key)
+    note_submitted(client, lease)
+    output.result(lease, lambda: click.echo(lease["id"]))
+    return 0
+
+
+def note_submitted(client: Client, lease: "LeaseView") -> None:
     output.note(wording.submitted(lease))
     if lease["series"] and (members := client.leases(series=lease["series"])):
         output.note(wording.series(members))
-    output.result(lease, lambda: click.echo(lease["id"]))
-    return 0
 
 
 @click.command()

@@ -50,7 +50,7 @@ def apply(file: Path, lease: int | None, dry_run: bool, wait: bool, key: str | N
             _print_plan(client.check(request))
             return 0
         taken = client.submit(request, key)
-    output.note(wording.submitted(taken))
+    leasing.note_submitted(client, taken)
     if not output.wants_json:
         click.echo(taken["id"])
     if wait:
