@@ -154,3 +154,15 @@ def test_a_host_that_has_the_image_is_preferred():
     job = bench.queue(5, WHOLE, image=BLUE)
 
     assert (bench.hosts(job), bench.runs(job)) == (["h2"], [(100, 105)])
+
+
+def test_a_booking_whose_image_waits_behind_a_deadlines_is_refused_with_a_start_that_works():
+    bench = Bench(*hosts(2), staging=Staging.UNICAST)
+    bench.by(1_000_000, 1000, shape(4, parts=2), "never", image=Image("blue", 10_000))
+    image = Image("large", 15_000)
+
+    with pytest.raises(Refused) as refusal:
+        bench.book(1, 1000, WHOLE, image=image)
+
+    start, end = refusal.value.alternatives[0]
+    assert bench.runs(bench.book(start, 1000, WHOLE, image=image)) == [(start, end)]

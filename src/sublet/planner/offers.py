@@ -6,6 +6,7 @@ from sublet.model.plan import Interval
 from sublet.model.units import SECOND
 from sublet.planner.admission import Admission
 from sublet.planner.calendar import Calendar
+from sublet.planner.capacity.timeline import NEVER
 from sublet.planner.entry import Entry
 from sublet.planner.holds import lift_holds
 from sublet.planner.pauses import give_way
@@ -68,7 +69,11 @@ def _next_chance(calendar: Calendar, entry: Entry, after: int, notice_ms: int) -
     lead_ms = entry.request.ahead_ms
     lead_changes = entry.demand.next_change(max(after - lead_ms, calendar.now)) + lead_ms
     cleared = (at for at in _cleared(calendar, notice_ms) if at > after)
-    return min([entry.demand.next_change(after), lead_changes, *cleared])
+    chance = min([entry.demand.next_change(after), lead_changes, *cleared])
+    if chance >= NEVER and entry.image:
+        # The hosts are free for good, so only its image is late.
+        return after + max(calendar.depot.transfer_ms(entry.image), 1)
+    return chance
 
 
 def _cleared(calendar: Calendar, notice_ms: int) -> Iterator[int]:
