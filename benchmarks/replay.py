@@ -3,7 +3,8 @@
     python benchmarks/replay.py REFERENCE.py TRACE... [--policy easy ...]
 
 The reference is run as `REFERENCE.py TRACE POLICY --starts FILE`, with a policy from POLICIES, and writes
-a job's id and start on each line of FILE. CPU time is that of the whole process, best of three, without the files.
+a job's id and start on each line of FILE. CPU time is that of the whole process, best of three, without
+the files.
 """
 
 import argparse
