@@ -5,7 +5,7 @@ import pytest
 from sublet.model.errors import Refused
 from sublet.model.lease import Checkpoint
 from sublet.model.policy import Staging
-from sublet.model.shape import Image
+from sublet.model.shape import Image, Part, Shape
 from tests.planner.bench import Bench, host, hosts, shape
 
 WHOLE = shape(4)
@@ -166,3 +166,19 @@ def test_a_booking_whose_image_waits_behind_a_deadlines_is_refused_with_a_start_
 
     start, end = refusal.value.alternatives[0]
     assert bench.runs(bench.book(start, 1000, WHOLE, image=image)) == [(start, end)]
+
+
+@pytest.mark.parametrize("is_booking", [False, True])
+def test_hosts_that_have_the_image_are_passed_over_if_unlike_parts_fit_only_otherwise(is_booking):
+    pool = [host(8, memory=20), *(host(6, name=name, memory=20) for name in ("h2", "h3", "h4"))]
+    bench = Bench(*pool, staging=Staging.UNICAST, image_cache_bytes=10, host_choice="first")
+    bench.queue(5, shape(host="h2"), image=BLUE)
+    bench.go_to(100)
+    wanted = Shape((Part(4, False, 5),) * 2 + (Part(2, False, 19),) * 3, pack=True)
+
+    lease = (
+        bench.book(200, 5, wanted, image=BLUE) if is_booking else bench.queue(5, wanted, "never", image=BLUE)
+    )
+    bench.go_to(300)
+
+    assert bench.hosts(lease) == ["h1", "h1", "h2", "h3", "h4"]
