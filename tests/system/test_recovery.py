@@ -168,4 +168,4 @@ def test_a_host_that_comes_back_smaller_fails_what_no_longer_fits_and_says_why(m
 
     assert pool.show(kept["id"])["state"] == "planned"
     for lease in (too_many, too_large):
-        assert "Its host has changed" in pool.ended(lease["id"])["reason"]
+        assert "no longer has room" in pool.ended(lease["id"])["reason"]
