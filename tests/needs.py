@@ -17,8 +17,8 @@ def root():
 
 
 def two_cores():
-    from sublet.host.machine import read_topology
+    from sublet.host.topology import read_topology
 
     usable = os.sched_getaffinity(0)
-    if sum(bool(core & usable) for core in read_topology().cores) < 2:
+    if sum(bool(core.cpus & usable) for core in read_topology().cores) < 2:
         pytest.skip("needs a machine with two cores")

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from sublet.host.cgroups import Roots
+from sublet.host.enclosure import Allowance
 from sublet.host.machine import boot_id
 from sublet.host.premises import Premises
 from sublet.host.programs import StepPrograms
@@ -188,7 +189,7 @@ class Provisioner:
         except BlockingIOError:
             raise WrongState(f"{self._path} is open in another Provisioner.") from None
         premises = resources.enter_context(closing(Premises(folder, self._catalogue.site)))
-        sandbox = Sandbox(Attempt(0, 0), premises, Roots(), {0: None})
+        sandbox = Sandbox(Attempt(0, 0), premises, {0: (Roots(), Allowance())}, Roots())
         sandbox.folder.mkdir(exist_ok=True)
         lock.seek(0)
         sandbox.adopt(after_reboot=lock.read() != boot_id())

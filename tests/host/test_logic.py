@@ -2,7 +2,6 @@
 
 import pytest
 
-from sublet.host.logic.cores import Machine
 from sublet.host.logic.events import (
     Cleared,
     Cue,
@@ -16,21 +15,22 @@ from sublet.host.logic.events import (
     Steer,
     Tick,
 )
+from sublet.host.logic.machine import Gpu, Machine
 from sublet.host.logic.state import HostState
 from sublet.model.host import Cell, Host
+from sublet.model.place import Place
 from sublet.model.shape import Part
 from sublet.model.stack import Action, Caller, Operation, OperationId, Result, Spec
 from sublet.protocol.orders import Assignment, Attempt, Desired, Share
 
-SIBLINGS = (frozenset({0, 2}), frozenset({1, 3}))
-MACHINE = Machine(Host("h1", (Cell(2, 2, 10),), (("gpu", 1),)), (SIBLINGS,))
+MACHINE = Machine(Host("h1", (Cell(2, 2, 10, layout=((0, 2), (1, 3))),), (("gpu", 1),)), (Gpu(0),))
 GPU = (("gpu", 1),)
 MAIN = Operation(OperationId("main", 1, Action.UP), Spec("main", "command", {}), 0, Caller())
 
 
 def assigned(lease, part, *runs, grace=0, spared=(), **more):
     end = runs[-1][1]
-    shares = (Share(0, 0, part),)
+    shares = (Share(0, Place("h1", "0"), part),)
     return Assignment(Attempt(lease, 1), shares, ("h1",), (MAIN,), spared, runs, end - grace, end, **more)
 
 

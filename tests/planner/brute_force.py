@@ -37,16 +37,29 @@ def is_overbooked(hosts, uses, tick):
         gpus = Counter(cell.host for cell, part in present for _ in range(part.gpus))
         if gpus[host.name] > host.gpus:
             return True
-        for number, cell in enumerate(host.cells):
-            here = [part for where, part in running if where == (host.name, number)]
-            threads = cell.threads_per_core
-            dedicated = sum(ceil(part.cpus / threads) for part in here if part.dedicated)
-            shared = [part.cpus for part in here if not part.dedicated]
+        for cell in host.cells:
+            here, threads = _held_in(host, cell, running), cell.threads_per_core
+            dedicated = sum(ceil(own / threads) for own, _, _ in here)
+            shared = [cpus for _, cpus, _ in here]
             pool = max([sum(shared) / Fraction(*cell.ratio), *shared])
-            memory = sum(part.memory_bytes for where, part in present if where == (host.name, number))
+            memory = sum(size for _, _, size in _held_in(host, cell, present))
             if dedicated + ceil(Fraction(pool) / threads) > cell.cores or memory > cell.memory_bytes:
                 return True
     return False
+
+
+def _held_in(host, cell, placed):
+    """Dedicated CPUs, shared CPUs and memory, for each part that is there."""
+    held = []
+    for place, part in placed:
+        whole = (place.cell, part.cpus * part.dedicated, part.cpus * (not part.dedicated), part.memory_bytes)
+        slices = [each[:4] for each in place.split] or [whole]
+        assert (sum(each[1] + each[2] for each in slices), sum(each[3] for each in slices)) == (
+            part.cpus,
+            whole[3],
+        )
+        held += [each[1:] for each in slices if (place.host, each[0]) == (host.name, cell.name)]
+    return held
 
 
 def could_book(hosts, requests, plans, booking, now):

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sublet.model.errors import BadInput, Refused
-from sublet.model.host import Cell, CellId, Host, Ratio
+from sublet.model.host import Cell, Host, Ratio
 from sublet.model.lease import OnPreempt, Request
+from sublet.model.place import Place
 from sublet.model.plan import Plan
 from sublet.model.policy import CONSERVATIVE, EASY, OFF, Backfill
 from sublet.model.term import Grace, Kind, Term
@@ -93,7 +94,7 @@ class History:
             if self.is_one_cell and request.term.is_fixed:
                 now, term = self.bench.now, request.term
                 wanted = Plan(
-                    (CellId("h0", 0),), ((max(term.start_ms, now), term.start_ms + term.duration_ms),)
+                    (Place("h0", "0"),), ((max(term.start_ms, now), term.start_ms + term.duration_ms),)
                 )
                 others = {lease: plan for lease, plan in self.bench.plans.items() if lease != request.id}
                 assert not could_book(self.hosts, self.requests, others, use_of(request, wanted), now)

@@ -42,13 +42,20 @@ def test_no_file_means_the_defaults(tmp_path):
         ),
         ("[defaults]\ntime = '0s'", "may not be zero"),
         ("[host]\ncpus = '3-1'", "line 2: host.cpus: '3-1' is not a CPU"),
+        ("[host]\nshared_cpus = '0-99999999'", "line 2: host.shared_cpus: '0-99999999' goes past CPU 8191"),
+        ("[host]\ndedicated_cpus = '1,^1'", "host.dedicated_cpus: '1,^1' leaves no CPU"),
+        ("[host]\ncpus = '0-3'\ndedicated_cpus = '2-5'", "cpus and dedicated_cpus both have CPUs 2-3"),
+        ("[host]\ncpus = '0-3'\n[hosts.a]\noverhead_cpus = '0'", "hosts.a, with what it takes from [host]"),
+        ("[host]\nratio = nan", "host.ratio: 'nan' is not a ratio"),
+        ("[host]\ngpus = [{modle = 'A100'}]", "no setting host.gpus.0.modle. Did you mean model?"),
+        ("[quotas.user.a]\ncpu = 1", "line 2: there is no setting quotas.user.a.cpu. Did you mean cpus?"),
         ("[host]\ngpus = -1", "host.gpus"),
         ("host = 3", "line 1: host"),
         ("[host\n", "line 1"),
         ("a = " + "[" * 100_000, "nested too deeply"),
         ("#" * 2_000_000, "larger than 1M"),
     ],
-    ids=range(9),
+    ids=range(16),
 )
 def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, data, cause):
     with pytest.raises(BadInput) as refused:

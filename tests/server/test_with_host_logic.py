@@ -1,7 +1,7 @@
 """The controller and the agent's logic together, on a host larger than the machine that runs the test."""
 
-from sublet.host.logic.cores import Machine
 from sublet.host.logic.events import Cue, Finished, Prepare, Ready, Tick
+from sublet.host.logic.machine import Machine
 from sublet.host.logic.state import HostState
 from sublet.model.records import Snapshot
 from sublet.model.stack import Action, Result
@@ -17,7 +17,7 @@ HANGS = 1
 
 
 def test_two_hundred_bookings_start_at_one_instant_although_the_first_hangs():
-    agent = HostState(Machine(host(200), (tuple(frozenset({cpu}) for cpu in range(200)),)), "boot")
+    agent = HostState(Machine(host(200, layout=tuple((cpu,) for cpu in range(200)))), "boot")
     controller, cued = Controller(Settings().rules, Snapshot(), 0), {}
 
     def tell_agent(event, now):

@@ -157,7 +157,7 @@ def test_after_a_reboot_running_work_fails_or_is_requeued_and_bookings_stand(eac
     assert each_pool.show(booking["id"]) == booking
 
 
-def test_a_host_that_comes_back_smaller_fails_what_no_longer_fits_and_says_why(make_pool):
+def test_settings_that_would_break_bookings_are_refused_until_the_loss_is_accepted(make_pool):
     pool = make_pool("[host]\ngpus = 2")
     kept, too_many, too_large = (
         pool.book(at, "1h", "-G", gpus) for at, gpus in (("+1h", 1), ("+1h", 1), ("+3h", 2))
@@ -166,6 +166,9 @@ def test_a_host_that_comes_back_smaller_fails_what_no_longer_fits_and_says_why(m
 
     pool.home.settings.write_text("[host]\ngpus = 1")
 
+    assert "would break lease 2 and lease 3" in pool.sublet("ls", code=1).stderr
+    pool.spawn("server", "run", "--force")
+    until(pool.home.socket.exists)
     assert pool.show(kept["id"])["state"] == "planned"
     for lease in (too_many, too_large):
         assert "no longer has room" in pool.ended(lease["id"])["reason"]

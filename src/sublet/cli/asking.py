@@ -12,7 +12,11 @@ from sublet.cli.options import COUNT, DURATION, NUMBER, SIZE, TIME, Parsed, chdi
 from sublet.model.errors import BadInput, quoted
 from sublet.model.units import parse_amount, parse_duration
 
-SHAPE = ("cpus", "dedicated", "memory_bytes", "gpus", "counters", "parts", "also", "pack", "host", "labels")
+SHAPE = (
+    *("cpus", "dedicated", "dedicated_cpus", "dedicated_mask", "threads", "helpers", "require_isolation"),
+    *("numa", "page_size", "memory_bytes", "gpus", "gpu_model", "counters"),
+    *("parts", "also", "pack", "host", "labels"),
+)
 
 _PART_KEYS = {
     "cpus": ("cpus", COUNT),
@@ -47,6 +51,21 @@ def _parts(text: str) -> dict[str, Any]:
         else:
             asked["counters"][key] = parse_amount(value)
     return asked
+
+
+def _numa(text: str) -> int | list[tuple[int, int]]:
+    if ":" not in text:
+        return int(COUNT.parse(text))
+    pairs = (each.partition(":") for each in text.split(","))
+    return [(COUNT.parse(cpus), SIZE.parse(size)) for cpus, _, size in pairs]
+
+
+def _page_size(text: str) -> int | str:
+    return text.lower() if text.lower() in ("small", "large", "any") else int(SIZE.parse(text))
+
+
+def _words(*choices: str) -> click.Choice[str]:
+    return click.Choice(choices, case_sensitive=False)
 
 
 def _on_preempt(text: str) -> str:
@@ -86,8 +105,28 @@ def shape_options(function: Callable[..., Any]) -> Callable[..., Any]:
     @together(
         click.option("-c", "--cpus", type=COUNT, default=1, help="Hardware threads for each part (1)."),
         click.option("--dedicated", is_flag=True, help="Whole cores that no other lease runs on."),
+        click.option("--dedicated-cpus", type=NUMBER, help="Dedicate only this many of them."),
+        click.option(
+            "--dedicated-mask", metavar="LIST", help="Dedicate only these of them, counting from 0."
+        ),
+        click.option("--threads", type=_words("prefer", "require", "isolate"), help="How they lie on cores."),
+        click.option(
+            "--helper-threads",
+            "helpers",
+            type=_words("lease", "share", "isolate"),
+            default="lease",
+            help="Where Sublet's own threads for it run.",
+        ),
+        click.option(
+            "--require-isolation", is_flag=True, help="Only where the system can be kept off its cores."
+        ),
+        click.option("--numa", type=Parsed("nodes", _numa), help="Over this many nodes, or as in 4:8G,2:4G."),
+        click.option(
+            "--page-size", type=Parsed("small|large|any|size", _page_size), default="small", help="For --mem."
+        ),
         click.option("--mem", "memory_bytes", type=SIZE, help="Memory limit, as in 32G."),
         click.option("-G", "--gpus", type=NUMBER, default=0, help="GPUs for each part."),
+        click.option("--gpu-model", metavar="TEXT", help="Only GPUs with this in their name, as in A100."),
         click.option(
             "--counter",
             "counters",

@@ -1,7 +1,11 @@
 """`sublet doctor`."""
 
-import os
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,46 +14,152 @@ from sublet.model.cpuset import CpuSet, format_cpus
 from sublet.model.units import counted, format_size
 from sublet.protocol.home import Home
 
+if TYPE_CHECKING:
+    from sublet.host.limits import Limits
+    from sublet.host.machine import ThisMachine
+    from sublet.host.topology import Cache, Core, Node, Topology
+
+_WIDTH = 100
+
 
 @click.command()
 @click.option(
     "--sysroot",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Read another machine's CPUs from a copy of its /sys under this folder.",
+    help="Read another machine from a copy of its /sys and /proc under this folder.",
 )
 @output.json_option
 def doctor(sysroot: Path | None) -> None:
-    """Say what this machine has, and what Sublet can enforce on it."""
-    from sublet.host import machine
-    from sublet.server.embedded import cgroups_for
+    """Draw what this machine has, and say what Sublet can enforce on it."""
+    from sublet.host.limits import read_limits
+    from sublet.host.machine import ThisMachine, enforcement, host_name
+    from sublet.host.topology import read_topology
+
+    if sysroot is not None:
+        topology, limits = read_topology(sysroot), read_limits(sysroot)
+        output.result(_facts(topology, limits) | {"enforces": {}}, lambda: _draw(topology, limits, []))
+        return
     from sublet.server.settings import read_settings
 
-    topology = machine.read_topology(sysroot or Path("/"))
-    counts = {"cpus": len(topology.cpus), "cores": len(topology.cores), "numa_nodes": topology.numa_nodes}
-    cores = f"on {counted(len(topology.cores), 'core')} in {counted(topology.numa_nodes, 'NUMA node')}"
-    lines: list[tuple[str, object]] = [
-        ("CPUs", f"{len(topology.cpus)} ({format_cpus(topology.cpus)}), {cores}")
-    ]
-    if sysroot is not None:
-        output.result(counts | {"enforces": {}}, lambda: output.fields(lines))
-        return
-
-    home = Home.find()
-    enforced = machine.enforcement(cgroups_for(read_settings(home.settings).for_host(machine.host_name())))
-    usable = format_cpus(CpuSet(os.sched_getaffinity(0)))
-    lines += [("Usable", usable), ("Memory", format_size(machine.memory_bytes())), ("Home", home.folder)]
+    home, name = Home.find(), host_name()
+    this = ThisMachine(name, read_settings(home.settings).for_host(name), home.agent)
+    this.check_settings()
+    (topology, limits, *_), enforced = this.hardware(), enforcement(this)
 
     def describe() -> None:
-        output.fields(lines)
+        _draw(topology, limits, [*_leased(this), ("Home", home.folder)])
         click.echo()
         output.table(
             ("ENFORCES", "BY", "NOTE"), [(each.job, each.mechanism, each.limit) for each in enforced]
         )
 
     details = {
-        "usable_cpus": usable,
-        "memory_bytes": machine.memory_bytes(),
+        "gpus": [{**gpu._asdict(), "kind": gpu.kind._asdict()} for gpu in this.gpus.all],
         "enforces": {each.job: each.mechanism for each in enforced},
         "notes": {each.job: each.limit for each in enforced},
     }
-    output.result(counts | details, describe)
+    output.result(_facts(topology, limits) | details, describe)
+
+
+def _usable(topology: Topology, limits: Limits) -> CpuSet:
+    return topology.cpus if limits.cpus is None else topology.cpus & limits.cpus
+
+
+def _facts(topology: Topology, limits: Limits) -> dict[str, Any]:
+    return {
+        "cpus": len(topology.cpus),
+        "cores": len(topology.cores),
+        "numa_nodes": topology.numa_nodes,
+        "sockets": len(topology.sockets),
+        "online_cpus": format_cpus(topology.cpus),
+        "offline_cpus": format_cpus(topology.offline),
+        "usable_cpus": format_cpus(_usable(topology, limits)),
+        "memory_bytes": sum(node.memory_bytes or 0 for node in topology.nodes),
+        "memory_limit_bytes": limits.memory_bytes,
+        "cpu_quota": limits.cpu_quota,
+        "nodes": [
+            {"node": node.number, "memory_bytes": node.memory_bytes, "huge_pages": dict(node.huge_pages)}
+            for node in topology.nodes
+        ],
+        "layout": [
+            {
+                "cpus": format_cpus(core.cpus),
+                "node": None if core.node < 0 else core.node,
+                "slowness": core.slowness,
+            }
+            for core in topology.cores
+        ],
+    }
+
+
+def _leased(this: ThisMachine) -> Iterator[tuple[str, object]]:
+    machine = this.machine()
+    for use in dict.fromkeys(cell.use for cell in machine.host.cells):
+        cpus = CpuSet(
+            cpu for cell in machine.host.cells if cell.use is use for core in cell.layout for cpu in core
+        )
+        yield use.capitalize(), f"CPUs {format_cpus(cpus)}"
+    yield "Overhead", f"CPUs {format_cpus(machine.overhead)}" if machine.overhead else None
+    yield "Memory", f"{format_size(machine.host.memory_bytes)} for leases"
+    for gpu in this.gpus.all:
+        near = None if gpu.kind.node is None else f"node {gpu.kind.node}"
+        yield f"GPU {gpu.number}", ", ".join(filter(None, (gpu.kind.model, near, gpu.device))) or "declared"
+    yield "GPUs", this.gpus.trouble
+
+
+def _draw(topology: Topology, limits: Limits, more: list[tuple[str, object]]) -> None:
+    cores, nodes = counted(len(topology.cores), "core"), counted(topology.numa_nodes, "NUMA node")
+    usable = _usable(topology, limits)
+    allowed = [
+        usable != topology.cpus and f"CPUs {format_cpus(usable)}",
+        limits.cpu_quota and f"{limits.cpu_quota:g} CPUs of time",
+        limits.memory_bytes and f"{format_size(limits.memory_bytes)} of memory",
+    ]
+    whole = f"{len(topology.cpus)} ({format_cpus(topology.cpus)}), on {cores} in {nodes}"
+    output.fields(
+        [
+            ("CPUs", f"{whole} and {counted(len(topology.sockets), 'socket')}"),
+            ("Offline", format_cpus(topology.offline)),
+            ("Limited to", ", ".join(each for each in allowed if isinstance(each, str))),
+            *more,
+        ]
+    )
+    click.echo()
+    described = {node.number: node for node in topology.nodes}
+    for number in sorted(described.keys() | {core.node for core in topology.cores}):
+        own = [core for core in topology.cores if core.node == number]
+        click.echo(_heading(number, described.get(number), has_cpus=bool(own)))
+        for line in _rows(topology, own):
+            click.echo(line)
+
+
+def _heading(number: int, node: Node | None, *, has_cpus: bool) -> str:
+    facts = [] if has_cpus else ["no CPUs"]
+    if node is not None and node.memory_bytes is not None:
+        facts.append(f"{format_size(node.memory_bytes)} of memory" if node.memory_bytes else "no memory")
+        facts += [f"{counted(count, 'page')} of {format_size(size)}" for size, count in node.huge_pages]
+    return ("No node" if number < 0 else f"Node {number}") + (f": {', '.join(facts)}" if facts else "")
+
+
+def _rows(topology: Topology, cores: list[Core]) -> Iterator[str]:
+    """A row for each socket, last cache and kind of core, with each core's CPUs in brackets."""
+    top = max((cache.level for cache in topology.caches), default=0)
+    rows: dict[tuple[int, Cache | None, int], list[str]] = {}
+    for core in cores:
+        socket = next(number for number, cpus in enumerate(topology.sockets) if core.cpus & cpus)
+        shared = (each for each in topology.caches if each.level == top and core.cpus < each.cpus)
+        rows.setdefault((socket, next(shared, None), core.slowness), []).append(f"[{format_cpus(core.cpus)}]")
+    for (socket, cache, slowness), drawn in rows.items():
+        labels = (
+            f"socket {socket}",
+            cache and f"L{cache.level} {format_size(cache.size_bytes)}",
+            slowness and "slower",
+        )
+        label = f"  {', '.join(each for each in labels if isinstance(each, str)):27}"
+        yield from textwrap.wrap(
+            " ".join(drawn),
+            _WIDTH,
+            initial_indent=label,
+            subsequent_indent=" " * len(label),
+            break_on_hyphens=False,
+        )

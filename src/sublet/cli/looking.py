@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sublet.cli import attach, graph, options, output, wording
-from sublet.model.units import format_duration
+from sublet.model.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from sublet.protocol.views import LeaseView, OutputEvent, PartView
@@ -62,6 +62,8 @@ def _describe(lease: LeaseView, why: str) -> None:
             ("Command", shlex.join(lease["command"] or ())),
             ("Exit code", lease["exit_code"]),
             ("Shape", wording.shape(lease)),
+            ("Charge", wording.charge(lease)),
+            ("Isolation", wording.isolation(lease)),
             (
                 "Term",
                 "; ".join(filter(None, (lease["kind"], wording.term(lease), wording.if_in_the_way(lease)))),
@@ -84,9 +86,15 @@ def _describe(lease: LeaseView, why: str) -> None:
 
 
 def _place(part: PartView) -> str:
-    gpus = ",".join(map(str, part["gpus"]))
+    amounts = {
+        "node": ",".join(map(str, part["nodes"])),
+        "CPUs": part["cpus"],
+        "dedicated": part["dedicated_cpus"] if part["dedicated_cpus"] != part["cpus"] else None,
+        "pages of": part["page_bytes"] and format_size(part["page_bytes"]),
+        "GPUs": ",".join(map(str, part["gpus"])),
+    }
     return ", ".join(
-        filter(None, (part["host"], part["cpus"] and f"CPUs {part['cpus']}", gpus and f"GPUs {gpus}"))
+        filter(None, (part["host"], *(f"{name} {each}" for name, each in amounts.items() if each)))
     )
 
 

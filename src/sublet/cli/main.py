@@ -18,7 +18,8 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Change": {"changing": ("cancel", "extend", "move", "pause", "resume")},
     "Stacks": {"stacks": ("apply", "recover", "signal")},
     "The pool": {
-        "pool": ("hosts", "config"),
+        "hosts": ("hosts",),
+        "config": ("config",),
         "usage": ("usage",),
         "leasing": ("maintenance",),
         "doctor": ("doctor",),

@@ -22,8 +22,9 @@ def server() -> None:
 @click.option(
     "--detach", "pipe", type=int, hidden=True, help="Go on in the background, and answer on this pipe."
 )
+@click.option("--force", is_flag=True, help="Apply new host settings even if leases then fail.")
 @output.json_option
-def run_server(pipe: int | None) -> None:
+def run_server(pipe: int | None, force: bool) -> None:
     """Run the server in the foreground."""
     if pipe is not None and os.fork():
         os._exit(0)
@@ -47,7 +48,7 @@ def run_server(pipe: int | None) -> None:
         os.set_inheritable(pipe, False)
         shed_inheritance()
     try:
-        serve(home, on_ready=lambda: answer(READY))
+        serve(home, on_ready=lambda: answer(READY), force=force)
     except SubletError as error:
         answer(json.dumps([status_of(error), error_view(error)]))
         raise

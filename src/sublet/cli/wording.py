@@ -23,13 +23,30 @@ def shape(lease: LeaseView) -> str:
 
 def _parts(asked: PartsView, *, is_enforced: bool) -> str:
     memory = f"{format_size(asked['memory_bytes'])} of memory"
+    cpus = {"dedicated": asked["dedicated_cpus"], "shared": asked["cpus"] - asked["dedicated_cpus"]}
     amounts = [
-        counted(asked["cpus"], "dedicated CPU" if asked["dedicated"] else "shared CPU"),
-        memory if is_enforced else f"{memory} (not enforced)",
-        *([counted(asked["gpus"], "GPU")] if asked["gpus"] else []),
+        " and ".join(counted(count, f"{kind} CPU") for kind, count in cpus.items() if count),
+        memory if is_enforced and not asked["huge_bytes"] else f"{memory} (not enforced)",
+        *([f"{format_size(asked['huge_bytes'])} in pages"] if asked["huge_bytes"] else []),
+        *([counted(asked["gpus"], f"{asked['gpu_model'] or ''} GPU".strip())] if asked["gpus"] else []),
         *(f"{format_amount(count)} of {name}" for name, count in asked["counters"].items()),
     ]
     return (f"{asked['parts']} parts, each " if asked["parts"] > 1 else "") + ", ".join(amounts)
+
+
+def charge(lease: LeaseView) -> str | None:
+    asked = sum(each["cpus"] * each["parts"] for each in (lease["shape"], *lease["shape"]["also"]))
+    charged = sum(part["charged_cpus"] or 0 for part in lease["parts"])
+    return f"Cores are leased whole, so it takes {charged} CPUs." if charged > asked else None
+
+
+def isolation(lease: LeaseView) -> str | None:
+    known = [part["is_isolated"] for part in lease["parts"] if part["is_isolated"] is not None]
+    if not known:
+        return None
+    if all(known):
+        return "The rest of the system is kept off its cores."
+    return "Other leases are kept off its dedicated cores, but processes outside Sublet may run there."
 
 
 def term(lease: LeaseView) -> str:
@@ -71,7 +88,9 @@ def submitted(lease: LeaseView) -> str:
         return f"{standing(lease)} No other lease runs on {hosts} then."
     limits = "; ".join(filter(None, (shape(lease), term(lease), if_in_the_way(lease))))
     price = f"Price: {lease['price']:,.2f}." if lease["price"] else None
-    return " ".join(filter(None, (standing(lease), f"Limits: {limits}.", price, lease["reason"])))
+    return " ".join(
+        filter(None, (standing(lease), f"Limits: {limits}.", charge(lease), price, lease["reason"]))
+    )
 
 
 def series(members: list[LeaseView]) -> str:

@@ -144,8 +144,8 @@ class Client:
     def when(self, request: Body) -> list[Slot]:
         return cast("list[Slot]", self._call("POST", "/when", request))
 
-    def hosts(self) -> list[HostView]:
-        return cast("list[HostView]", self._call("GET", "/hosts"))
+    def hosts(self, at: str | None = None) -> list[HostView]:
+        return cast("list[HostView]", self._call("GET", f"/hosts?at={quote(at)}" if at else "/hosts"))
 
     def config(self) -> ConfigView:
         return cast("ConfigView", self._call("GET", "/config"))

@@ -95,9 +95,13 @@ class Transport:
             while (found := self._dial()) is None:
                 try:
                     launcher.start_server(self.home)
-                except Refused:
+                except Refused as refusal:
+                    if refusal.code != "already_running":
+                        raise
                     # Another server has the lock, and is still starting or stopping.
                     time.sleep(_LOOK_AGAIN_S)
+                if (found := self._dial()) is not None:
+                    break
                 if time.monotonic() > deadline:
                     raise Unavailable(f"The server does not answer. {self.home.log} may say why.")
             return found

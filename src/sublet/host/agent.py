@@ -4,22 +4,23 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from sublet.host.alarm import Alarm
-from sublet.host.cgroups import Roots
 from sublet.host.journal import Journal, Page
 from sublet.host.logic import events
-from sublet.host.logic.cores import Machine
 from sublet.host.logic.state import HostState
-from sublet.host.machine import boot_id
+from sublet.host.logic.workload import Workload
+from sublet.host.machine import ThisMachine, boot_id
 from sublet.host.premises import Premises
 from sublet.host.programs import host_failure
 from sublet.host.supervision import Supervisor
 from sublet.host.tenancy import Tenancy
 from sublet.model.clock import now_ms
+from sublet.model.cpuset import CpuSet
 from sublet.protocol.link import Output
-from sublet.protocol.orders import Desired
+from sublet.protocol.orders import Attempt, Desired
 from sublet.protocol.reports import Hello, Report
 from sublet.stack.core.declaration import Catalogue
 
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_AGAIN_S = (0.002, 0.1)
 _INPUT_AHEAD_BYTES = 4 << 20
+_WATCH_S = 1.0
 
 
 class Agent:
@@ -35,12 +37,12 @@ class Agent:
     def __init__(
         self,
         folder: Path,
-        machine: Machine,
-        cgroups: Roots,
+        this: ThisMachine,
         catalogue: Catalogue,
         send: Callable[[Report], None],
     ) -> None:
-        self._cgroups = cgroups
+        self._this = this
+        self._machine = this.machine()
         self._catalogue = catalogue
         self._send = send
         self._boot_id = boot_id()
@@ -52,24 +54,29 @@ class Agent:
         self._is_busy = False
         self._tenancies = {page.workload.attempt: self._tenancy(page) for page in self._journal.pages()}
         self._state = HostState(
-            machine, self._boot_id, [each.adopt(self._boot_id) for each in self._tenancies.values()]
+            self._machine, self._boot_id, [each.adopt(self._boot_id) for each in self._tenancies.values()]
         )
+        self._powering: asyncio.Future[None] | None = None
+        self._watching = asyncio.create_task(self._watch())
 
     def _tenancy(self, page: Page) -> Tenancy:
-        return Tenancy(page, self._journal, self._premises, self._catalogue, self._tell)
+        return Tenancy(page, self._journal, self._premises, self._catalogue, self._machine, self._tell)
 
     def close(self) -> None:
         """Workloads go on running."""
         self._is_busy = True
         self._alarm.set(None)
+        self._watching.cancel()
         self._premises.close()
         for tenancy in self._tenancies.values():
             tenancy.detach()
 
     def hello(self) -> Hello:
-        return self._state.hello(now_ms())
+        return replace(self._state.hello(now_ms()), settings=self._this.settings.digest)
 
     def desire(self, desired: Desired) -> None:
+        if any(share.part.gpus for each in desired.assignments for share in each.shares):
+            self._look_at_gpus()
         self._tell(desired)
 
     async def read_output(self, lease: int, step: str, offset: int, *, wait: bool) -> list[Output]:
@@ -103,6 +110,40 @@ class Agent:
         for reader in self._readers(lease, step):
             reader.wake()
 
+    async def _watch(self) -> None:
+        """Neither the kernel nor NVML tells an unprivileged process of a change."""
+        present = self._this.present()
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            if self._powering is None and self._this.present() != present:
+                present = self._this.present()
+                self._machine = self._this.machine()
+                log.warning("The machine's CPUs have changed, and %d can be leased.", self._machine.host.cpus)
+                self._tell(events.Reshaped(self._machine))
+            if self._state.wants_gpus:
+                self._look_at_gpus()
+
+    def _look_at_gpus(self) -> None:
+        if self._this.gpus.are_watched:
+            self._tell(events.GpusSeen(self._this.gpus.users()))
+
+    def _set_power(self, asleep: CpuSet) -> None:
+        def done(_: object) -> None:
+            self._powering = None
+            self._tell(events.Powered(power.asleep | power.broken))
+
+        power = self._this.power
+        self._powering = asyncio.get_running_loop().run_in_executor(None, power.set, asleep)
+        self._powering.add_done_callback(done)
+
+    def _fence(self, cpus: CpuSet) -> None:
+        assert self._this.partition is not None
+        try:
+            self._this.partition.set(cpus, self._machine.usable)
+        except OSError as error:
+            log.error("Dedicated cores cannot be isolated: %s.", error.strerror)
+            self._tell(events.Unfenced(str(error.strerror)))
+
     def _tell(self, event: events.Event) -> None:
         """Carrying out an instruction can cause an event, which waits until the others are done."""
         self._events.append(event)
@@ -114,14 +155,20 @@ class Agent:
             while self._events:
                 now = now_ms()
                 for instruction in self._state.handle(self._events.popleft(), now):
-                    self._attempt_to(instruction)
+                    match instruction:
+                        case events.Fence():
+                            self._fence(instruction.cpus)
+                        case events.Power():
+                            self._set_power(instruction.asleep)
+                        case _:
+                            self._attempt_to(instruction)
         finally:
             self._is_busy = False
             self._alarm.set(self._state.next_wake_ms(now))
         if report := self._state.report(now):
             self._send(report)
 
-    def _attempt_to(self, instruction: events.Instruction) -> None:
+    def _attempt_to(self, instruction: events.AttemptInstruction) -> None:
         try:
             self._carry_out(instruction)
         except Exception as error:
@@ -130,11 +177,23 @@ class Agent:
             if not (isinstance(instruction, events.Record) and self._journal.has_page(instruction.attempt)):
                 self._tell(events.Broken(instruction.attempt, host_failure(error)))
 
-    def _carry_out(self, instruction: events.Instruction) -> None:
+    def _carry_out(self, instruction: events.AttemptInstruction) -> None:
         attempt = instruction.attempt
         if isinstance(instruction, events.Record) and attempt not in self._tenancies:
-            self._tenancies[attempt] = self._tenancy(Page(self._boot_id, self._cgroups, instruction.workload))
+            self._admit(instruction.workload)
         if isinstance(instruction, events.Forget):
-            self._tenancies[attempt].forget(then=lambda: self._tenancies.__delitem__(attempt))
+            self._tenancies[attempt].forget(then=lambda: self._forget(attempt))
         else:
             self._tenancies[attempt].carry_out(instruction)
+
+    def _admit(self, workload: Workload) -> None:
+        partition = self._this.partition
+        outside, inside = (partition.outside, partition.inside) if partition else (self._this.roots, None)
+        self._tenancies[workload.attempt] = self._tenancy(Page(self._boot_id, outside, workload, inside))
+        if partition:
+            partition.build()
+
+    def _forget(self, attempt: Attempt) -> None:
+        del self._tenancies[attempt]
+        if self._this.partition and not self._tenancies:
+            self._this.partition.remove_if_empty()

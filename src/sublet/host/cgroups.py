@@ -1,13 +1,17 @@
 """Finding where Sublet may make cgroups, on a unified or a hybrid layout."""
 
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from sublet.host.devices import may_load_programs
+from sublet.host.topology import text_of
 from sublet.model.errors import BadInput
-from sublet.model.mounts import mounts
+from sublet.model.mounts import mounts, mounts_under
 
-_UNIFIED = ""
+UNIFIED = ""
+_CONTROLLERS = ("cpuset", "cpu", "memory", "hugetlb")
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,21 +22,28 @@ class Roots:
     """Version 2, for freezing and killing."""
     cpuset: Path | None = None
     memory: Path | None = None
+    cpu: Path | None = None
+    hugetlb: Path | None = None
+    devices: Path | None = None
 
     def under(self, name: str) -> "Roots":
-        return Roots(*(root and root / name for root in (self.tree, self.cpuset, self.memory)))
+        return Roots(*(root and root / name for root in astuple(self)))
 
     @property
     def folders(self) -> list[Path]:
-        return list(dict.fromkeys(filter(None, (self.tree, self.cpuset, self.memory))))
+        return list(dict.fromkeys(filter(None, astuple(self))))
 
 
 def find_roots(delegated: Path | None = None) -> Roots:
     """Below this process's own cgroups, so that its limits still apply, or below a delegated one."""
-    own = _own_cgroups()
+    own = own_cgroups()
+    tree = delegated or own.get(UNIFIED)
     if delegated is not None:
-        _enable_controllers(delegated)
-    tree = delegated or own.get(_UNIFIED)
+        _manage(delegated)
+    elif tree and not (tree / "cgroup.type").exists() and "cpuset" in text_of(tree / "cgroup.controllers"):
+        # The top of a hierarchy is the only cgroup that can both hold processes and hand controllers down.
+        with suppress(OSError):
+            hand_down(tree)
     if tree is not None and not _may_use(tree, "cgroup.freeze"):
         tree = None
 
@@ -46,19 +57,21 @@ def find_roots(delegated: Path | None = None) -> Roots:
         tree,
         root_for("cpuset", "cpuset.cpus", "cpuset.cpus"),
         root_for("memory", "memory.max", "memory.limit_in_bytes"),
+        root_for("cpu", "cpu.weight", "cpu.shares"),
+        root_for("hugetlb", "hugetlb.*.max", "hugetlb.*.limit_in_bytes"),
+        root_for("devices", "devices.deny", "devices.deny") or (tree if may_load_programs() else None),
     )
 
 
-def _own_cgroups() -> dict[str, Path]:
-    """The folder of this process's cgroup, by controller."""
-    try:
-        memberships = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        return {}
-    path_of = {name: Path(path) for _, names, path in memberships for name in names.split(",")}
+def own_cgroups(sysroot: Path = Path("/")) -> dict[str, Path]:
+    """The folder of this process's cgroup, by controller. A copy of a machine may say only its cpuset's."""
+    memberships = [line.split(":", 2) for line in text_of(sysroot / "proc/self/cgroup").splitlines()]
+    path_of = {name: Path(each[2]) for each in memberships if each[2:] for name in each[1].split(",")}
+    if not path_of and (cpuset := text_of(sysroot / "proc/self/cpuset")):
+        path_of = dict.fromkeys((UNIFIED, "cpuset"), Path(cpuset))
     found: dict[str, Path] = {}
-    for mount in mounts():
-        for name in {"cgroup": mount.options, "cgroup2": [_UNIFIED]}.get(mount.kind, []):
+    for mount in mounts() if sysroot == Path("/") else mounts_under(sysroot):
+        for name in {"cgroup": mount.options, "cgroup2": [UNIFIED]}.get(mount.kind, []):
             if name in path_of and path_of[name].is_relative_to(mount.root):
                 found.setdefault(name, mount.place / path_of[name].relative_to(mount.root))
     return found
@@ -74,15 +87,23 @@ def _may_use(root: Path | None, proof: str) -> bool:
     except OSError:
         return False
     try:
-        return (probe / proof).exists()
+        return any(probe.glob(proof))
     finally:
         probe.rmdir()
 
 
-def _enable_controllers(delegated: Path) -> None:
+def hand_down(cgroup: Path) -> None:
+    """Give a version 2 cgroup's children the controllers that Sublet uses."""
+    offered = (cgroup / "cgroup.controllers").read_text().split()
+    enabled = text_of(cgroup / "cgroup.subtree_control").split()
+    for name in _CONTROLLERS:
+        if name in offered and name not in enabled:
+            (cgroup / "cgroup.subtree_control").write_text(f"+{name}")
+
+
+def _manage(delegated: Path) -> None:
     try:
-        for name in {"cpuset", "memory"} & set((delegated / "cgroup.controllers").read_text().split()):
-            (delegated / "cgroup.subtree_control").write_text(f"+{name}")
+        hand_down(delegated)
     except OSError as error:
         raise BadInput(
             f"host.cgroup: cannot manage {delegated}: {error.strerror}. "

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sublet.host.cgroups import Roots
-from sublet.host.enclosure import Enclosure
+from sublet.host.enclosure import Allowance, Enclosure
 from sublet.host.premises import Premises
 from sublet.host.processes import descendants
 from sublet.host.supervision import Status, Supervisor
@@ -52,7 +52,9 @@ class Child:
         self.folder = folder
         self.within = within
         self.supervisor = Supervisor(folder, log, premises.bell)
-        self.enclosure = Enclosure(Roots(tree=within.cgroup.under(folder.name).tree), None, self.descendants)
+        self.enclosure = Enclosure(
+            Roots(tree=within.cgroup.under(folder.name).tree), Allowance(), self.descendants
+        )
         self.outcome: Outcome | None = None
         self.started_ms: int | None = None
         self.is_ready, self.has_ended, self.is_gone = asyncio.Event(), asyncio.Event(), asyncio.Event()

@@ -4,25 +4,40 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from sublet.host import devices
 from sublet.host.cgroups import Roots
 from sublet.host.processes import send
 from sublet.model.cpuset import parse_cpus
+from sublet.model.units import exact_size
 
 # A process may fork while the tree is walked, so walks repeat until one finds nobody new.
 _WALKS_MAX = 50
 _FREEZE_WAIT_S = 0.05
+# For each shared CPU, and the most that the kernel takes.
+_WEIGHTS = {"cpu.weight": (25, 10_000), "cpu.shares": (256, 262_144)}
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    memory_bytes: int | None = None
+    shared_cpus: int = 0
+    huge_bytes: tuple[tuple[int, int], ...] = ()
+    """For each size of page that the host leases."""
+    binds_memory: bool = False
 
 
 class Enclosure:
-    def __init__(self, cgroup: Roots, memory_limit: int | None, descendants: Callable[[], list[int]]) -> None:
+    def __init__(self, cgroup: Roots, allowance: Allowance, descendants: Callable[[], list[int]]) -> None:
         self.cgroup = cgroup
-        self._memory_limit = memory_limit
+        self.allowance = allowance
+        self._memory_limit = allowance.memory_bytes
         self._descendants = descendants
 
     @property
@@ -36,7 +51,7 @@ class Enclosure:
 
     def build(self) -> None:
         """It is safe to repeat."""
-        cpuset, memory = self.cgroup.cpuset, self.cgroup.memory
+        cpuset, allowance = self.cgroup.cpuset, self.allowance
         for folder in self.cgroup.folders:
             folder.mkdir(exist_ok=True)
         if cpuset is not None and cpuset != self.cgroup.tree:
@@ -44,16 +59,26 @@ class Enclosure:
             for name in ("cpuset.mems", "cpuset.cpus"):
                 if not (cpuset / name).read_text().strip():
                     (cpuset / name).write_text((cpuset.parent / name).read_text())
-        if memory is not None and self._memory_limit is not None:
-            limits = {
-                "memory.max": self._memory_limit,
-                "memory.swap.max": 0,
-                "memory.limit_in_bytes": self._memory_limit,
-                "memory.memsw.limit_in_bytes": self._memory_limit,
-            }
-            for name, limit in limits.items():
-                if (memory / name).exists():
-                    (memory / name).write_text(str(limit))
+        if (most := allowance.memory_bytes) is not None:
+            limits = ("memory.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
+            _write_any(self.cgroup.memory, dict.fromkeys(limits, most) | {"memory.swap.max": 0})
+        if cpus := allowance.shared_cpus:
+            _write_any(
+                self.cgroup.cpu, {name: min(each * cpus, top) for name, (each, top) in _WEIGHTS.items()}
+            )
+        for page_bytes, most in allowance.huge_bytes:
+            names = ("rsvd.max", "max", "rsvd.limit_in_bytes", "limit_in_bytes")
+            _write_any(
+                self.cgroup.hugetlb, {f"hugetlb.{exact_size(page_bytes)}B.{name}": most for name in names}
+            )
+
+    def bind(self, nodes: str) -> None:
+        if self.allowance.binds_memory and nodes:
+            _write_any(self.cgroup.cpuset, {"cpuset.mems": nodes})
+
+    def deny(self, forbidden: Collection[str]) -> None:
+        if self.cgroup.devices is not None and forbidden:
+            devices.deny(self.cgroup.devices, forbidden)
 
     def pids(self) -> list[int]:
         if not self.cgroup.folders:
@@ -148,6 +173,13 @@ class Enclosure:
                 with suppress(ProcessLookupError, PermissionError):
                     act(each)
             seen.update(new)
+
+
+def _write_any(cgroup: Path | None, values: Mapping[str, object]) -> None:
+    """To those of the files that this version of cgroups has."""
+    for name, value in values.items():
+        if cgroup is not None and (cgroup / name).exists():
+            (cgroup / name).write_text(str(value))
 
 
 def _read(file: Path) -> str:

@@ -25,6 +25,8 @@ class Page:
     cgroups: Roots
     """Kept because the next agent may itself run in other cgroups."""
     workload: Workload
+    fenced_cgroups: Roots | None = None
+    """Inside the partition, for its parts that run there."""
     format: Literal[1] = 1
 
 

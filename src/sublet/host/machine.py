@@ -1,83 +1,98 @@
-"""Reading this machine's CPUs and memory, and what Sublet can enforce on it."""
+"""This machine: what it offers now, and what Sublet can enforce on it."""
 
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import psutil
-
-from sublet.host.cgroups import Roots
-from sublet.host.logic.cores import Machine
-from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
+from sublet.host.cgroups import Roots, find_roots
+from sublet.host.gpus import Gpus
+from sublet.host.layout import Hardware, check_fit, lay_out
+from sublet.host.limits import read_limits
+from sublet.host.logic.machine import Machine
+from sublet.host.partition import Partition
+from sublet.host.power import Power
+from sublet.host.premises import cgroup_prefix
+from sublet.host.settings import HostTable
+from sublet.host.topology import online_cpus, read_topology
+from sublet.model.cpuset import CpuSet
 from sublet.model.errors import BadInput
-from sublet.model.host import Cell, Host
-from sublet.model.shape import Counters, Labels
-from sublet.model.units import format_size
-
-
-@dataclass(frozen=True, slots=True)
-class Topology:
-    """The online CPUs."""
-
-    cores: tuple[CpuSet, ...]
-    numa_nodes: int
-
-    @property
-    def cpus(self) -> CpuSet:
-        return CpuSet().union(*self.cores)
-
-
-def read_topology(sysroot: Path = Path("/")) -> Topology:
-    system = sysroot / "sys/devices/system"
-    online = _cpus_in(system / "cpu/online")
-    if not online:
-        raise BadInput(f"{system / 'cpu/online'} lists no CPUs, or is missing. Is {sysroot} a Linux root?")
-    siblings = {cpu: _cpus_in(system / f"cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in online}
-    cores = {(others & online) | {cpu} for cpu, others in siblings.items()}
-    nodes = sum(bool(_cpus_in(file) & online) for file in system.glob("node/node[0-9]*/cpulist"))
-    return Topology(tuple(sorted(cores, key=min)), max(nodes, 1))
-
-
-def _cpus_in(file: Path) -> CpuSet:
-    try:
-        return parse_cpus(file.read_text(errors="replace").strip("\0\n "))
-    except OSError:
-        return CpuSet()
 
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def memory_bytes() -> int:
-    return psutil.virtual_memory().total
-
-
 def host_name() -> str:
     return socket.gethostname().partition(".")[0] or "localhost"
 
 
-def describe(
-    name: str, wanted: int | CpuSet | None, memory: int | None, counters: Counters, labels: Labels
-) -> Machine:
-    """This machine as one cell: the CPUs that this process may use, unless the settings want fewer."""
-    allowed = CpuSet(os.sched_getaffinity(0))
-    if isinstance(wanted, int) and wanted > len(allowed):
-        raise BadInput(f"host.cpus is {wanted:,}, but Sublet may use only {len(allowed)} CPUs here.")
-    in_order = [cpu for core in read_topology().cores for cpu in sorted(core & allowed)]
-    cpus = CpuSet(in_order[-wanted:]) if isinstance(wanted, int) else wanted or allowed
-    if not cpus <= allowed:
-        raise BadInput(
-            f"host.cpus names CPUs {format_cpus(cpus - allowed)}, but Sublet may use only "
-            f"{format_cpus(allowed)} here."
+class ThisMachine:
+    """Making one changes nothing. An agent begins with `take_over`, and ends with `close`."""
+
+    def __init__(self, name: str, settings: HostTable, folder: Path) -> None:
+        self.name = name
+        self.settings = settings
+        self.roots = Roots() if settings.confinement == "fallback" else find_roots(settings.cgroup)
+        self.partition = (
+            Partition(self.roots, cgroup_prefix(folder)) if Partition.is_possible(self.roots) else None
         )
-    if memory is not None and memory > memory_bytes():
-        raise BadInput(f"host.memory is more than the {format_size(memory_bytes())} that this machine has.")
-    cores = tuple(filter(None, (core & cpus for core in read_topology().cores)))
-    # A cell's cores must be interchangeable, so unlike ones all count as the smallest.
-    cell = Cell(len(cores), min(map(len, cores)), memory or memory_bytes())
-    return Machine(Host(name, (cell,), counters, labels), (cores,))
+        self.power = Power(settings.power, folder / "asleep.json")
+        self.gpus = Gpus(settings.gpus)
+        self._look()
+
+    def _look(self) -> None:
+        self._topology = read_topology()
+        limits = read_limits(roots=self.roots)
+        allowed = limits.cpus if self.settings.cgroup and limits.cpus else CpuSet(os.sched_getaffinity(0))
+        self._limits = replace(limits, cpus=allowed | (self.partition.cpus if self.partition else CpuSet()))
+
+    def take_over(self) -> None:
+        self.power.set(CpuSet())
+        self._look()
+        if self.settings.power == "offline" and not (
+            self.roots.tree and self.roots.cpuset == self.roots.tree
+        ):
+            raise BadInput(
+                'host.power = "offline" needs the cpuset controller of cgroup version 2, '
+                "which gives a CPU back "
+                'to every process when it wakes. Use "governor".'
+            )
+
+    def check_settings(self) -> None:
+        check_fit(self.settings, self.hardware())
+
+    def keep_to_overhead(self) -> None:
+        """This process, and the supervisors that it will start."""
+        if overhead := self.machine().overhead:
+            for thread in os.listdir("/proc/self/task"):
+                os.sched_setaffinity(int(thread), overhead)
+
+    def close(self) -> None:
+        self.power.close()
+
+    def present(self) -> CpuSet:
+        """The CPUs that are online, or offline only because they are asleep."""
+        return (online_cpus() | self.power.asleep) - self.power.broken
+
+    def hardware(self) -> Hardware:
+        present, known = self.present(), self._topology
+        if (new := present - known.cpus) and not self.power.asleep:
+            # What an offline CPU is cannot be read, so this waits for a moment when none sleeps.
+            allowed = self._limits.cpus or CpuSet()
+            self._limits = replace(self._limits, cpus=allowed | new if known.cpus <= allowed else allowed)
+            self._topology = read_topology()
+        topology = self._topology.without(self._topology.cpus - present)
+        return Hardware(topology, self._limits, self.gpus.all, self.partition is not None)
+
+    def machine(self) -> Machine:
+        machine = lay_out(self.name, self.settings, self.hardware())
+        return replace(
+            machine,
+            sleepers=self.power.can_sleep(machine.cpus) | self.power.asleep,
+            sleep_after_ms=self.settings.power_delay,
+            on_stranger=self.settings.gpu_strangers,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,20 +102,48 @@ class Enforcement:
     limit: str
 
 
-def enforcement(roots: Roots) -> list[Enforcement]:
-    """How each kind of confinement is done with these cgroups, and where it stops."""
+def enforcement(this: ThisMachine) -> list[Enforcement]:
+    """How each kind of confinement is done here, and where it stops."""
+    roots = this.roots
 
     def by(job: str, root: Path | None, holds: str, fallback: str, weakness: str) -> Enforcement:
         if root is None:
             return Enforcement(job, fallback, weakness)
         return Enforcement(job, "cgroup v2" if root == roots.tree else "cgroup v1", holds)
 
-    outsiders = "processes outside Sublet may still run on dedicated cores"
-    tracked = next(iter(roots.folders), None)
+    partition, tracked = roots.tree if this.partition else None, next(iter(roots.folders), None)
+    devices = roots.devices if this.gpus.all and all(gpu.device for gpu in this.gpus.all) else None
     return [
-        by("cpus", roots.cpuset, outsiders, "affinity", f"a command can widen it, and {outsiders}"),
+        by("cpus", roots.cpuset, "a lease cannot leave its CPUs", "affinity", "a command can widen it"),
+        by(
+            "isolation",
+            partition,
+            "the rest of the system is moved off dedicated cores, while one core is left for it",
+            "none",
+            "processes outside Sublet may run on dedicated cores",
+        ),
+        by(
+            "shares",
+            roots.cpu,
+            "CPU time in proportion to -c",
+            "none",
+            "CPU time goes by number of processes",
+        ),
         by("memory", roots.memory, "for leases that give --mem", "sampling", "a brief peak can pass unseen"),
+        by(
+            "numa",
+            roots.cpuset,
+            "memory is bound to a lease's nodes",
+            "none",
+            "memory may come from any node",
+        ),
         by("freeze", roots.tree, "a command cannot tell", "signals", "a command can see SIGCONT, or send it"),
         by("kill", tracked, "every descendant", "subreaper", "daemons escape if their supervisor is killed"),
-        Enforcement("gpus", "environment", "CUDA_VISIBLE_DEVICES is set, and a command can ignore it"),
+        by(
+            "gpus",
+            devices,
+            "a lease can open only its own",
+            "environment",
+            "CUDA_VISIBLE_DEVICES is set, and a command can ignore it",
+        ),
     ]

@@ -147,9 +147,12 @@ class StepPrograms:
         sandbox, caller = self._sandbox, self._operation.caller
         if not child.supervisor.awaits_command or (sandbox.is_frozen and not child.id.is_aside):
             return
-        with suppress(OSError):
-            sandbox.settle(child, self._spec.cpus)
-        grant = None if child.id.is_aside else sandbox.grants.get(child.id.part)
+        try:
+            with suppress(FileNotFoundError, ProcessLookupError):
+                sandbox.settle(child, self._spec.cpus)
+        except OSError as error:
+            sandbox.on_fault(error)
+            return
         told = {
             "PWD": caller.folder,
             "SUBLET_STEP": self._spec.name,
@@ -160,9 +163,8 @@ class StepPrograms:
             told |= {
                 "SUBLET_LEASE": str(self._lease),
                 "SUBLET_PART": str(child.id.part),
-                "SUBLET_CPUS": sandbox.cpus_of(child),
                 "SUBLET_HOSTS": ",".join(sandbox.hosts),
-                "CUDA_VISIBLE_DEVICES": ",".join(map(str, grant.gpus if grant else ())),
+                **sandbox.variables(child),
             }
         child.started_ms = now_ms()
         has_input = self._steering.input is not Input.NONE

@@ -2,14 +2,15 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from sublet.host.cgroups import Roots
 from sublet.host.child import Child, ChildId
-from sublet.host.enclosure import Enclosure
+from sublet.host.enclosure import Allowance, Enclosure
+from sublet.host.logic.machine import Gpu
 from sublet.host.premises import Premises
 from sublet.model.cpuset import format_cpus, parse_cpus
 from sublet.model.lease import Grant
@@ -24,31 +25,35 @@ class Sandbox:
         self,
         attempt: Attempt,
         premises: Premises,
-        cgroups: Roots,
-        memory_limits: Mapping[int, int | None],
+        parts: Mapping[int, tuple[Roots, Allowance]],
+        aside: Roots,
         hosts: tuple[str, ...] = (),
+        gpus: Sequence[Gpu] = (),
     ) -> None:
-        """`memory_limits` has an entry for each part."""
+        """`gpus` are all that the machine has."""
         self.attempt = attempt
         self.premises = premises
-        self.parts = list(memory_limits)
-        self.memory_limits = memory_limits
+        self.parts = list(parts)
+        self.memory_limits = {part: allowance.memory_bytes for part, (_, allowance) in parts.items()}
+        self._gpus = gpus
         self.hosts = hosts
         self.folder = premises.journal / str(attempt)
         self.children: dict[ChildId, Child] = {}
         self.grants: dict[int, Grant] = {}
         self.is_frozen = self.is_killed = self.was_rebooted = False
         self.on_gone: Callable[[], None] = lambda: None
+        self.on_fault: Callable[[OSError], None] = lambda _: None
+        """A program cannot be confined, so it is not started."""
         self.is_on_record: Callable[[], bool] = lambda: True
         """Nothing is made that no record leads to, or a crash would leak it."""
         self._aside_cpus = ""
         self._enclosures = {
             place: Enclosure(
                 cgroups.under(f"{premises.cgroup_prefix}-{attempt}.{'aside' if place == _ASIDE else place}"),
-                memory_limits.get(place),
+                allowance,
                 partial(self._descendants, place),
             )
-            for place in (*memory_limits, _ASIDE)
+            for place, (cgroups, allowance) in (*parts.items(), (_ASIDE, (aside, Allowance())))
         }
 
     @property
@@ -92,10 +97,10 @@ class Sandbox:
 
     def pin(self, grants: Iterable[Grant], aside_cpus: str) -> None:
         self.grants, self._aside_cpus = {grant.part: grant for grant in grants}, aside_cpus
-        for place, enclosure in self._enclosures.items():
+        for place in self._enclosures:
             children = [child for child in self.children.values() if _place(child.id) == place]
             if children and self._cpus(place):
-                enclosure.pin(self._cpus(place))
+                self._confine(place)
                 for child in (child for child in children if _slots(child)):
                     child.enclosure.pin(self.cpus_of(child))
 
@@ -107,17 +112,51 @@ class Sandbox:
         if share and not child.id.is_aside:
             others = (each for each in self.leased if each.id.part == child.id.part and each is not child)
             taken = [slot for other in others if not other.is_gone.is_set() for slot in _slots(other)]
-            slots = sorted(range(len(parse_cpus(cpus))), key=taken.count)[:share]
+            slots = sorted(range(len(self._in_order(child))), key=taken.count)[:share]
             (child.folder / "slots").write_text(" ".join(map(str, slots)))
         if child.within.cgroup.cpuset:
-            child.within.pin(cpus)
+            self._confine(_place(child.id))
         if share or not child.within.cgroup.cpuset:
             child.enclosure.pin(self.cpus_of(child))
+        if grant := self.grants.get(_place(child.id)):
+            child.within.deny(
+                [gpu.device for gpu in self._gpus if gpu.device and gpu.number not in grant.gpus]
+            )
+            if grant.helper_cpus:
+                os.sched_setaffinity(child.supervisor.pid, parse_cpus(grant.helper_cpus))
+
+    def _confine(self, place: int) -> None:
+        self._enclosures[place].pin(self._cpus(place))
+        if place in self.grants:
+            self._enclosures[place].bind(self.grants[place].nodes)
+
+    def variables(self, child: Child) -> dict[str, str]:
+        """What a program is told of its cores, memory and GPUs."""
+        grant = self.grants.get(_place(child.id), Grant(child.id.part, ""))
+        own = [gpu for gpu in self._gpus if gpu.number in grant.gpus]
+        # CUDA counts only the GPUs that it can open.
+        closed = [
+            gpu.number for gpu in self._gpus if gpu.device and gpu not in own and child.within.cgroup.devices
+        ]
+        names = (gpu.uuid or str(gpu.number - sum(each < gpu.number for each in closed)) for gpu in own)
+        pages = [str(size) for size, most in child.within.allowance.huge_bytes if most]
+        return {
+            "SUBLET_CPUS": self.cpus_of(child),
+            "SUBLET_DEDICATED_CPUS": grant.dedicated,
+            "SUBLET_NODES": grant.nodes,
+            "SUBLET_PAGE_SIZE": "".join(pages),
+            "CUDA_VISIBLE_DEVICES": ",".join(names),
+        }
+
+    def _in_order(self, child: Child) -> list[int]:
+        """A mixed part's dedicated CPUs come first."""
+        grant = self.grants.get(_place(child.id))
+        own = parse_cpus(grant.dedicated if grant else "")
+        return sorted(parse_cpus(self._cpus(_place(child.id))), key=lambda cpu: (cpu not in own, cpu))
 
     def cpus_of(self, child: Child) -> str:
-        cpus = self._cpus(_place(child.id))
-        numbers = sorted(parse_cpus(cpus))
-        return format_cpus(frozenset(numbers[slot % len(numbers)] for slot in _slots(child))) or cpus
+        numbers = self._in_order(child)
+        return format_cpus(frozenset([numbers[slot % len(numbers)] for slot in _slots(child)] or numbers))
 
     def _cpus(self, place: int) -> str:
         if place == _ASIDE:

@@ -32,6 +32,7 @@ UNKNOWN_EXIT = -1
 INPUT_SUFFIX, INPUT_END_SUFFIX = ".in", ".in.end"
 
 _CHUNK_BYTES = 65_536
+_CPUS_MAX = 8192
 _PIPE_CHUNKS_MAX = 16
 _PR_SET_CHILD_SUBREAPER = 36
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -101,6 +102,9 @@ def _become_command(status: Status, folder: str, spec: int, cgroups: list[str], 
     try:
         for procs in cgroups:
             os.write(os.open(procs, os.O_WRONLY), b"0")
+        if cgroups:
+            # Its supervisor may be kept to the overhead CPUs, which newer kernels remember inside a cpuset.
+            os.sched_setaffinity(0, range(_CPUS_MAX))
         status.write(COMMAND, os.getpid(), start_ticks(os.getpid()))
         status.ring()
         if not os.read(0, 1):

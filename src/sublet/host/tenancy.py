@@ -7,8 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from sublet.host.enclosure import Allowance
 from sublet.host.journal import Journal, Page
 from sublet.host.logic import events, lifecycle
+from sublet.host.logic.machine import Machine
 from sublet.host.logic.workload import Workload
 from sublet.host.premises import Premises
 from sublet.host.programs import StepPrograms, host_failure
@@ -16,6 +18,7 @@ from sublet.host.sandbox import Sandbox
 from sublet.model.clock import now_ms
 from sublet.model.lease import Cause
 from sublet.model.stack import Action, Operation, OperationId
+from sublet.protocol.orders import Share
 from sublet.stack.core.declaration import Catalogue
 from sublet.stack.performance import Performance
 
@@ -30,6 +33,19 @@ class _Running(NamedTuple):
     task: asyncio.Task[None]
 
 
+def _allowance(machine: Machine, workload: Workload, share: Share) -> Allowance:
+    """Shared work that did not say how much memory it needs is not bound, as its node may have too little."""
+    part, slices = share.part, share.slices
+    huge_bytes = sum(each.huge_bytes for each in slices)
+    sizes = sorted({size for cell in machine.host.cells for size, _ in cell.huge_pages})
+    return Allowance(
+        sum(each.memory_bytes for each in slices) if workload.limits_memory and not huge_bytes else None,
+        part.shared_cpus,
+        tuple((size, huge_bytes if size == share.place.page_bytes else 0) for size in sizes),
+        binds_memory=bool(workload.limits_memory or part.dedicated_cpus or part.numa),
+    )
+
+
 class Tenancy:
     def __init__(
         self,
@@ -37,6 +53,7 @@ class Tenancy:
         journal: Journal,
         premises: Premises,
         catalogue: Catalogue,
+        machine: Machine,
         tell: Callable[[events.AttemptEvent], None],
     ) -> None:
         self.page = page
@@ -45,12 +62,16 @@ class Tenancy:
         self._tell = tell
         self._attempt = page.workload.attempt
         workload = page.workload
-        limits = {
-            each.number: each.part.memory_bytes if workload.limits_memory else None
-            for each in workload.shares
+        parts = {
+            share.number: (
+                (share.number in workload.fenced and page.fenced_cgroups) or page.cgroups,
+                _allowance(machine, workload, share),
+            )
+            for share in workload.shares
         }
-        self.sandbox = Sandbox(self._attempt, premises, page.cgroups, limits, workload.hosts)
+        self.sandbox = Sandbox(self._attempt, premises, parts, page.cgroups, workload.hosts, machine.gpus)
         self.sandbox.is_on_record = partial(journal.has_page, self._attempt)
+        self.sandbox.on_fault = lambda error: tell(events.Broken(self._attempt, host_failure(error)))
         self._running: dict[OperationId, _Running] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         if self.sandbox.needs_memory_checks:
@@ -72,7 +93,7 @@ class Tenancy:
             task.cancel()
         self.sandbox.detach()
 
-    def carry_out(self, instruction: events.Instruction) -> None:
+    def carry_out(self, instruction: events.AttemptInstruction) -> None:
         match instruction:
             case events.Record(workload=workload):
                 self.page = replace(self.page, workload=workload)

@@ -3,13 +3,19 @@
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
-from pydantic import AfterValidator, PlainSerializer, PlainValidator
+from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, PlainValidator
 
 from sublet.model.errors import BadInput
 from sublet.model.shape import parse_counter_name
 from sublet.model.units import exact_size, format_duration, parse_amount, parse_duration, parse_size
 
 _Value = TypeVar("_Value")
+
+
+class Table(BaseModel):
+    """Of `sublet.toml`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 def as_field(parse: Callable[[str], _Value], written: object, *, may_be_nothing: bool = False) -> _Value:

@@ -1,10 +1,12 @@
 """What a host offers, in the counts that the planner needs."""
 
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import NamedTuple
 
+from sublet.model.place import GpuKind, Place, Slice
 from sublet.model.shape import GPU, Counters, Labels, Part
 
 
@@ -15,19 +17,45 @@ class Ratio(NamedTuple):
     denominator: int = 1
 
 
-class CellId(NamedTuple):
-    host: str
-    number: int
+class Use(StrEnum):
+    DYNAMIC = "dynamic"
+    DEDICATED = "dedicated"
+    SHARED = "shared"
+
+
+class Inventory(NamedTuple):
+    """A cell's cores as the two resources of OpenStack's Placement. It is only ever a view."""
+
+    vcpu_capacity: int
+    vcpu_free: int
+    vcpu_max_unit: int
+    vcpu_reserved: int
+    pcpu_free: int
 
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    """Interchangeable cores, with their memory."""
+    """Interchangeable cores of one NUMA node, with its memory."""
 
     cores: int
     threads_per_core: int = 1
     memory_bytes: int = 0
+    """Of its bank, not counting huge pages."""
     ratio: Ratio = Ratio()  # noqa: RUF009 (a tuple)
+    use: Use = Use.DYNAMIC
+    name: str = ""
+    """It says what kind of cell this is, so it outlasts a change to the host's others."""
+    node: int = 0
+    bank: int = 0
+    """The node whose memory it has, as other cells may too: its own, unless that has none."""
+    slowness: int = 0
+    """0 for the host's fastest cores."""
+    huge_pages: tuple[tuple[int, int], ...] = ()
+    """Of its bank: for each size in bytes, how many."""
+    isolates: bool = False
+    """Whether the rest of the system can be kept off its dedicated cores."""
+    layout: tuple[tuple[int, ...], ...] = ()
+    """The CPUs of each core, of which the planner knows nothing."""
 
     @property
     def cpus(self) -> int:
@@ -36,43 +64,97 @@ class Cell:
     def cores_for(self, cpus: int) -> int:
         return -(-cpus // self.threads_per_core)
 
-    def can_run(self, parts: Collection[Part]) -> bool:
-        """The cell rule, `D + ceil(max(W, S/r) / T) ≤ C`, for parts that run at the same instant."""
-        dedicated = sum(self.cores_for(part.cpus) for part in parts if part.dedicated)
-        shared = [part.cpus for part in parts if not part.dedicated]
-        carried = -(-sum(shared) * self.ratio.denominator // self.ratio.numerator)
-        return dedicated + self.cores_for(max([carried, *shared])) <= self.cores
+    def dedicated_cores(self, slices: Iterable[Slice]) -> int:
+        return sum(self.cores_for(each.dedicated) for each in slices)
+
+    def shared_cores(self, slices: Iterable[Slice]) -> int:
+        """The fewest that the shared work needs."""
+        shared = [each.shared for each in slices]
+        return self.cores_for(
+            max([-(-sum(shared) * self.ratio.denominator // self.ratio.numerator), *shared])
+        )
+
+    def can_run(self, slices: Collection[Slice]) -> bool:
+        """The cell rule, `D + ceil(max(W, S/r) / T) ≤ C`, for work that runs at the same instant."""
+        return self.dedicated_cores(slices) + self.shared_cores(slices) <= self.cores
+
+    def inventory(self, slices: Collection[Slice]) -> Inventory:
+        reserved = self.dedicated_cores(slices) * self.threads_per_core
+        pool = 0 if self.use is Use.DEDICATED else max(self.cpus - reserved, 0)
+        capacity = pool * self.ratio.numerator // self.ratio.denominator
+        spare = self.cpus - reserved - self.shared_cores(slices) * self.threads_per_core
+        return Inventory(
+            capacity,
+            max(capacity - sum(each.shared for each in slices), 0),
+            min(pool, capacity),
+            reserved if self.use is Use.DYNAMIC else 0,
+            0 if self.use is Use.SHARED else max(spare, 0),
+        )
+
+
+def slices_of(part: Part, place: Place) -> tuple[Slice, ...]:
+    return place.split or (Slice(place.cell, part.dedicated_cpus, part.shared_cpus, part.memory_bytes),)
 
 
 @dataclass(frozen=True, slots=True)
 class Host:
     name: str
     cells: tuple[Cell, ...]
+    """Those without a name are each a node of their own."""
     counters: Counters = ()
     labels: Labels = ()
+    gpu_kinds: tuple[tuple[GpuKind, int], ...] = ()
+    needs_spare_core: bool = False
+    """The system has no CPU of its own, so it can be kept off dedicated cores only while one is left."""
+
+    def __post_init__(self) -> None:
+        cells = (
+            each if each.name else replace(each, name=str(n), node=n, bank=n)
+            for n, each in enumerate(self.cells)
+        )
+        object.__setattr__(self, "cells", tuple(cells))
 
     @property
     def cpus(self) -> int:
         return sum(cell.cpus for cell in self.cells)
 
     @property
+    def banks(self) -> dict[int, int]:
+        """The ordinary memory of each."""
+        return {cell.bank: cell.memory_bytes for cell in self.cells}
+
+    @property
     def memory_bytes(self) -> int:
-        return sum(cell.memory_bytes for cell in self.cells)
+        return sum(self.banks.values())
 
     @property
     def gpus(self) -> int:
         return dict(self.counters).get(GPU, 0)
 
-    def inside(self, booked: Collection[tuple[int, Part]]) -> "Host":
-        """What a booking's parts, each with its cell's number, offer to work that is queued inside it."""
-        cells, counters = [], Counter[str]()
-        for number, cell in enumerate(self.cells):
-            parts = [part for where, part in booked if where == number]
-            memory = sum(part.memory_bytes for part in parts)
-            if own_cores := sum(cell.cores_for(part.cpus) for part in parts if part.dedicated):
-                cells.append(Cell(own_cores, cell.threads_per_core, memory))
-            else:
-                cells.append(Cell(sum(part.cpus for part in parts), 1, memory))
-        for _, part in booked:
+    def cell(self, name: str) -> Cell | None:
+        return next((cell for cell in self.cells if cell.name == name), None)
+
+    def inside(self, booked: Collection[tuple[Part, Place]]) -> "Host":
+        """What a booking's parts offer to work that is queued inside it."""
+        slices = [(each, place.page_bytes) for part, place in booked for each in slices_of(part, place)]
+        counters, kinds = Counter[str](), Counter[GpuKind]()
+        for part, place in booked:
             counters.update(dict(part.counters))
-        return Host(self.name, tuple(cells), tuple(counters.items()), self.labels)
+            kinds.update(dict(place.gpus or [(kind, part.gpus) for kind, _ in self.gpu_kinds]))
+        cells = tuple(self._inside(cell, slices) for cell in self.cells)
+        return Host(self.name, cells, tuple(counters.items()), self.labels, tuple((+kinds).items()))
+
+    def _inside(self, cell: Cell, slices: list[tuple[Slice, int]]) -> Cell:
+        in_bank = {other.name for other in self.cells if other.bank == cell.bank}
+        memory, pages = 0, Counter[int]()
+        for each, page_bytes in slices:
+            if each.cell in in_bank:
+                memory += each.memory_bytes
+                pages[page_bytes] += each.huge_bytes // (page_bytes or 1)
+        own = [each for each, _ in slices if each.cell == cell.name]
+        cell = replace(
+            cell, memory_bytes=memory, huge_pages=tuple((+pages).items()), ratio=Ratio(), layout=()
+        )
+        if cores := cell.dedicated_cores(own):
+            return replace(cell, cores=cores, use=Use.DYNAMIC, isolates=False)
+        return replace(cell, cores=sum(each.shared for each in own), threads_per_core=1, use=Use.SHARED)

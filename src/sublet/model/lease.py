@@ -141,6 +141,14 @@ class Grant:
     part: int
     cpus: str
     gpus: tuple[int, ...] = ()
+    dedicated: str = ""
+    """Those of its CPUs that are its alone."""
+    held: str = ""
+    """Its whole cores, with their idle threads and the one for its helpers."""
+    helper_cpus: str = ""
+    nodes: str = ""
+    """Those whose memory it has."""
+    is_isolated: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +172,8 @@ class Lease:
     ended_ms: int | None = None
     exit_code: int | None = None
     reason: str | None = None
+    notice: str | None = None
+    """What its host has to say about its cores or GPUs."""
     price: float = 0.0
     series: int | None = None
     """The id of its first lease."""

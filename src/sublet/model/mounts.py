@@ -17,6 +17,17 @@ def mounts() -> list[Mount]:
     return parse_mounts(Path("/proc/self/mountinfo").read_text(errors="surrogateescape"))
 
 
+def mounts_under(sysroot: Path) -> list[Mount]:
+    """From a copy of another machine's files, which has only the older table."""
+    try:
+        rows = [line.split() for line in (sysroot / "proc/mounts").read_text(errors="replace").splitlines()]
+    except OSError:
+        return []
+    return [
+        Mount(sysroot / row[1].lstrip("/"), Path("/"), row[2], row[3].split(",")) for row in rows if row[3:]
+    ]
+
+
 def parse_mounts(mountinfo: str) -> list[Mount]:
     rows = (line.split(" ") for line in mountinfo.split("\n") if line)
     return [Mount(_path(row[4]), _path(row[3]), row[row.index("-") + 1], row[-1].split(",")) for row in rows]

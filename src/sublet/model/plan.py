@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sublet.model.host import CellId
+from sublet.model.place import Place
 
 Interval = tuple[int, int]
 """Half-open: the start belongs to it, and the end does not."""
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
                           restore                        save
     """
 
-    cells: tuple[CellId, ...]
+    cells: tuple[Place, ...]
     """One for each part."""
     runs: Runs
     """Past runs too. Together they last for the duration and the grace period."""

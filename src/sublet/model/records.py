@@ -13,6 +13,8 @@ from sublet.model.recurrence import Recurrence
 class HostRecord:
     host: Host
     boot_id: str
+    settings: str = ""
+    """A digest of those that decide what it offers."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,9 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
 from sublet.model.errors import BadInput, quoted
+from sublet.model.place import Place
 
 GPU = "gpu"
 
@@ -22,6 +24,24 @@ def parse_counter_name(text: str) -> str:
     return text
 
 
+class Threads(StrEnum):
+    """How dedicated CPUs lie on cores. A core is always leased whole."""
+
+    PREFER = "prefer"
+    REQUIRE = "require"
+    """Only cores that have several threads."""
+    ISOLATE = "isolate"
+    """A core for each CPU, with its other threads idle."""
+
+
+class Helpers(StrEnum):
+    """Where the threads run that serve a lease without being its work."""
+
+    LEASE = "lease"
+    SHARE = "share"
+    ISOLATE = "isolate"
+
+
 @dataclass(frozen=True, slots=True)
 class Part:
     """CPUs, memory and counters on one host. CPUs are hardware threads."""
@@ -30,6 +50,26 @@ class Part:
     dedicated: bool = False
     memory_bytes: int = 0
     counters: Counters = ()
+    pinned: tuple[int, ...] = ()
+    """Which CPUs of a mixed part are dedicated, counting from 0."""
+    threads: Threads = Threads.PREFER
+    helpers: Helpers = Helpers.LEASE
+    numa: tuple[tuple[int, int], ...] = ()
+    """CPUs and bytes for each of so many nodes. The bytes are its huge pages, if it has any."""
+    huge_bytes: int = 0
+    page_bytes: int = 0
+    """0 for the largest that there are."""
+    takes_small_pages: bool = False
+    gpu_model: str = ""
+    requires_isolation: bool = False
+
+    @property
+    def dedicated_cpus(self) -> int:
+        return self.cpus if self.dedicated else len(self.pinned)
+
+    @property
+    def shared_cpus(self) -> int:
+        return self.cpus - self.dedicated_cpus
 
     @property
     def gpus(self) -> int:
@@ -44,8 +84,8 @@ class Shape:
     pack: bool = False
     host: str | None = None
     labels: Labels = ()
-    cells: tuple[tuple[str, int], ...] = ()
-    """The only cell for each part, by host and number, if there is no choice."""
+    cells: tuple[Place, ...] = ()
+    """The only place for each part, if there is no choice."""
 
     @property
     def cpus(self) -> int:
@@ -53,7 +93,7 @@ class Shape:
 
     @property
     def memory_bytes(self) -> int:
-        return sum(part.memory_bytes for part in self.parts)
+        return sum(part.memory_bytes + part.huge_bytes for part in self.parts)
 
     @property
     def gpus(self) -> int:

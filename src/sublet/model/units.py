@@ -116,7 +116,7 @@ def format_size(size_bytes: int) -> str:
 
 def exact_size(size_bytes: int) -> str:
     """In the largest unit that loses nothing, so that `parse_size` reads it back."""
-    units = ((TIB, "T"), (GIB, "G"), (MIB, "M"), (KIB, "K"), (1, "B"))
+    units = ((TIB, "T"), (GIB, "G"), (MIB, "M"), (KIB, "K"), (1, "B"))[0 if size_bytes else -1 :]
     return next(f"{size_bytes // unit}{name}" for unit, name in units if size_bytes % unit == 0)
 
 

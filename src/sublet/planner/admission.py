@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, combinations, islice
 
-from sublet.model.host import CellId
+from sublet.model.place import Place
 from sublet.model.plan import Interval, Plan, Runs
 from sublet.planner.calendar import Calendar
 from sublet.planner.capacity.demand import Wish
@@ -107,7 +107,7 @@ class Admission:
     def _wish(self) -> Wish:
         calendar, entry = self._calendar, self.entry
 
-        def has_lead_room(cell: CellId) -> bool:
+        def has_lead_room(cell: Place) -> bool:
             return is_free(calendar.lead(entry, cell), *self.lead_window)
 
         copies = calendar.depot.copies(entry.id, entry.image) if entry.image else {}

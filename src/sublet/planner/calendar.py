@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
-from sublet.model.host import CellId, Host
+from sublet.model.host import Host
 from sublet.model.lease import OnPreempt, Request
+from sublet.model.place import Place
 from sublet.model.plan import Fetch, Plan
 from sublet.model.policy import Policy, Scope
 from sublet.model.shape import Part
@@ -79,13 +80,13 @@ class Calendar:
             return 0, deadline, entry.id
         return 1, -entry.request.priority, self.policies.order.rank(entry, self), entry.id
 
-    def disks(self, entry: Entry, cells: tuple[CellId, ...]) -> Disks:
+    def disks(self, entry: Entry, cells: tuple[Place, ...]) -> Disks:
         return self.storage.disks(entry.demand, entry.demand.at(cells))
 
-    def lead(self, entry: Entry, cell: CellId) -> Draws:
+    def lead(self, entry: Entry, cell: Place) -> Draws:
         """What a booking claims, beside its first part, for the steps that run ahead of its start."""
         memory = min(entry.request.shape.parts[0].memory_bytes, _LEAD_MEMORY_BYTES)
-        return self.ledger.choice(Part(memory_bytes=memory), cell).needs.kept
+        return self.ledger.choice(Part(memory_bytes=memory), Place(cell.host, cell.cell)).needs.kept
 
     # Changing
 

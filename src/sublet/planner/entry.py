@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from sublet.model.host import CellId
 from sublet.model.lease import OnPreempt, Request
+from sublet.model.place import Place
 from sublet.model.plan import Plan
 from sublet.model.shape import Image
 from sublet.model.term import Term
@@ -15,7 +15,7 @@ class Rest(NamedTuple):
     """What a lease has yet to do when a stay begins."""
 
     work_ms: int
-    saved_on: tuple[CellId, ...] | None = None
+    saved_on: tuple[Place, ...] | None = None
     ready_ms: int = 0
 
 

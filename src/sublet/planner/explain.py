@@ -1,20 +1,16 @@
 """Why a request is refused, and who is in its way."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from sublet.model.errors import BadInput, quoted
-from sublet.model.host import Host
 from sublet.model.lease import OnPreempt
 from sublet.model.plan import Interval
-from sublet.model.shape import GPU, Part
 from sublet.model.times import stamp
-from sublet.model.units import counted, format_amount, format_duration, format_size
+from sublet.model.units import format_duration
 from sublet.planner.admission import Admission
 from sublet.planner.calendar import Calendar
 from sublet.planner.capacity.draws import Draws, Resource
-from sublet.planner.capacity.ledger import CPUS, suits
-from sublet.planner.capacity.timeline import Timeline
+from sublet.planner.capacity.ledger import CPUS
 from sublet.planner.entry import Entry
 from sublet.planner.holds import lift_holds
 from sublet.planner.pauses import give_way
@@ -30,57 +26,6 @@ class Forecast:
     reason: str
     blockers: tuple[int, ...] = ()
     way_out: str = ""
-
-
-def impossible(calendar: Calendar, entry: Entry) -> BadInput:
-    """Why no calendar could ever hold a lease."""
-    shape, hosts, anywhere = entry.request.shape, calendar.ledger.hosts, entry.demand.anywhere
-    suited = [host for host in hosts if suits(host, shape.host, shape.labels)]
-    limits = [(each, amount) for each, amount in anywhere.cores + anywhere.kept if isinstance(each, Timeline)]
-    names = [host.name for host in hosts]
-    if entry.request.within is not None:
-        cause = (
-            f"It asks for more than lease {entry.request.within} has booked. `sublet show` says what that is."
-        )
-    elif passed := next((each for each, amount in limits if amount > each.capacity), None):
-        most = format_size(passed.capacity) if "memory" in passed.name else format_amount(passed.capacity)
-        cause = f"It asks for more of the counter {passed.name} than the pool's {most}."
-        if passed.name.startswith("quota"):
-            cause = f"It asks for more than the {passed.name}, which is {most}."
-    elif shape.host is not None and shape.host not in names:
-        cause = f"There is no host {quoted(shape.host)}. The pool has {listed(names) or 'none'}."
-    elif not suited:
-        labels = listed([f"{key}={value}" for key, value in shape.labels])
-        cause = f"No such host has the label {labels}. See `sublet hosts`." if labels else "There is no host."
-    elif excess := next(
-        filter(None, (_excess(part, suited, calendar.ledger.counters) for part in set(shape.parts))), None
-    ):
-        cause = excess
-    elif not shape.pack and len(shape.parts) > len(suited):
-        cause = (
-            f"{len(shape.parts)} parts need a host each, and the pool has {len(suited)}. "
-            "Add --pack to let them share one."
-        )
-    else:
-        cause = "The pool cannot hold all of this at once, even when it is empty. Ask for less."
-    return BadInput(cause, code="impossible")
-
-
-def _excess(part: Part, hosts: Sequence[Host], pooled: Container[str]) -> str | None:
-    cpus = max(cell.cpus for host in hosts for cell in host.cells)
-    memory = max(cell.memory_bytes for host in hosts for cell in host.cells)
-    if part.cpus > cpus:
-        return f"No host has {part.cpus:,} CPUs. The most is {cpus}, so lower -c."
-    if part.memory_bytes > memory:
-        asked, most = format_size(part.memory_bytes), format_size(memory)
-        return f"No host has {asked} of memory. The most is {most}, so lower --mem."
-    for name, count in part.counters:
-        largest = max(dict(host.counters).get(name, 0) for host in hosts)
-        if count > largest and name not in pooled:
-            noun, way_out = ("GPU", ", so lower -G or set host.gpus") if name == GPU else (quoted(name), "")
-            asked = counted(count, noun) if name == GPU else f"{format_amount(count)} of the counter {noun}"
-            return f"No host has {asked}. The most is {format_amount(largest)}{way_out}."
-    return None
 
 
 def refusal(calendar: Calendar, admission: Admission, only: Draws | None = None) -> str:

@@ -12,20 +12,20 @@ from sublet.model.policy import Policy
 from sublet.model.term import Term
 from sublet.model.times import stamp
 from sublet.model.units import SECOND
-from sublet.planner import booking, changes, explain
+from sublet.planner import booking, changes, restoring
 from sublet.planner.alarms import Alarms
 from sublet.planner.calendar import Calendar
-from sublet.planner.capacity.draws import earliest, take
+from sublet.planner.capacity.draws import take
 from sublet.planner.capacity.timeline import FOREVER
 from sublet.planner.entry import Entry
 from sublet.planner.holds import holds_aside
+from sublet.planner.impossible import impossible
 from sublet.planner.offers import earliest_slots
 from sublet.planner.outlook import Outlook
 from sublet.planner.pauses import run_on
 from sublet.planner.policies import Policies
 from sublet.planner.queue import Queue
 from sublet.planner.rooms import Room
-from sublet.planner.search.continuing import fits
 from sublet.planner.usage import Usage
 
 # A lease that outlasts its plan keeps its claims, for this long at a time, until it is released.
@@ -124,27 +124,22 @@ class Planner:
         self._queue.is_freed = self._queue.is_freed or bool(calendar.interrupted)
         return prices
 
-    def restore(self, request: Request, plan: Plan) -> None:
-        """Take back a stored plan. Those that have started come first, as they cannot give way.
+    def restore(
+        self, request: Request, plan: Plan, *, is_sent: bool = False, has_host_changed: bool = False
+    ) -> None:
+        """Take back a stored plan, or the nearest to it. Those that can give way least must come first.
 
         A quota that was lowered since takes nothing away, so a plan that breaks it is left out of its count.
         """
         queue = self._queue_for(request)
         calendar, now = queue.calendar, queue.calendar.now
-        if not all(cell in calendar.ledger for stay in plan.stays for cell in stay.cells):
-            raise Refused("Its place on the host no longer exists.")
         entry = calendar.entry_for(request)
-        if not fits(calendar, entry, plan):
+        if not restoring.is_intact(calendar, entry, plan):
             entry = calendar.entry_for(request, is_exempt=True)
-        for stay in plan.stays:
-            if earliest(entry.demand.at(stay.cells).draws, now, 1) == FOREVER:
-                raise Refused("It asks for more than its host now has.")
-        if plan.start_ms > now and not fits(calendar, entry, plan):
-            raise Refused("Its host no longer has room for it.")
-        entry.waiting, entry.has_run, entry.decided = False, True, plan
+        entry.waiting, entry.has_run, entry.is_sent, entry.decided = False, True, is_sent, plan
+        restoring.restore(calendar, entry, plan, has_host_changed=has_host_changed)
         self._enter(queue, entry)
-        calendar.assign(entry, plan)
-        self._alarms.set(entry.id, _next_milestone(plan, now) or now)
+        self._alarms.set(entry.id, _next_milestone(entry.planned, now) or now)
         queue.is_freed = True
 
     def mark_sent(self, lease: int) -> None:
@@ -305,7 +300,7 @@ class Planner:
         queue = self._queue_for(request)
         entry = queue.calendar.entry_for(request)
         if not entry.demand.is_possible:
-            raise explain.impossible(queue.calendar, entry)
+            raise impossible(queue.calendar, entry)
         return queue, entry
 
     def _check_policy(self, request: Request) -> None:

@@ -13,9 +13,9 @@ class Room(Queue):
 
     def __init__(self, outside: Calendar, booking: Entry) -> None:
         policy = replace(outside.policy, quotas=(), counters=())
-        placed = list(zip(booking.planned.cells, booking.request.shape.parts, strict=True))
+        placed = list(zip(booking.request.shape.parts, booking.planned.cells, strict=True))
         hosts = [
-            host.inside([(cell.number, part) for cell, part in placed if cell.host == host.name])
+            host.inside([(part, cell) for part, cell in placed if cell.host == host.name])
             for host in outside.ledger.hosts
             if host.name in booking.planned.hosts
         ]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sublet.model.host import slices_of
+from sublet.model.place import Place, Slice
 from sublet.model.plan import Runs
 from sublet.model.shape import Part
 from sublet.model.stack import Operation
@@ -18,11 +20,15 @@ class Attempt(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """A part of a lease, in one of the host's cells."""
+    """A part of a lease, in its place on the host."""
 
     number: int
-    cell: int
+    place: Place
     part: Part
+
+    @property
+    def slices(self) -> tuple[Slice, ...]:
+        return slices_of(self.part, self.place)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +53,7 @@ class Assignment:
     """The booking on whose cores, memory and GPUs it runs."""
     checkpoint: tuple[int, int] | None = None
     """When a signal is due, and its number."""
+    owner: str = ""
 
 
 @dataclass(frozen=True, slots=True)

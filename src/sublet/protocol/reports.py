@@ -34,6 +34,7 @@ class Progress:
     results: tuple[Result, ...] = ()
     cause: Cause | None = None
     detail: str | None = None
+    notice: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,8 @@ class Report:
     host: str
     revision: int
     changed: tuple[Progress, ...]
+    reshaped: Host | None = None
+    """The host as it is now, if it has gained or lost CPUs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,3 +56,4 @@ class Hello:
     boot_id: str
     revision: int
     attempts: tuple[Progress, ...]
+    settings: str = ""

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from sublet.model.errors import BadInput
 from sublet.model.fields import CounterName, Text, without_nul
 from sublet.model.lease import OnPreempt
+from sublet.model.shape import Helpers, Threads
 from sublet.model.times import Moment, parse_exact_time
 from sublet.model.units import DURATION_MAX_MS, SIZE_MAX_BYTES
 
@@ -15,6 +16,7 @@ BODY_MAX_BYTES = 4 << 20
 PARTS_MAX = 1024
 STEPS_MAX = 250
 COUNT_MAX = 1_000_000
+_NODES_MAX = 64
 
 _ONLY_FOR = {"not_before": "by", "every": "at", "maintenance": "at", "within": "queued", "after": "queued"}
 
@@ -41,6 +43,10 @@ def _time(text: str) -> str:
 
 Word = Annotated[str, Field(min_length=1, max_length=128)]
 Duration = Annotated[int, Field(gt=0, le=DURATION_MAX_MS)]
+_Bytes = Annotated[int, Field(gt=0, le=SIZE_MAX_BYTES)]
+_NodeSizes = Annotated[
+    list[tuple[Annotated[int, Field(ge=1, le=COUNT_MAX)], _Bytes]], Field(min_length=1, max_length=_NODES_MAX)
+]
 LeaseId = Annotated[int, Field(ge=1, lt=2**63)]
 Time = Annotated[
     str,
@@ -64,6 +70,22 @@ class PartsRequest(Message):
         default={}, max_length=64
     )
     parts: int = Field(default=1, ge=1, le=PARTS_MAX)
+    dedicated_cpus: int | None = Field(default=None, ge=0, le=COUNT_MAX, description="Makes it mixed.")
+    dedicated_mask: str | None = Field(default=None, description="Makes it mixed: a list of its own CPUs.")
+    threads: Threads | None = None
+    helpers: Helpers = Helpers.LEASE
+    numa: Annotated[int, Field(ge=1, le=_NODES_MAX)] | _NodeSizes | None = Field(
+        default=None, description="Nodes to divide it evenly among, or the CPUs and bytes on each."
+    )
+    page_size: Literal["small", "large", "any"] | _Bytes = "small"
+    gpu_model: Word | None = Field(default=None, description="Part of the model's name, in either case.")
+    require_isolation: bool = False
+
+    @property
+    def given_bytes(self) -> int | None:
+        return self.memory_bytes or (
+            sum(size for _, size in self.numa) if isinstance(self.numa, list) else None
+        )
 
 
 class ShapeRequest(PartsRequest):
@@ -85,7 +107,7 @@ class ShapeRequest(PartsRequest):
     @property
     def memory_is_given(self) -> list[bool]:
         """For each part."""
-        return [group.memory_bytes is not None for group in self.groups for _ in range(group.parts)]
+        return [group.given_bytes is not None for group in self.groups for _ in range(group.parts)]
 
 
 class CallerRequest(Message):

@@ -29,6 +29,11 @@ class PartView(TypedDict):
     host: str | None
     cpus: str | None
     gpus: list[int]
+    dedicated_cpus: str | None
+    charged_cpus: int | None
+    nodes: list[int]
+    page_bytes: int | None
+    is_isolated: bool | None
 
 
 class PartsView(TypedDict):
@@ -38,6 +43,9 @@ class PartsView(TypedDict):
     gpus: int
     counters: dict[str, int]
     parts: int
+    dedicated_cpus: int
+    huge_bytes: int
+    gpu_model: str | None
 
 
 class ShapeView(PartsView):
@@ -140,6 +148,42 @@ class Amounts(TypedDict):
     gpus: int
 
 
+class InventoryView(TypedDict):
+    vcpu_capacity: int
+    vcpu_free: int
+    vcpu_max_unit: int
+    vcpu_reserved: int
+    pcpu_free: int
+
+
+class CoreView(TypedDict):
+    cpus: str
+    state: Literal["dedicated", "shared", "free"]
+    lease: int | None
+
+
+class CellView(TypedDict):
+    """Cells of one node show the same memory."""
+
+    node: int | None
+    set: str
+    cpus: str
+    threads_per_core: int
+    slowness: int
+    ratio: float
+    isolates: bool
+    memory_bytes: int
+    huge_pages: dict[str, int]
+    cores: list[CoreView]
+    inventory: InventoryView
+
+
+class GpuModelView(TypedDict):
+    model: str
+    node: int | None
+    count: int
+
+
 class HostView(Amounts):
     name: str
     state: Literal["up", "unknown"]
@@ -149,6 +193,9 @@ class HostView(Amounts):
     used: Amounts
     dedicated_cpus: str
     leases: list[int]
+    gpu_models: list[GpuModelView]
+    cells: list[CellView]
+    inventory: InventoryView
 
 
 class ConfigView(TypedDict):

@@ -14,14 +14,15 @@ import uvicorn
 import uvloop
 
 from sublet.host.agent import Agent
-from sublet.host.machine import host_name
+from sublet.host.machine import ThisMachine, host_name
 from sublet.model.clock import now_ms
 from sublet.model.errors import Refused, Unavailable
+from sublet.model.records import Snapshot
 from sublet.protocol.home import Home, socket_address
 from sublet.server.api.app import create_app
 from sublet.server.api.context import Context
-from sublet.server.embedded import cgroups_for, this_machine
-from sublet.server.settings import read_settings
+from sublet.server.control.reshaping import check_reshaping
+from sublet.server.settings import Settings, read_settings
 from sublet.server.writer import Writer
 from sublet.store.store import Store
 
@@ -31,14 +32,15 @@ _BACKLOG = 1024
 _SHUTDOWN_PATIENCE_S = 3
 
 
-def serve(home: Home, on_ready: Callable[[], None]) -> None:
+def serve(home: Home, on_ready: Callable[[], None], *, force: bool = False) -> None:
     """Runs until it is told to stop, by a request, TERM or INT."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("alembic").setLevel(logging.WARNING)
     os.umask(0o077)
     home.create()
     try:
         with _only_server(home):
-            uvloop.run(_serve(home, on_ready))
+            uvloop.run(_serve(home, on_ready, force=force))
     except OSError as error:
         raise Unavailable(
             f"The server cannot use {error.filename or home.folder}: {error.strerror}."
@@ -88,20 +90,33 @@ class _Http(uvicorn.Server):
         return nullcontext()
 
 
-async def _serve(home: Home, on_ready: Callable[[], None]) -> None:
+def _this_machine(home: Home, settings: Settings, stored: Snapshot, *, force: bool) -> ThisMachine:
+    """New settings must suit the machine and its leases. Old ones make do with what is left of it."""
+    # The host keeps its first name, so that renaming the machine does not strand its bookings.
+    record = next(iter(stored.hosts), None)
+    name = record.host.name if record else host_name()
+    this = ThisMachine(name, settings.for_host(name), home.agent)
+    this.take_over()
+    if record is None or record.settings != this.settings.digest:
+        this.check_settings()
+        if record and not force:
+            check_reshaping(settings.rules, stored, this.machine().host, now_ms())
+    this.keep_to_overhead()
+    return this
+
+
+async def _serve(home: Home, on_ready: Callable[[], None], *, force: bool) -> None:
     settings = read_settings(home.settings)
     rules = settings.rules
     with ExitStack() as resources:
         store = resources.enter_context(closing(Store(home.store)))
-        writer = Writer(store, rules)
-        async with writer.reading() as controller:
-            # The host keeps its first name, so that renaming the machine does not strand its bookings.
-            name = next(iter(controller.pool.records), host_name())
-        own = settings.for_host(name)
-        machine = this_machine(own, name)
-        agent = Agent(home.agent, machine, cgroups_for(own), rules.catalogue, writer.hear)
+        stored = store.snapshot()
+        this = resources.enter_context(closing(_this_machine(home, settings, stored, force=force)))
+        writer = Writer(store, rules, stored)
+        del stored
+        agent = Agent(home.agent, this, rules.catalogue, writer.hear)
         resources.callback(agent.close)
-        writer.connect(machine.host.name, agent)
+        writer.connect(this.name, agent)
         await writer.round()
 
         def stop() -> None:

@@ -5,25 +5,22 @@ import tomllib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     PlainSerializer,
-    PlainValidator,
     StrictInt,
     ValidationError,
+    model_validator,
 )
 from pydantic_core import ErrorDetails
 
-from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
+from sublet.host.settings import HostTable
 from sublet.model.errors import BadInput, suggestion
-from sublet.model.fields import Amount, CounterName, Duration, GracePeriod, Size, as_field, read_by
+from sublet.model.fields import Amount, CounterName, Duration, GracePeriod, Size, Table, read_by
 from sublet.model.lease import OnPreempt, parse_on_preempt
 from sublet.model.policy import EASY, Backfill, Policy, Quota, Rates, Scope, parse_backfill
-from sublet.model.shape import GPU, Counters
 from sublet.model.text import read_text
 from sublet.model.units import DAY, HOUR, SECOND
 from sublet.planner.policies import named
@@ -34,11 +31,6 @@ from sublet.steps import installed_types
 
 SETTINGS_MAX_BYTES = 1 << 20
 HOSTS_MAX = 10_000
-_CPUS_MAX = 1_000_000
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 def _policy(kind: str, name: str) -> str:
@@ -115,35 +107,6 @@ def _given(table: Table) -> dict[str, Any]:
     return {name: getattr(table, name) for name in table.model_fields_set}
 
 
-def _cpus(written: object) -> int | CpuSet:
-    if type(written) is int and 0 < written <= _CPUS_MAX:
-        return written
-    if not isinstance(written, str):
-        raise ValueError(f'It must be a count from 1 to {_CPUS_MAX:,}, or a list in quotes such as "0-7".')
-    return as_field(parse_cpus, written)
-
-
-class HostTable(Table):
-    cpus: (
-        Annotated[
-            int | CpuSet,
-            PlainValidator(_cpus),
-            PlainSerializer(lambda cpus: cpus if isinstance(cpus, int) else format_cpus(cpus)),
-        ]
-        | None
-    ) = None
-    memory: Size | None = None
-    gpus: StrictInt = Field(default=0, ge=0, le=1024)
-    labels: dict[str, str] = {}
-    counters: dict[CounterName, Amount] = {}
-    confinement: Literal["auto", "fallback"] = "auto"
-    cgroup: Path | None = None
-
-    @property
-    def all_counters(self) -> Counters:
-        return tuple(sorted(({GPU: self.gpus} if self.gpus else {}).items() | self.counters.items()))
-
-
 class NamedHostTable(HostTable):
     count: Annotated[StrictInt, Field(ge=1, le=HOSTS_MAX)] | None = None
 
@@ -173,6 +136,13 @@ class Settings(Table):
 
     def merged(self, own: NamedHostTable) -> HostTable:
         return self.host.model_copy(update={key: each for key, each in _given(own).items() if key != "count"})
+
+    @model_validator(mode="after")
+    def _has_no_overlap(self) -> Self:
+        for name, own in self.hosts.items():
+            if overlap := self.merged(own).overlap:
+                raise ValueError(f"hosts.{name}, with what it takes from [host]: {overlap}")
+        return self
 
     @property
     def limits(self) -> Policy:
@@ -220,6 +190,8 @@ def read_settings(path: Path) -> Settings:
         raise BadInput(f"{path} is nested too deeply.") from None
     except ValidationError as error:
         first = error.errors()[0]
+        if not first["loc"]:
+            raise BadInput(f"{path}: {first['msg'].removeprefix('Value error, ')}") from None
         raise BadInput(f"{path}{_line_of(first, text)}: {_complaint(first)}") from None
 
 
@@ -234,8 +206,15 @@ def _complaint(error: ErrorDetails) -> str:
         return f"{name}: {error['msg'].removeprefix('Value error, ').rstrip('.')}."
     table: Any = Settings
     for each in tables:
-        table = get_args(table)[1] if get_args(table) else table.model_fields[each].annotation
+        table = table.model_fields[each].annotation if hasattr(table, "model_fields") else _innermost(table)
     return f"there is no setting {name}. {suggestion(key, table.model_fields)}"
+
+
+def _innermost(collection: Any) -> Any:
+    """The table that a list or a table of tables holds."""
+    while inner := [each for each in get_args(collection) if get_args(each) or hasattr(each, "model_fields")]:
+        collection = inner[-1]
+    return collection
 
 
 def _line_of(error: ErrorDetails, text: str) -> str:

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from sublet.host.settings import HostTable
 from sublet.model.errors import BadInput
-from sublet.model.host import Cell, Host
+from sublet.model.host import Cell, Host, Use
 from sublet.model.policy import Policy
+from sublet.model.shape import GPU
 from sublet.model.units import SIZE_MAX_BYTES
-from sublet.server.settings import HOSTS_MAX, HostTable, read_settings
+from sublet.server.settings import HOSTS_MAX, read_settings
 
 
 def read_site(path: Path) -> tuple[tuple[Host, ...], Policy]:
@@ -25,8 +27,14 @@ def read_site(path: Path) -> tuple[tuple[Host, ...], Policy]:
 
 def _host(path: Path, key: str, name: str, table: HostTable) -> Host:
     """Memory that is not stated never runs short."""
-    if table.cpus is None:
+    sets = {Use.DYNAMIC: table.cpus, Use.DEDICATED: table.dedicated_cpus, Use.SHARED: table.shared_cpus}
+    memory = max((table.memory or SIZE_MAX_BYTES) - table.reserved_memory, 0)
+    cells = tuple(
+        Cell(cpus if isinstance(cpus, int) else len(cpus), 1, memory, table.ratio, use, use.value)
+        for use, cpus in sets.items()
+        if cpus
+    )
+    if not cells:
         raise BadInput(f"{path}: [{key}] does not say how large the host is. Add a line such as cpus = 16.")
-    cpus = table.cpus if isinstance(table.cpus, int) else len(table.cpus)
-    cell = Cell(cpus, memory_bytes=table.memory or SIZE_MAX_BYTES)
-    return Host(name, (cell,), table.all_counters, tuple(sorted(table.labels.items())))
+    counters = ({GPU: len(table.gpus)} if table.gpus else {}) | table.counters
+    return Host(name, cells, tuple(sorted(counters.items())), tuple(sorted(table.labels.items())))

@@ -10,6 +10,7 @@ from sublet.host.alarm import Alarm
 from sublet.model.clock import now_ms
 from sublet.model.errors import NotFound, SubletError, Unavailable, WrongState
 from sublet.model.lease import Lease
+from sublet.model.records import Snapshot
 from sublet.model.stack import Input
 from sublet.model.text import printable
 from sublet.model.units import SECOND, counted
@@ -36,10 +37,10 @@ class Stopping(Unavailable):
 
 
 class Writer:
-    def __init__(self, store: Store, rules: Rules) -> None:
+    def __init__(self, store: Store, rules: Rules, stored: Snapshot) -> None:
         self._store = store
         self._rules = rules
-        self._controller: Controller | None = Controller(rules, store.snapshot(), now_ms())
+        self._controller: Controller | None = Controller(rules, stored, now_ms())
         self._views: Views | None = None
         self.links: dict[str, Link] = {}
         self._heard: list[News] = []

@@ -1,119 +1,139 @@
-"""Choosing real cores and GPUs. The planner counted them; which ones is decided here, at each start."""
+"""Choosing real cores. The planner counted them; which ones is decided here, at each start."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
+from sublet.host.logic.machine import Machine
 from sublet.host.logic.workload import Workload
 from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
-from sublet.model.host import Host
 from sublet.model.lease import Grant
+from sublet.model.place import Slice
+from sublet.model.shape import Helpers, Threads
 from sublet.protocol.orders import Share
 
 
-@dataclass(frozen=True, slots=True)
-class Machine:
-    host: Host
-    cores: tuple[tuple[CpuSet, ...], ...]
-    """For each cell, the CPUs of each of its cores."""
-    gpus: tuple[int, ...] = ()
-    """Their indices, if they do not count from 0."""
-
-    @property
-    def cpus(self) -> CpuSet:
-        return CpuSet().union(*(core for cell in self.cores for core in cell))
-
-
-def landlord(workload: Workload, workloads: Iterable[Workload]) -> Workload | None:
-    """The booking that it runs inside. Once that has gone, it counts against the host like any other."""
-    if workload.within is None:
-        return None
-    return next(
-        (each for each in workloads if each.attempt.lease == workload.within and each.has_cores), None
-    )
-
-
-def neighbours(booking: Workload | None, workloads: Collection[Workload]) -> list[Workload]:
-    """Those inside a booking, or with None those that are inside none."""
-    return [each for each in workloads if landlord(each, workloads) is booking]
-
-
-def inside(machine: Machine, booking: Workload) -> Machine:
-    """What a running booking offers to work that is queued inside it."""
-    held = list(zip(booking.shares, booking.grants, strict=True))
-    own, cores = _dedicated([booking]), []
-    for number, cell in enumerate(machine.cores):
-        pool = parse_cpus(",".join(grant.cpus for share, grant in held if share.cell == number))
-        cores.append(tuple(core for core in cell if core <= own) or (pool,))
-    host = machine.host.inside([(share.cell, share.part) for share in booking.shares])
-    return Machine(host, tuple(cores), tuple(gpu for grant in booking.grants for gpu in grant.gpus))
+def slices_by_cell(workloads: Iterable[Workload]) -> dict[str, list[Slice]]:
+    found = defaultdict(list)
+    for each in (each for workload in workloads for share in workload.shares for each in share.slices):
+        found[each.cell].append(each)
+    return found
 
 
 def has_room(machine: Machine, workload: Workload, others: Collection[Workload]) -> bool:
     """Whether what is really here leaves room. A release can be late, whatever the plan says."""
-    running = [*workload.shares, *(share for other in others if other.has_cores for share in other.shares)]
-    present = [*workload.shares, *(share for other in others if other.has_memory for share in other.shares)]
-    for number in {share.cell for share in workload.shares}:
-        cell = machine.host.cells[number]
-        memory = sum(share.part.memory_bytes for share in present if share.cell == number)
-        if memory > cell.memory_bytes or not cell.can_run([s.part for s in running if s.cell == number]):
+    cells = {cell.name: cell for cell in machine.host.cells}
+    running = slices_by_cell([workload, *(other for other in others if other.has_cores)])
+    held = Counter[tuple[int, int]]()
+    for other in (workload, *(other for other in others if other.has_memory)):
+        for share in other.shares:
+            for each in (each for each in share.slices if each.cell in cells):
+                held[cells[each.cell].bank, 0] += each.memory_bytes
+                held[cells[each.cell].bank, share.place.page_bytes] += each.huge_bytes
+    for name in slices_by_cell([workload]):
+        cell = cells.get(name)
+        if cell is None or not cell.can_run(running[name]):
             return False
-    return sum(share.part.gpus for share in present) <= machine.host.gpus
+        stock = {0: cell.memory_bytes} | {size: size * count for size, count in cell.huge_pages}
+        if any(held[cell.bank, size] > most for size, most in stock.items()):
+            return False
+    return True
 
 
-def granted(machine: Machine, workload: Workload, others: Collection[Workload]) -> tuple[Grant, ...]:
-    """Cores and GPUs for a start or a thaw. A thaw keeps its GPUs, and its cores if they are free."""
-    taken = _dedicated(others)
-    used_gpus = {gpu for other in others if other.has_memory for grant in other.grants for gpu in grant.gpus}
-    free_gpus = (gpu for gpu in machine.gpus or range(machine.host.gpus) if gpu not in used_gpus)
+def held_by(workloads: Iterable[Workload]) -> CpuSet:
+    return parse_cpus(",".join(grant.held for each in workloads if each.has_cores for grant in each.grants))
+
+
+def granted(machine: Machine, workload: Workload, taken: CpuSet) -> tuple[Grant, ...]:
+    """Dedicated cores for a start or a thaw, which gets its old ones if they are free."""
     before = {grant.part: grant for grant in workload.grants}
     grants = []
     for share in workload.shares:
-        grant = before.get(share.number)
-        if grant is None:
-            grant = Grant(share.number, "", tuple(next(free_gpus) for _ in range(share.part.gpus)))
-        if share.part.dedicated:
-            cpus = _own_cores(machine, share, taken, preferred=parse_cpus(grant.cpus))
-            taken |= cpus
-            grant = replace(grant, cpus=format_cpus(cpus))
-        grants.append(grant)
+        grant = before.get(share.number, Grant(share.number, ""))
+        cores = [
+            core for each in share.slices for core in _cores(machine, each, taken, parse_cpus(grant.held))
+        ]
+        taken = taken.union(*cores)
+        grants.append(_with_cores(machine, share, grant, cores))
     return tuple(grants)
 
 
-def _own_cores(machine: Machine, share: Share, taken: CpuSet, preferred: CpuSet) -> CpuSet:
-    """The highest cores are taken first, since the system's own work leans towards CPU 0."""
-    free = [core for core in reversed(machine.cores[share.cell]) if not core & taken]
-    free.sort(key=lambda core: not core <= preferred)
-    return CpuSet().union(*free[: machine.host.cells[share.cell].cores_for(share.part.cpus)])
+def _cores(machine: Machine, wanted: Slice, taken: CpuSet, preferred: CpuSet) -> list[CpuSet]:
+    """The highest are taken first, since the system's own work leans towards CPU 0."""
+    cell = machine.host.cell(wanted.cell)
+    count = cell.cores_for(wanted.dedicated) if cell else 0
+    free = [core for core in reversed(machine.cores(wanted.cell)) if not core & taken] if count else []
+    old = [core for core in free if core <= preferred][:count]
+    return old + _compact([core for core in free if core not in old], count - len(old), machine.groupings)
 
 
-def shared_pools(machine: Machine, workloads: Iterable[Workload]) -> list[str]:
-    """For each cell, the CPUs that shared work floats over: all that are not dedicated."""
-    taken = _dedicated(workloads)
-    return [format_cpus(CpuSet().union(*cores) - taken) for cores in machine.cores]
+def _compact(free: list[CpuSet], count: int, groupings: Sequence[Sequence[CpuSet]]) -> list[CpuSet]:
+    """The emptiest sockets whole, then the fullest that has room for the rest, and so on for each cache."""
+    if not groupings or not 0 < count < len(free):
+        return free[:count]
+    group_of = {cpu: number for number, cpus in enumerate(groupings[0]) for cpu in cpus}
+    groups = defaultdict(list)
+    for core in free:
+        groups[group_of.get(min(core))].append(core)
+    left, chosen = sorted(groups.values(), key=len, reverse=True), list[CpuSet]()
+    while len(left[0]) < count - len(chosen):
+        chosen += left.pop(0)
+    rest = count - len(chosen)
+    return chosen + _compact(min((each for each in left if len(each) >= rest), key=len), rest, groupings[1:])
 
 
-def floated(workload: Workload, pools: list[str]) -> Workload:
-    """With its shared parts on their pools. Only frozen work can find its pool empty, and it stays put."""
-    grants = tuple(
-        grant if share.part.dedicated or not pools[share.cell] else replace(grant, cpus=pools[share.cell])
-        for share, grant in zip(workload.shares, workload.grants, strict=True)
+def _with_cores(machine: Machine, share: Share, grant: Grant, cores: list[CpuSet]) -> Grant:
+    part, held, helper = share.part, CpuSet().union(*cores), CpuSet()
+    if part.helpers is Helpers.ISOLATE and cores:
+        helper, *cores = cores
+    elif part.helpers is Helpers.SHARE:
+        helper = machine.overhead
+    own = CpuSet(map(min, cores)) if part.threads is Threads.ISOLATE else CpuSet().union(*cores)
+    cells = (machine.host.cell(each.cell) for each in share.slices)
+    banks = CpuSet(cell.bank for cell in cells if cell and cell.bank >= 0)
+    return replace(
+        grant,
+        cpus=format_cpus(own) if part.dedicated else grant.cpus,
+        dedicated=format_cpus(own),
+        held=format_cpus(held),
+        helper_cpus=format_cpus(helper),
+        nodes=format_cpus(banks),
     )
-    return workload if grants == workload.grants else replace(workload, grants=grants)
 
 
-def with_aside(workload: Workload, machine: Machine, pools: list[str]) -> Workload:
-    """What it runs off its leased cores goes on the shared ones or, if there are none, wherever it can."""
+def lost_by(machine: Machine, workload: Workload) -> CpuSet:
+    """The dedicated CPUs that it holds, and that its cells no longer have."""
+    lost = CpuSet()
+    for share, grant in zip(workload.shares, workload.grants, strict=True):
+        if grant.held:
+            lost |= parse_cpus(grant.held).difference(
+                *(c for each in share.slices for c in machine.cores(each.cell))
+            )
+    return lost
+
+
+def shared_pools(machine: Machine, workloads: Iterable[Workload]) -> dict[str, CpuSet]:
+    """For each cell, the CPUs that shared work floats over: all that are not dedicated."""
+    taken = held_by(workloads)
+    return {
+        cell.name: CpuSet(cpu for core in cell.layout for cpu in core) - taken for cell in machine.host.cells
+    }
+
+
+def floated(workload: Workload, pools: dict[str, CpuSet]) -> Workload:
+    """With its shared CPUs on their pools. Only frozen work can find its pool empty, and it stays put."""
+    grants = []
+    for share, grant in zip(workload.shares, workload.grants, strict=True):
+        pool = CpuSet().union(*(pools.get(each.cell, ()) for each in share.slices if each.shared))
+        cpus = format_cpus(pool | parse_cpus(grant.dedicated)) if pool else grant.cpus
+        grants.append(grant if cpus == grant.cpus else replace(grant, cpus=cpus))
+    return workload if tuple(grants) == workload.grants else replace(workload, grants=tuple(grants))
+
+
+def with_aside(workload: Workload, machine: Machine, pools: dict[str, CpuSet]) -> Workload:
+    """What it runs off its leased cores goes on the overhead CPUs, the shared ones, or wherever it can."""
     if not (workload.aside_cpus or any(task.runs_aside for task in workload.tasks)):
         return workload
-    return replace(workload, aside_cpus=format_cpus(parse_cpus(",".join(pools)) or machine.cpus))
-
-
-def _dedicated(workloads: Iterable[Workload]) -> CpuSet:
-    lists = (
-        grant.cpus
-        for workload in workloads
-        if workload.has_cores
-        for share, grant in zip(workload.shares, workload.grants, strict=True)
-        if share.part.dedicated
+    return replace(
+        workload, aside_cpus=format_cpus(machine.overhead or CpuSet().union(*pools.values()) or machine.cpus)
     )
-    return parse_cpus(",".join(lists))

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from sublet.host.logic.machine import GpuUser, Machine
 from sublet.host.logic.workload import Workload
+from sublet.model.cpuset import CpuSet
 from sublet.model.lease import Grant
 from sublet.model.stack import Operation, OperationId, Result, Steering
 from sublet.protocol.orders import Attempt, Desired
@@ -48,8 +50,30 @@ class Tick:
     pass
 
 
+@dataclass(frozen=True, slots=True)
+class Reshaped:
+    machine: Machine
+
+
+@dataclass(frozen=True, slots=True)
+class GpusSeen:
+    users: tuple[GpuUser, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Powered:
+    asleep: CpuSet
+
+
+@dataclass(frozen=True, slots=True)
+class Unfenced:
+    """The last Fence failed."""
+
+    error: str
+
+
 AttemptEvent = Ready | Finished | Drained | OverMemory | Broken | Cleared
-Event = Desired | Tick | AttemptEvent
+Event = Desired | Tick | Reshaped | GpusSeen | Powered | Unfenced | AttemptEvent
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +141,24 @@ class Forget(About):
     pass
 
 
-Instruction = Record | Signal | Terminate | Kill | Freeze | Pin | Thaw | Cue | Steer | Drop | Prepare | Forget
+@dataclass(frozen=True, slots=True)
+class Fence:
+    """Keep the rest of the system off these CPUs, and no others."""
 
-ORDER = (Record, Signal, Terminate, Kill, Freeze, Pin, Thaw, Cue, Steer, Drop, Prepare, Forget)
+    cpus: CpuSet
+
+
+@dataclass(frozen=True, slots=True)
+class Power:
+    """Answered by Powered."""
+
+    asleep: CpuSet
+
+
+AttemptInstruction = (
+    Record | Signal | Terminate | Kill | Freeze | Pin | Thaw | Cue | Steer | Drop | Prepare | Forget
+)
+Instruction = AttemptInstruction | Fence | Power
+
+ORDER = (Record, Signal, Terminate, Kill, Freeze, Fence, Pin, Thaw, Cue, Steer, Drop, Prepare, Forget, Power)
 """Intent is journalled first, and cores are vacated before anything is let onto them."""

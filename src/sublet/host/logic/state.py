@@ -1,12 +1,17 @@
 """The agent's state machine. Its instructions are whatever turns the old state into the new one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
-from sublet.host.logic import cores, events, lifecycle
-from sublet.host.logic.cores import Machine
-from sublet.host.logic.events import ORDER, Event, Instruction, Tick
-from sublet.host.logic.workload import TaskState, Workload
+from sublet.host.logic import cores, events, gpus, isolation, lifecycle
+from sublet.host.logic.difference import difference
+from sublet.host.logic.events import ORDER, Event, Instruction
+from sublet.host.logic.inside import landlord, machine_inside, neighbours
+from sublet.host.logic.machine import GpuUser, Machine
+from sublet.host.logic.sleep import Sleep
+from sublet.host.logic.workload import Workload
+from sublet.model.cpuset import CpuSet, format_cpus
+from sublet.model.lease import Cause
 from sublet.protocol.orders import Assignment, Attempt, Desired
 from sublet.protocol.reports import Hello, Report
 
@@ -22,18 +27,39 @@ class HostState:
         self._carried_out: dict[Attempt, Workload] = {}
         self._reported: dict[Attempt, Workload] = {}
         self._revision = self._reported_revision = 0
+        self._reported_host = machine.host
+        self._gpu_users: tuple[GpuUser, ...] = ()
+        self._sleep = Sleep()
+        self._fence: CpuSet | None = None
+        self._fence_error: str | None = None
+
+    @property
+    def wants_gpus(self) -> bool:
+        return any(workload.wants_gpus for workload in self._workloads.values())
 
     def handle(self, event: Event, now: int) -> list[Instruction]:
-        if isinstance(event, Desired):
-            if event.revision > self._revision:
-                self._revision = event.revision
-                self._assignments = {each.attempt: each for each in event.assignments}
-        elif not isinstance(event, Tick) and (workload := self._workloads.get(event.attempt)):
-            self._workloads[event.attempt] = lifecycle.after(event, workload, now)
+        self._note(event, now)
         if self._assignments is None:
             return []
-        self._reconcile(self._assignments, now)
-        return self._instructions(self._assignments)
+        for_the_host = self._reconcile(self._assignments, now)
+        instructions = for_the_host + self._instructions(self._assignments)
+        return sorted(instructions, key=lambda instruction: ORDER.index(type(instruction)))
+
+    def _note(self, event: Event, now: int) -> None:
+        match event:
+            case Desired() if event.revision > self._revision:
+                self._revision = event.revision
+                self._assignments = {each.attempt: each for each in event.assignments}
+            case events.Reshaped():
+                self._machine, self._fence = event.machine, None
+            case events.GpusSeen():
+                self._gpu_users = event.users
+            case events.Powered():
+                self._sleep.asleep, self._sleep.is_changing = event.asleep, False
+            case events.Unfenced():
+                self._fence_error = event.error
+            case events.About() if workload := self._workloads.get(event.attempt):
+                self._workloads[event.attempt] = lifecycle.after(event, workload, now)
 
     def hello(self, now: int) -> Hello:
         self._reported = {}
@@ -43,10 +69,10 @@ class HostState:
         """What the controller has not heard yet. Send it once the instructions have been carried out."""
         is_acknowledged = self._reported_revision == self._revision
         report = self._news(now)
-        return None if is_acknowledged and not report.changed else report
+        return None if is_acknowledged and not (report.changed or report.reshaped) else report
 
     def next_wake_ms(self, now: int) -> int | None:
-        instants = []
+        instants = [self._sleep.next_ms or now]
         for attempt, assignment in (self._assignments or {}).items():
             workload = self._workloads[attempt]
             if not workload.killed:
@@ -58,51 +84,97 @@ class HostState:
     def _news(self, now: int) -> Report:
         changed = [each for key, each in self._workloads.items() if each != self._reported.get(key)]
         self._reported, self._reported_revision = dict(self._workloads), self._revision
-        return Report(self._machine.host.name, self._revision, tuple(each.progress(now) for each in changed))
+        host, old_host = self._machine.host, self._reported_host
+        self._reported_host = host
+        progress = tuple(each.progress(now) for each in changed)
+        return Report(
+            host.name, self._revision, progress, None if host is old_host or host == old_host else host
+        )
 
-    def _reconcile(self, assignments: dict[Attempt, Assignment], now: int) -> None:
+    def _reconcile(self, assignments: dict[Attempt, Assignment], now: int) -> list[Instruction]:
+        """Returns the instructions that concern the host as a whole."""
         workloads = self._workloads
         for attempt in sorted(assignments.keys() - workloads.keys()):
-            new = assignments[attempt]
-            workloads[attempt] = Workload(attempt, new.shares, new.hosts, new.limits_memory, new.within)
+            workloads[attempt] = self._new(assignments[attempt])
         for attempt, workload in workloads.items():
             assignment = assignments.get(attempt)
-            workloads[attempt] = lifecycle.with_operations(
-                lifecycle.by_the_clock(workload, assignment, now), assignment
-            )
+            workload = lifecycle.by_the_clock(self._checked(workload, assignment, now), assignment, now)
+            workloads[attempt] = lifecycle.with_operations(workload, assignment)
+        is_drowsy = self._sleep.review(self._machine, neighbours(None, workloads.values()), now)
+        awake = self._machine.without(self._sleep.unavailable)
         for assignment in sorted(assignments.values(), key=lambda each: not each.is_booking):
             if lifecycle.wants_cores(workloads[assignment.attempt], assignment, now):
-                self._give_cores(workloads[assignment.attempt], now)
-        self._float(self._machine, cores.neighbours(None, workloads.values()))
+                workloads[assignment.attempt] = self._with_cores(awake, workloads[assignment.attempt], now)
+        self._float(awake, None)
         landlords = {each.within for each in workloads.values()}
-        for booking in list(workloads.values()):
-            if booking.attempt.lease in landlords and booking.has_cores:
-                self._float(
-                    cores.inside(self._machine, booking), cores.neighbours(booking, workloads.values())
-                )
+        for booking in [
+            each for each in workloads.values() if each.attempt.lease in landlords and each.has_cores
+        ]:
+            self._float(awake, booking)
+        return [*self._isolate(awake, now), *([events.Power(self._sleep.wanted)] if is_drowsy else [])]
 
-    def _float(self, machine: Machine, workloads: list[Workload]) -> None:
+    def _new(self, new: Assignment) -> Workload:
+        workload = Workload(new.attempt, new.shares, new.hosts, new.limits_memory, new.within, new.owner)
+        booking = landlord(workload, self._workloads.values())
+        return replace(workload, fenced=isolation.fenced_parts(self._machine, workload, booking))
+
+    def _checked(self, workload: Workload, assignment: Assignment | None, now: int) -> Workload:
+        """One that has lost a core stops until it can be given another, as if it were thawed."""
+        if assignment and assignment.shares != workload.shares:
+            workload = replace(workload, shares=assignment.shares)
+        if workload.killed or not workload.has_memory:
+            return workload
+        if workload.has_cores and (lost := cores.lost_by(self._machine, workload)):
+            return replace(workload.frozen(now), notice=f"It lost CPUs {format_cpus(lost)} while it ran.")
+        if self._gpu_users and (intrusion := gpus.intrusion(workload, self._gpu_users)):
+            return replace(workload, notice=f"Its host found a stranger: {intrusion}.")
+        return workload
+
+    def _with_cores(self, awake: Machine, workload: Workload, now: int) -> Workload:
+        booking = landlord(workload, self._workloads.values())
+        machine = machine_inside(awake, booking)
+        others = [each for each in neighbours(booking, self._workloads.values()) if each is not workload]
+        if (workload.within is not None and booking is None) or not cores.has_room(machine, workload, others):
+            return workload
+        served = replace(workload, grants=cores.granted(machine, workload, cores.held_by(others)))
+        if (grants := gpus.with_gpus(machine, served, others, self._gpu_users)) is None:
+            return workload
+        if workload.started_ms is not None:
+            return replace(served, running_since_ms=now)
+        served = replace(served, grants=grants)
+        intrusion = gpus.intrusion(served, self._gpu_users)
+        if intrusion and machine.on_stranger == "wait":
+            return replace(workload, notice=f"It waits for a stranger to leave: {intrusion}.")
+        notice = intrusion and f"Its host found a stranger: {intrusion}."
+        if notice and machine.on_stranger == "fail":
+            return replace(workload, notice=None).killed_for(Cause.ERROR, now, notice)
+        return replace(served, started_ms=now, running_since_ms=now, notice=notice)
+
+    def _float(self, awake: Machine, booking: Workload | None) -> None:
+        machine, workloads = machine_inside(awake, booking), neighbours(booking, self._workloads.values())
         pools = cores.shared_pools(machine, workloads)
         for workload in workloads:
             if workload.has_memory and not workload.killed:
                 workload = cores.floated(workload, pools)
             self._workloads[workload.attempt] = lifecycle.cued(cores.with_aside(workload, machine, pools))
 
-    def _give_cores(self, workload: Workload, now: int) -> None:
-        booking = cores.landlord(workload, self._workloads.values())
-        if workload.within is not None and booking is None:
-            return
-        machine = self._machine if booking is None else cores.inside(self._machine, booking)
-        others = [
-            each for each in cores.neighbours(booking, self._workloads.values()) if each is not workload
-        ]
-        if cores.has_room(machine, workload, others):
-            self._workloads[workload.attempt] = replace(
-                workload,
-                grants=cores.granted(machine, workload, others),
-                started_ms=now if workload.started_ms is None else workload.started_ms,
-                running_since_ms=now,
-            )
+    def _isolate(self, awake: Machine, now: int) -> list[Instruction]:
+        if not any(cell.isolates for cell in self._machine.host.cells):
+            return []
+        fence, old = isolation.fence(awake, self._workloads.values()), self._fence
+        self._fence, self._fence_error = fence, self._fence_error if fence == old else None
+        for attempt, workload in self._workloads.items():
+            workload = isolation.with_isolation(awake, workload, CpuSet() if self._fence_error else fence)
+            if (
+                self._fence_error
+                and workload.has_cores
+                and any(e.part.requires_isolation for e in workload.shares)
+            ):
+                workload = workload.killed_for(
+                    Cause.ERROR, now, f"It cannot be isolated: {self._fence_error}."
+                )
+            self._workloads[attempt] = workload
+        return [] if fence == old else [events.Fence(fence)]
 
     def _instructions(self, assignments: dict[Attempt, Assignment]) -> list[Instruction]:
         instructions: list[Instruction] = []
@@ -112,47 +184,6 @@ class HostState:
                 del self._workloads[attempt]
                 instructions.append(events.Forget(attempt))
             elif workload != old:
-                instructions += _difference(old, workload, assignments.get(attempt))
+                instructions += difference(old, workload, assignments.get(attempt))
         self._carried_out = dict(self._workloads)
-        return sorted(instructions, key=lambda instruction: ORDER.index(type(instruction)))
-
-
-def _difference(old: Workload | None, new: Workload, assignment: Assignment | None) -> Iterator[Instruction]:
-    """With no `old` the attempt is new, or adopted: a crash may have cut its last instructions short."""
-    attempt = new.attempt
-    if old is None or new.has_news_since(old):
-        yield events.Record(attempt, new)
-    if (new.grants, new.aside_cpus) != ((old.grants, old.aside_cpus) if old else ((), "")):
-        yield events.Pin(attempt, new.grants, new.aside_cpus)
-    if not new.killed:
-        yield from _run_difference(old, new)
-    elif not new.released and not (old and old.killed):
-        yield events.Kill(attempt)
-    yield from _task_difference(old, new, assignment)
-
-
-def _run_difference(old: Workload | None, new: Workload) -> Iterator[Instruction]:
-    if old and new.checkpoint and new.checkpoint != old.checkpoint:
-        yield events.Signal(new.attempt, new.checkpoint[1])
-    if new.stopping and not (old and old.stopping and old.spared == new.spared):
-        yield events.Terminate(new.attempt, new.spared)
-    if new.is_frozen and not (old and old.is_frozen):
-        yield events.Freeze(new.attempt)
-    if new.has_cores and (old is None or old.is_frozen):
-        yield events.Thaw(new.attempt)
-
-
-def _task_difference(
-    old: Workload | None, new: Workload, assignment: Assignment | None
-) -> Iterator[Instruction]:
-    before = {task.id: task for task in old.tasks} if old else {}
-    for operation, task in zip(assignment.operations if assignment else (), new.tasks, strict=True):
-        was = before.pop(task.id, None)
-        if was is None and task.result is None:
-            yield events.Prepare(new.attempt, replace(operation, steering=task.steering), task.is_resumed)
-        if was and was.steering != task.steering and task.result is None:
-            yield events.Steer(new.attempt, task.id, task.steering)
-        if was and was.state is not task.state is TaskState.RUNNING:
-            yield events.Cue(new.attempt, task.id)
-    for gone in before:
-        yield events.Drop(new.attempt, gone)
+        return instructions

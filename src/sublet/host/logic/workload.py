@@ -48,6 +48,9 @@ class Workload:
     hosts: tuple[str, ...]
     limits_memory: bool = False
     within: int | None = None
+    owner: str = ""
+    fenced: tuple[int, ...] = ()
+    """The parts whose cgroups are inside the host's partition."""
     tasks: tuple[Task, ...] = ()
     grants: tuple[Grant, ...] = ()
     aside_cpus: str = ""
@@ -60,6 +63,7 @@ class Workload:
     """The last one whose signal it was sent."""
     stopping: Stopping | None = None
     spared: tuple[str, ...] = ()
+    notice: str | None = None
     killed: bool = False
     released: bool = False
 
@@ -70,6 +74,10 @@ class Workload:
     @property
     def has_memory(self) -> bool:
         return self.started_ms is not None and not self.released
+
+    @property
+    def wants_gpus(self) -> bool:
+        return not self.killed and any(share.part.gpus for share in self.shares)
 
     @property
     def is_frozen(self) -> bool:
@@ -126,4 +134,5 @@ class Workload:
             tuple(task.result for task in self.tasks if task.result),
             stopping.cause if stopping else None,
             stopping.detail if stopping else None,
+            self.notice,
         )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import groupby, islice, permutations
 from typing import NamedTuple
 
-from sublet.model.host import CellId
+from sublet.model.place import Place
 from sublet.model.policy import Scope
 from sublet.model.shape import Shape
 from sublet.model.units import DAY
@@ -24,7 +24,7 @@ class Placement:
 
     __slots__ = ("cells", "cores", "draws", "hosts", "kept")
 
-    def __init__(self, cells: tuple[CellId, ...], needs: Needs) -> None:
+    def __init__(self, cells: tuple[Place, ...], needs: Needs) -> None:
         self.cells = cells
         self.hosts = tuple(dict.fromkeys([cell.host for cell in cells]))
         self.cores, self.kept = needs
@@ -40,7 +40,7 @@ class Wish(NamedTuple):
     """Memory and counters must be free for this long, even if the cores are not."""
     near: Container[str] = ()
     """Hosts that have something of the lease's already."""
-    allows: Callable[[CellId], bool] | None = None
+    allows: Callable[[Place], bool] | None = None
     only: Placement | None = None
 
 
@@ -51,7 +51,7 @@ class _Kind(NamedTuple):
     """Parts that are alike, and follow one another in their shape."""
 
     parts: int
-    choices: dict[CellId, Choice]
+    choices: dict[Place, Choice]
 
 
 class Demand:
@@ -60,15 +60,12 @@ class Demand:
     ) -> None:
         self.shape = shape
         self.cpus = shape.cpus
-        self.anywhere = ledger.anywhere(shape, scopes)
         self._ledger = ledger
         self._host_choice = host_choice
-        self._placements: dict[tuple[CellId, ...], Placement] = {}
+        self._placements: dict[tuple[Place, ...], Placement] = {}
         self._kinds = list(self._kinds_of_part())
-        self.least_units = sum(
-            count * min((each.draws[0][1] for each in choices.values()), default=0)
-            for count, choices in self._kinds
-        )
+        self.least_units = self._least(lambda choice: choice.units)
+        self.anywhere = ledger.anywhere(shape, self._least(lambda choice: choice.charged_cpus), scopes)
         self._pooled: Draws = ((ledger.total, self.least_units), *self.anywhere.cores, *self.anywhere.kept)
         self._only: Placement | None = None
         empty = self.place(WHEN_EMPTY, WHEN_EMPTY + 1)
@@ -78,16 +75,17 @@ class Demand:
         each_cell = (each.draws for kind in self._kinds for each in kind.choices.values())
         self._resources = {resource: None for draws in (self._pooled, *each_cell) for resource, _ in draws}
 
+    def _least(self, amount: Callable[[Choice], int]) -> int:
+        return sum(count * min(map(amount, choices.values()), default=0) for count, choices in self._kinds)
+
     def _kinds_of_part(self) -> Iterator[_Kind]:
-        shape = self.shape
+        shape, ledger = self.shape, self._ledger
         for part, cell in zip(shape.parts, shape.cells, strict=False):
-            yield _Kind(
-                1, {each.cell: each for each in self._ledger.choices(part, shape) if each.cell == cell}
-            )
+            yield _Kind(1, {cell: ledger.choice(part, cell)} if cell in ledger else {})
         for part, alike in groupby(shape.parts[len(shape.cells) :]):
             yield _Kind(len(list(alike)), {each.cell: each for each in self._ledger.choices(part, shape)})
 
-    def at(self, cells: tuple[CellId, ...]) -> Placement:
+    def at(self, cells: tuple[Place, ...]) -> Placement:
         placement = self._placements.get(cells)
         if placement is None:
             if len(self._placements) >= _PLACEMENTS_REMEMBERED:
@@ -95,22 +93,22 @@ class Demand:
             placement = self._placements[cells] = Placement(cells, self._needs_at(cells))
         return placement
 
-    def _needs_at(self, cells: tuple[CellId, ...]) -> Needs:
+    def _needs_at(self, cells: tuple[Place, ...]) -> Needs:
         ledger = self._ledger
         known = (choices for count, choices in self._kinds for _ in range(count))
         parts = [
-            (choices.get(cell) or ledger.choice(part, cell)).needs
+            choices.get(cell) or ledger.choice(part, cell)
             for part, cell, choices in zip(self.shape.parts, cells, known, strict=True)
         ]
-        total = () if ledger.is_one_cell else ((ledger.total, sum([part.cores[0][1] for part in parts])),)
+        total = () if ledger.is_one_cell else ((ledger.total, sum([part.units for part in parts])),)
         return Needs(
-            total + self.anywhere.cores + merged([draw for part in parts for draw in part.cores]),
-            self.anywhere.kept + merged([draw for part in parts for draw in part.kept]),
+            total + self.anywhere.cores + merged([draw for part in parts for draw in part.needs.cores]),
+            self.anywhere.kept + merged([draw for part in parts for draw in part.needs.kept]),
         )
 
-    def staying_put(self, placement: Placement, old: Sequence[CellId]) -> Placement:
+    def staying_put(self, placement: Placement, old: Sequence[Place]) -> Placement:
         """The same cells, dealt so that as many parts as possible are where they were."""
-        cells: list[CellId] = []
+        cells: list[Place] = []
         for kind in self._kinds:
             mine = slice(len(cells), len(cells) + kind.parts)
             spare, kept = list(placement.cells[mine]), []
@@ -154,6 +152,7 @@ class Demand:
                 key=lambda pair: (
                     pair[0] < wanted_end and wanted_end - pair[0],
                     pair[1].cell.host not in near,
+                    pair[1].drawbacks,
                     rank(Vacancy(pair[1], start, pair[0])),
                 )
             )
@@ -170,9 +169,9 @@ class Demand:
 
     def _gather(
         self, order: Sequence[int], vacant: list[list[Choice]], start: int, end: int
-    ) -> tuple[CellId, ...]:
+    ) -> tuple[Place, ...]:
         pack, used = self.shape.pack, dict[Resource, int]()
-        chosen: list[list[CellId]] = [[] for _ in order]
+        chosen: list[list[Place]] = [[] for _ in order]
         hosts: set[str] = set()
         for index in order:
             cells, wanted = chosen[index], self._kinds[index].parts
@@ -236,7 +235,10 @@ class Demand:
             for kind in self._kinds
             for choice in kind.choices.values()
         )
-        return [draws for draws in loaded if not is_free(draws, start, end)] or [self._pooled]
+        short = [draws for draws in loaded if not is_free(draws, start, end)]
+        # Unlike parts may each have room, and lack it only together.
+        empty = None if short else self.place(WHEN_EMPTY, WHEN_EMPTY + 1)
+        return short or [empty.draws if empty else self._pooled]
 
 
 def _allowed(kind: _Kind, wish: Wish) -> Iterator[Choice]:

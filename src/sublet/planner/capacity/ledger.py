@@ -1,12 +1,15 @@
 """The ledger: all claims on every cell, host and quota, over time. It is the only authority on capacity."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from sublet.model.host import Cell, CellId, Host
+from sublet.model.host import Cell, Host, Use, slices_of
+from sublet.model.place import Place, Slice
 from sublet.model.policy import EVERYONE, Policy, Scope
 from sublet.model.shape import GPU, Labels, Part, Shape
-from sublet.planner.capacity.draws import Draws, earliest, merged
+from sublet.planner.capacity.draws import Draws, Resource, earliest, merged
+from sublet.planner.capacity.places import places
 from sublet.planner.capacity.timeline import FOREVER, NEVER, Timeline
 from sublet.planner.capacity.widths import Widths, width_amount
 
@@ -24,36 +27,99 @@ class Needs(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """One part in one cell."""
+    """One part in one place."""
 
-    cell: CellId
+    cell: Place
     host: Host
     cpus: Timeline
+    """Of its first cell."""
     needs: Needs
     draws: Draws
+    units: int
+    """What it takes of the pool's CPUs."""
+    charged_cpus: int
+    """With the rest of its dedicated cores."""
     most: int
-    """No more such parts than this could ever share the cell."""
+    """No more such parts than this could ever share the place."""
+    drawbacks: tuple[int, ...]
 
 
-class _Account:
-    """One cell's resources. CPUs are counted in units that make the ratio whole."""
+class _Books:
+    """One host's resources. CPUs are counted in units that make their cell's ratio whole."""
 
-    def __init__(self, host: Host, cell: Cell, counters: dict[str, Timeline]) -> None:
+    def __init__(self, host: Host) -> None:
         self.host = host
-        self.cell = cell
-        self.counters = counters
-        self.cpus = Timeline(CPUS, cell.cpus * cell.ratio.numerator)
-        self.memory = Timeline(MEMORY, cell.memory_bytes)
-        self.widths = Widths(CPUS, cell.cpus) if cell.ratio.numerator > cell.ratio.denominator else None
+        self.cells = {cell.name: cell for cell in host.cells}
+        self.cpus = {cell.name: Timeline(CPUS, cell.cpus * cell.ratio.numerator) for cell in host.cells}
+        self._widths = {
+            cell.name: Widths(CPUS, cell.cpus)
+            for cell in host.cells
+            if cell.ratio.numerator > cell.ratio.denominator
+        }
+        # A lease that requires isolation is like a shared one, a core wide, that stands for the system.
+        self._spare_core = (
+            Widths(CPUS, sum(cell.cores for cell in host.cells)) if host.needs_spare_core else None
+        )
+        self._kept: defaultdict[object, Timeline] = defaultdict(lambda: Timeline("nothing", 0))
+        self._kept |= {name: _counter(name, count) for name, count in host.counters}
+        self._kept |= {kind: _counter(GPU, count) for kind, count in host.gpu_kinds}
+        for cell in host.cells:
+            self._kept[cell.bank, 0] = Timeline(MEMORY, cell.memory_bytes)
+            self._kept |= {
+                (cell.bank, size): Timeline("huge pages", size * count) for size, count in cell.huge_pages
+            }
 
-    def cores(self, part: Part) -> Draws:
-        cell = self.cell
-        dedicated = cell.cores_for(part.cpus) * cell.threads_per_core if part.dedicated else 0
-        shared = 0 if part.dedicated else part.cpus
-        total = (self.cpus, dedicated * cell.ratio.numerator + shared * cell.ratio.denominator)
-        if self.widths is None:
-            return (total,)
-        return total, (self.widths, width_amount(dedicated_cpus=dedicated, shared_cpus=shared))
+    def choice(self, part: Part, place: Place, counters: Iterable[tuple[str, int]]) -> Choice:
+        held = [(self.cells[each.cell], each) for each in slices_of(part, place)]
+        totals = [(self.cpus[cell.name], _units(cell, each)) for cell, each in held]
+        cores: list[tuple[Resource, int]] = [*totals]
+        cores += [
+            (
+                self._widths[cell.name],
+                width_amount(dedicated_cpus=_whole(cell, each), shared_cpus=each.shared),
+            )
+            for cell, each in held
+            if cell.name in self._widths
+        ]
+        if self._spare_core and part.dedicated:
+            own = sum(cell.cores_for(each.dedicated) for cell, each in held)
+            cores.append(
+                (self._spare_core, width_amount(dedicated_cpus=own, shared_cpus=part.requires_isolation))
+            )
+        wanted: list[tuple[object, int]] = [((cell.bank, 0), each.memory_bytes) for cell, each in held]
+        wanted += [((cell.bank, place.page_bytes), each.huge_bytes) for cell, each in held]
+        kept = [(self._kept[key], amount) for key, amount in (*wanted, *counters, *place.gpus) if amount]
+        needs = Needs(tuple(draw for draw in cores if draw[1]), merged(kept))
+        return Choice(
+            place,
+            self.host,
+            totals[0][0],
+            needs,
+            needs.cores + needs.kept,
+            sum(amount for _, amount in totals),
+            sum(_whole(cell, each) + each.shared for cell, each in held),
+            min((each.capacity // amount for each, amount in (*totals, *kept) if amount), default=1),
+            self._drawbacks(part, place, [cell for cell, each in held if each.dedicated or each.shared]),
+        )
+
+    def _drawbacks(self, part: Part, place: Place, cells: list[Cell]) -> tuple[int, ...]:
+        """Small pages, distant GPUs, slow cores, and taking cores that could serve either use."""
+        nodes = {None, *(cell.node for cell in cells)}
+        kinds = place.gpus or (self.host.gpu_kinds if part.gpus else ())
+        return (
+            -place.page_bytes,
+            sum(kind.node not in nodes for kind, _ in kinds),
+            max((cell.slowness for cell in cells), default=0),
+            any(cell.use is Use.DYNAMIC for cell in cells),
+        )
+
+
+def _whole(cell: Cell, held: Slice) -> int:
+    return cell.cores_for(held.dedicated) * cell.threads_per_core
+
+
+def _units(cell: Cell, held: Slice) -> int:
+    return _whole(cell, held) * cell.ratio.numerator + held.shared * cell.ratio.denominator
 
 
 def _counter(name: str, count: int) -> Timeline:
@@ -71,43 +137,28 @@ class Ledger:
         self._quotas = dict(policy.quotas)
         self._allowances: dict[tuple[Scope, str], Timeline] = {}
         self._choices: dict[tuple[Part, str | None, Labels], list[Choice]] = {}
-        self._accounts: dict[CellId, _Account] = {}
-        for host in self.hosts:
-            counters = {name: _counter(name, count) for name, count in host.counters}
-            for number, cell in enumerate(host.cells):
-                self._accounts[CellId(host.name, number)] = _Account(host, cell, counters)
-        self.cpus = [account.cpus for account in self._accounts.values()]
+        self._books = {host.name: _Books(host) for host in self.hosts}
+        self.cpus = [cpus for books in self._books.values() for cpus in books.cpus.values()]
         self.is_one_cell = len(self.cpus) == 1
         self.total = self.cpus[0] if self.is_one_cell else Timeline(CPUS, sum(e.capacity for e in self.cpus))
         """The CPUs of all cells together, which rule out most instants without a look at any cell."""
 
-    def __contains__(self, cell: CellId) -> bool:
-        return cell in self._accounts
+    def __contains__(self, place: Place) -> bool:
+        books = self._books.get(place.host)
+        return books is not None and {place.cell, *(each.cell for each in place.split)} <= books.cells.keys()
 
-    def choice(self, part: Part, cell: CellId) -> Choice:
-        account = self._accounts[cell]
-        wanted = [(account.memory, part.memory_bytes)]
-        wanted += [
-            (account.counters.get(name) or _counter(name, 0), count)
-            for name, count in part.counters
-            if name not in self.counters
-        ]
-        cores, kept = account.cores(part), tuple((timeline, amount) for timeline, amount in wanted if amount)
-        most = min(
-            timeline.capacity // amount
-            for timeline, amount in [(account.cpus, cores[0][1]), *wanted]
-            if amount
-        )
-        return Choice(cell, account.host, account.cpus, Needs(cores, kept), cores + kept, most)
+    def choice(self, part: Part, place: Place) -> Choice:
+        own = ((name, count) for name, count in part.counters if name not in self.counters)
+        return self._books[place.host].choice(part, place, own)
 
     def choices(self, part: Part, shape: Shape) -> list[Choice]:
-        """The part in each cell that could hold it when empty."""
+        """The part in each place that could hold it when empty."""
         key = (part, shape.host, shape.labels)
         if key not in self._choices:
             if len(self._choices) >= _CHOICES_REMEMBERED:
                 self._choices.clear()
-            cells = (cell for cell, each in self._accounts.items() if suits(each.host, *key[1:]))
-            choices = (self.choice(part, cell) for cell in cells)
+            hosts = (host for host in self.hosts if suits(host, *key[1:]))
+            choices = (self.choice(part, place) for host in hosts for place in places(host, part))
             self._choices[key] = [each for each in choices if earliest(each.draws, WHEN_EMPTY, 1) < FOREVER]
         return self._choices[key]
 
@@ -115,7 +166,7 @@ class Ledger:
         """Those that have a quota."""
         return tuple(each for each in scopes if {each, Scope(each.kind, EVERYONE)} & self._quotas.keys())
 
-    def anywhere(self, shape: Shape, scopes: Iterable[Scope]) -> Needs:
+    def anywhere(self, shape: Shape, charged_cpus: int, scopes: Iterable[Scope]) -> Needs:
         """What a shape needs wherever it runs: the pool's own counters, and room in quotas."""
         cores: list[tuple[Timeline, int]] = []
         kept = [
@@ -127,7 +178,7 @@ class Ledger:
         for scope in scopes:
             quota = self._quotas.get(scope) or self._quotas[Scope(scope.kind, EVERYONE)]
             for draws, noun, most, amount in (
-                (cores, CPUS, quota.cpus, shape.cpus),
+                (cores, CPUS, quota.cpus, charged_cpus),
                 (cores, "leases", quota.leases, 1),
                 (kept, MEMORY, quota.memory_bytes, shape.memory_bytes),
                 (kept, "GPUs", quota.gpus, shape.gpus),

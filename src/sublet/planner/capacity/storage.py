@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from sublet.model.host import CellId, Host
+from sublet.model.host import Host
+from sublet.model.place import Place
 from sublet.model.plan import Fetch
 from sublet.model.policy import Policy
 from sublet.model.shape import Shape
@@ -60,7 +61,7 @@ class Storage:
         rates = (self._policy.save_bytes_per_s, self._policy.restore_bytes_per_s)
         return Disks(channels, *(time_to_move(size_bytes, rate) for rate in rates))
 
-    def copy(self, shape: Shape, old: Sequence[CellId], new: Sequence[CellId]) -> Copy | None:
+    def copy(self, shape: Shape, old: Sequence[Place], new: Sequence[Place]) -> Copy | None:
         """What it takes for a save to follow its parts, if any of them changes host."""
         sent, received = Counter[str](), Counter[str]()
         for part, source, target in zip(shape.parts, old, new, strict=True):

@@ -2,18 +2,20 @@
 
 import asyncio
 import os
+from typing import Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 
 from sublet import __version__
 from sublet.model.lease import Request
 from sublet.model.term import Kind, Term
 from sublet.model.times import parse_exact_time, stamp
 from sublet.protocol.errors import slot
-from sublet.protocol.requests import WhenRequest
+from sublet.protocol.requests import Time, WhenRequest
 from sublet.protocol.views import ConfigView, HostView, ServerView, Slot
 from sublet.server.api.context import Json, Server
 from sublet.server.control import rules
+from sublet.server.control.host_views import host_view
 from sublet.server.settings import read_settings
 
 router = APIRouter(tags=["pool"])
@@ -24,7 +26,7 @@ async def when(server: Server, asked: WhenRequest) -> Json:
     """The earliest slots at which a booking would be accepted."""
     async with server.writer.reading() as controller:
         pool = controller.pool
-        shape = rules.shape_of(pool.rules, pool.hosts, asked.shape)
+        shape = pool.rules.shape_of(pool.hosts, asked.shape)
         after = max(parse_exact_time(asked.after).resolve(pool.now), pool.now)
         term = Term(Kind.AT, asked.duration_ms, after)
         rules.check_term(term, pool.rules.defaults_for(shape))
@@ -34,12 +36,12 @@ async def when(server: Server, asked: WhenRequest) -> Json:
 
 
 @router.get("/hosts", response_model=list[HostView])
-async def hosts(server: Server) -> Json:
+async def hosts(server: Server, at: Annotated[Time | None, Query()] = None) -> Json:
+    """As they are, or as they are planned for a later time."""
     async with server.writer.reading() as controller:
-        views = server.writer.views(controller)
-        return Json(
-            [views.host(host, is_up=host.name in server.writer.links) for host in controller.pool.hosts]
-        )
+        pool, links = controller.pool, server.writer.links
+        at_ms = None if at is None else rules.start_of(parse_exact_time(at), pool.now)
+        return Json([host_view(pool, host, at_ms, is_up=host.name in links) for host in pool.hosts])
 
 
 @router.get("/config", response_model=ConfigView)

@@ -25,7 +25,7 @@ def assignment(lease: Lease, host: str) -> Assignment:
     is_owed_its_time = not (term.is_fixed or lease.ending or plan.cut_ms)
     return Assignment(
         Attempt(lease.id, lease.attempt),
-        tuple(Share(number, cell.number, part) for number, (cell, part) in placed if cell.host == host),
+        tuple(Share(number, cell, part) for number, (cell, part) in placed if cell.host == host),
         plan.hosts,
         tuple(operation for step in stack.steps for operation in operations(stack, step)),
         Engine(stack).spared(),
@@ -35,6 +35,7 @@ def assignment(lease: Lease, host: str) -> Assignment:
         owed_ms=term.duration_ms if is_owed_its_time else 0,
         is_booking=term.is_fixed,
         limits_memory=lease.limits_memory,
+        owner=lease.request.owner,
         within=lease.request.within,
         checkpoint=None if lease.ending else checkpoint_of(lease),
     )

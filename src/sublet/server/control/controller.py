@@ -1,7 +1,7 @@
 """One round: all waiting events in, one planning pass, and one transaction and its orders out."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sublet.model.errors import BadInput, SubletError
 from sublet.model.lease import Lease
@@ -51,7 +51,7 @@ class Controller:
         pool.past = {lease.id: lease for lease in past}
         for each in heard:
             self._hear(each)
-        for lease in self._alarms.pop_due(pool.now):
+        for lease in [*pool.take_replanned(), *self._alarms.pop_due(pool.now)]:
             if lease in pool.leases:
                 drive(pool, timers.extended_if_due(pool, pool.leases[lease]))
         for due in pool.series_alarms.pop_due(pool.now):
@@ -80,6 +80,8 @@ class Controller:
             news.greet(self.pool, heard)
         elif connection := self.connections.get(heard.host):
             connection.carried_out = max(connection.carried_out, heard.revision)
+            if heard.reshaped is not None:
+                self.pool.register(replace(self.pool.records[heard.host], host=heard.reshaped))
             for progress in heard.changed:
                 news.hear(self.pool, progress)
 

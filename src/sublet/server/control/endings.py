@@ -170,6 +170,7 @@ def _again(pool: Pool, lease: Lease, reason: str | None) -> Lease | None:
         is_released=False,
         has_claims=True,
         grants=(),
+        notice=None,
         started_ms=None,
         exit_code=None,
     )
@@ -191,4 +192,9 @@ def _requeued(pool: Pool, lease: Lease) -> Lease:
 
 
 def _close(pool: Pool, lease: Lease, state: State, *reasons: str, ended_ms: int | None = None) -> None:
-    pool.close(lease, state, " ".join(filter(None, (lease.reason, *reasons))) or None, ended_ms or pool.now)
+    pool.close(
+        lease,
+        state,
+        " ".join(filter(None, (lease.reason, *reasons, lease.notice))) or None,
+        ended_ms or pool.now,
+    )

@@ -24,7 +24,9 @@ def inside(pool: Pool, lease: Lease, asked: LeaseRequest) -> Lease:
     if booking.id in asked.after:
         raise BadInput(f"It cannot run both inside {booking.request} and after it. Drop --in or --after.")
     own, booked = lease.request.shape, booking.request.shape
-    if any(part.dedicated for part in own.parts) and not any(part.dedicated for part in booked.parts):
+    if any(part.dedicated_cpus for part in own.parts) and not any(
+        each.dedicated_cpus for each in booked.parts
+    ):
         raise BadInput(f"The CPUs of {booking.request} are shared, so it has none to dedicate.")
     term, left_ms = lease.term, _left_ms(pool, booking)
     if term.open_ended:

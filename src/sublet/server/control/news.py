@@ -17,7 +17,7 @@ def greet(pool: Pool, hello: Hello) -> None:
     """A host lists all that it has been given, so what it leaves out never reached it, or is lost."""
     name = hello.host.name
     has_rebooted = name in pool.records and pool.records[name].boot_id != hello.boot_id
-    pool.register(HostRecord(hello.host, hello.boot_id))
+    pool.register(HostRecord(hello.host, hello.boot_id, hello.settings))
     listed = {progress.attempt for progress in hello.attempts}
     # Releases first: the room that they leave may be needed to plan the others again.
     for progress in sorted(hello.attempts, key=lambda each: each.phase is not Phase.RELEASED):
@@ -46,7 +46,9 @@ def hear(pool: Pool, progress: Progress) -> None:
         return
     if lease.started_ms is None and progress.started_ms is not None:
         lease = _started(pool, lease, progress.started_ms)
-    lease = replace(lease, grants=progress.grants, is_frozen=progress.phase is Phase.PAUSED)
+    lease = replace(
+        lease, grants=progress.grants, notice=progress.notice, is_frozen=progress.phase is Phase.PAUSED
+    )
     if progress.cause is not None and lease.ending is None:
         assert lease.plan is not None
         term_end_ms = progress.at_ms if progress.cause is not Cause.MEMORY else lease.plan.end_ms
@@ -68,6 +70,7 @@ def _started(pool: Pool, lease: Lease, started_ms: int) -> Lease:
     promise, reason = lease.term.start_ms, lease.reason
     if promise is not None and started_ms - promise > DRIFT_MAX_MS and reason is None:
         cause = "the server was not running" if pool.up_since_ms > promise else "its host was not ready"
+        cause = "a stranger was on its GPUs" if lease.notice else cause
         late = format_duration(started_ms - promise)
         reason = f"Started {late} late, because {cause}, and has what is left of its term."
     return replace(lease, started_ms=started_ms, reason=reason)

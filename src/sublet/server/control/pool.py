@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from sublet.model.errors import NotFound, SubletError
 from sublet.model.host import Host
-from sublet.model.lease import Cause, Ending, Lease, State
+from sublet.model.lease import Cause, Ending, Lease, OnPreempt, State
 from sublet.model.records import Changes, HostRecord, Receipt, Series, Snapshot
 from sublet.model.units import DAY
 from sublet.planner import Planner
 from sublet.planner.alarms import Alarms
 from sublet.planner.usage import Usage
 from sublet.server.control.rules import Rules
+from sublet.server.control.shapes import whole_hosts
 
 HELD_AHEAD_MS = 60 * DAY
 """How far ahead an endless series is booked."""
@@ -38,6 +39,7 @@ class Pool:
         self.changed: dict[int, Lease] = {}
         self._changed_hosts: dict[str, HostRecord] = {}
         self._changed_series: dict[int, Series | None] = {}
+        self._replanned: list[int] = []
         self._usage = Usage(rules.policy.half_life_ms, snapshot.usage)
         self.stack_wakes: dict[int, int | None] = {}
         """For each lease whose stack has been driven in this round, when that is next due."""
@@ -126,28 +128,47 @@ class Pool:
         if record != old:
             self.records[record.host.name] = self._changed_hosts[record.host.name] = record
         if old is None or record.host != old.host:
-            self._plan_afresh()
+            self._plan_afresh(has_host_changed=True)
+            self._replanned = list(self.leases)
 
-    def _plan_afresh(self) -> None:
+    def take_replanned(self) -> list[int]:
+        """Those whose plan a change of host may have touched."""
+        replanned, self._replanned = self._replanned, []
+        return replanned
+
+    def _plan_afresh(self, *, has_host_changed: bool = False) -> None:
         """What has started comes first, then bookings in the order of their promises, then the queue."""
         self.planner = Planner(self.hosts, self.rules.policy, self._usage)
         self.planner.at(self.now)
 
-        def rank(lease: Lease) -> tuple[bool, bool, int]:
-            return lease.plan is None, lease.plan is not None and lease.plan.start_ms > self.now, lease.id
+        def rank(lease: Lease) -> tuple[bool, bool, bool, int]:
+            is_unstarted = lease.plan is not None and lease.plan.start_ms > self.now
+            can_give_way = not (
+                is_unstarted or lease.term.is_fixed or lease.request.on_preempt is OnPreempt.NEVER
+            )
+            return lease.plan is None, is_unstarted, can_give_way and lease.plan is not None, lease.id
 
         for lease in sorted((each for each in self.leases.values() if each.has_claims), key=rank):
+            if has_host_changed and lease.request.is_maintenance:
+                self.put(lease := self._covering_its_hosts(lease))
             try:
                 if lease.plan is None and lease.attempt:
                     self.planner.requeue(lease.request)
                 elif lease.plan is None:
                     self.planner.submit(replace(lease.request, max_price=None))
                 else:
-                    self.planner.restore(lease.request, lease.plan)
-                    if lease.sent:
-                        self.planner.mark_sent(lease.id)
+                    self.planner.restore(
+                        lease.request, lease.plan, is_sent=lease.sent, has_host_changed=has_host_changed
+                    )
             except SubletError as error:
                 self._evict(lease, f"The pool has changed. {error.message}")
+
+    def _covering_its_hosts(self, window: Lease) -> Lease:
+        assert window.plan is not None
+        old, names = window.request.shape, window.plan.hosts
+        shape = whole_hosts([self.records[name].host for name in names], old.host, ())
+        plan = window.plan._replace(cells=shape.cells or window.plan.cells)
+        return replace(window, request=replace(window.request, shape=shape), plan=plan)
 
     def _evict(self, lease: Lease, reason: str) -> None:
         """One that its host has been given must still be taken down there."""

@@ -8,12 +8,12 @@ from sublet.model.errors import BadInput
 from sublet.model.host import Host
 from sublet.model.lease import Checkpoint, Lease, OnPreempt, Request, State, parse_on_preempt
 from sublet.model.policy import Policy
-from sublet.model.shape import GPU, Part, Shape
+from sublet.model.shape import Shape
 from sublet.model.term import Grace, Kind, Term
 from sublet.model.times import Moment, parse_exact_time, stamp
-from sublet.model.units import MIB, MINUTE, SECOND, format_duration
-from sublet.planner.capacity.ledger import suits
-from sublet.protocol.requests import CheckpointRequest, LeaseRequest, PartsRequest, ShapeRequest
+from sublet.model.units import MINUTE, SECOND, format_duration
+from sublet.protocol.requests import CheckpointRequest, LeaseRequest, ShapeRequest
+from sublet.server.control import shapes
 from sublet.server.control.definitions import check_shares, stack_of
 from sublet.stack.core.declaration import Catalogue
 
@@ -42,11 +42,17 @@ class Rules:
     def defaults_for(self, shape: Shape) -> Defaults:
         return self.gpu_defaults if any(part.gpus for part in shape.parts) else self.defaults
 
+    def shape_of(self, hosts: Collection[Host], asked: ShapeRequest) -> Shape:
+        plain, with_gpus = self.defaults.memory_per_cpu_bytes, self.gpu_defaults.memory_per_cpu_bytes
+        share = shapes.half_a_share(hosts)
+        return shapes.shape_of(asked, (plain or share, with_gpus or share))
+
 
 def new_lease(
     rules: Rules, hosts: Collection[Host], asked: LeaseRequest, lease: int, owner: str, now: int
 ) -> Lease:
-    shape = _whole_hosts(hosts, asked.shape) if asked.maintenance else shape_of(rules, hosts, asked.shape)
+    shape = rules.shape_of(hosts, asked.shape)
+    shape = shapes.whole_hosts(hosts, shape.host, shape.labels) if asked.maintenance else shape
     defaults = rules.defaults_for(shape)
     term = _term(asked, defaults, now)
     stack = stack_of(rules.catalogue, asked)
@@ -116,37 +122,6 @@ def _on_preempt(asked: LeaseRequest, term: Term, defaults: Defaults) -> OnPreemp
 
 def _checkpoint(asked: CheckpointRequest) -> Checkpoint:
     return Checkpoint(int(signal.Signals[f"SIG{asked.signal}"]), asked.wait_ms)
-
-
-def shape_of(rules: Rules, hosts: Collection[Host], asked: ShapeRequest) -> Shape:
-    parts = [part for group in asked.groups for part in [_part(rules, hosts, group)] * group.parts]
-    return Shape(tuple(parts), asked.pack, asked.host, tuple(sorted(asked.labels.items())))
-
-
-def _part(rules: Rules, hosts: Collection[Host], asked: PartsRequest) -> Part:
-    defaults = rules.gpu_defaults if asked.gpus else rules.defaults
-    memory = asked.memory_bytes or asked.cpus * (defaults.memory_per_cpu_bytes or _half_a_share(hosts))
-    counters = sorted((name, count) for name, count in ({GPU: asked.gpus} | asked.counters).items() if count)
-    return Part(asked.cpus, asked.dedicated, memory, tuple(counters))
-
-
-def _whole_hosts(hosts: Collection[Host], asked: ShapeRequest) -> Shape:
-    """With all their memory, so that nothing stays frozen on them. If no host suits, the planner says so."""
-    labels = tuple(sorted(asked.labels.items()))
-    placed = [
-        ((host.name, number), Part(cell.cpus, True, cell.memory_bytes, () if number else host.counters))
-        for host in hosts
-        if suits(host, asked.host, labels)
-        for number, cell in enumerate(host.cells)
-    ]
-    parts, cells = tuple(part for _, part in placed), tuple(cell for cell, _ in placed)
-    return Shape(parts or (Part(),), True, asked.host, labels, cells)
-
-
-def _half_a_share(hosts: Collection[Host]) -> int:
-    """Memory for each CPU such that a full host uses half of its own, which leaves room to freeze it all."""
-    share = min((cell.memory_bytes // cell.cpus // 2 for host in hosts for cell in host.cells), default=0)
-    return share - share % MIB
 
 
 def start_of(moment: Moment, now: int) -> int:

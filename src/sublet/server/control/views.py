@@ -2,8 +2,6 @@
 
 from itertools import groupby, pairwise
 
-from sublet.model.cpuset import format_cpus, parse_cpus
-from sublet.model.host import Host
 from sublet.model.lease import Lease, OnPreempt, State
 from sublet.model.plan import Plan
 from sublet.model.shape import GPU, Shape
@@ -15,16 +13,15 @@ from sublet.planner.outlook import FORECAST_DEPTH
 from sublet.protocol.errors import slot
 from sublet.protocol.views import (
     Certainty,
-    HostView,
     LeaseView,
     PartsView,
-    PartView,
     ShapeView,
     Slot,
     WhyView,
 )
 from sublet.server.control.assignments import stop_ms
 from sublet.server.control.endings import errors_of, is_lone_command
+from sublet.server.control.host_views import part_view
 from sublet.server.control.pool import Pool
 from sublet.server.control.stack_views import stack_view, step_views, working
 
@@ -53,7 +50,7 @@ class Views:
             "state": lease.state.value,
             "start": start,
             "end": _stamp(_end_ms(lease, plan)),
-            "parts": [_part(lease, number) for number in range(len(request.shape.parts))],
+            "parts": [part_view(self._pool, lease, number) for number in range(len(request.shape.parts))],
             "exit_code": lease.exit_code,
             "reason": self._reason(lease, plan),
             "steps": step_views(lease),
@@ -86,7 +83,7 @@ class Views:
 
     def _reason(self, lease: Lease, plan: Plan | None) -> str | None:
         if lease.state is State.PAUSED:
-            return self._pause(lease, self._pool.now).reason
+            return " ".join(filter(None, (lease.notice, self._pause(lease, self._pool.now).reason)))
         if lease.is_gated:
             return _gate(lease).reason
         if lease.state is State.QUEUED and plan is None:
@@ -96,7 +93,7 @@ class Views:
     def _troubles(self, lease: Lease) -> list[str]:
         if lease.state.is_final:
             return []
-        troubles, deadline = [], lease.term.deadline_ms
+        troubles, deadline = [lease.notice] if lease.notice else [], lease.term.deadline_ms
         if change := lease.stack.revision_error:
             troubles.append(f"A change was rolled back. {change}")
         if deadline is not None and (_end_ms(lease, lease.plan) or 0) > deadline and not lease.ending:
@@ -164,7 +161,7 @@ class Views:
         if lease.state is State.PLANNED:
             return Forecast(_promise(lease, plan))
         if lease.state is State.STARTING:
-            return Forecast("Its host is starting it, as soon as its cores and memory are clear.")
+            return Forecast("Its host is starting it, as soon as its cores, memory and GPUs are clear.")
         if lease.state is State.PAUSED:
             return self._pause(lease, self._pool.now)
         if lease.state is State.ENDING:
@@ -200,36 +197,6 @@ class Views:
         tense = "It is paused" if at_ms <= self._pool.now else "Then it is paused"
         return Forecast(f"{tense} until {stamp(resume)}, because {cause.reason}.", cause.blockers)
 
-    def host(self, host: Host, *, is_up: bool) -> HostView:
-        leases = [
-            lease for lease in self._pool.sent[host.name].values() if lease.grants and not lease.is_released
-        ]
-        held = [
-            (lease, lease.request.shape.parts[each.part], each)
-            for lease in leases
-            for each in lease.grants
-            if lease.request.within is None
-        ]
-        running = [(part, grant) for lease, part, grant in held if not lease.is_frozen]
-        dedicated = parse_cpus(",".join(grant.cpus for part, grant in running if part.dedicated))
-        return {
-            "name": host.name,
-            "state": "up" if is_up else "unknown",
-            "cpus": host.cpus,
-            "cores": sum(cell.cores for cell in host.cells),
-            "memory_bytes": host.memory_bytes,
-            "gpus": host.gpus,
-            "labels": dict(host.labels),
-            "counters": {name: count for name, count in host.counters if name != GPU},
-            "used": {
-                "cpus": len(dedicated) + sum(part.cpus for part, _ in running if not part.dedicated),
-                "memory_bytes": sum(part.memory_bytes for _, part, _ in held),
-                "gpus": sum(part.gpus for _, part, _ in held),
-            },
-            "dedicated_cpus": format_cpus(dedicated),
-            "leases": sorted(lease.id for lease in leases),
-        }
-
 
 def _gate(lease: Lease) -> Forecast:
     if not lease.after:
@@ -257,6 +224,9 @@ def _shape(shape: Shape) -> ShapeView:
             "gpus": part.gpus,
             "counters": {name: count for name, count in part.counters if name != GPU},
             "parts": len(list(alike)),
+            "dedicated_cpus": part.dedicated_cpus,
+            "huge_bytes": part.huge_bytes,
+            "gpu_model": part.gpu_model or None,
         }
         for part, alike in groupby(shape.parts)
     ]
@@ -291,15 +261,6 @@ def _end_ms(lease: Lease, plan: Plan | None) -> int | None:
         return lease.ended_ms
     is_to_the_kill = lease.term.is_fixed or lease.ending is not None
     return plan.end_ms if is_to_the_kill else plan.last.stop_ms(lease.term.grace_ms)
-
-
-def _part(lease: Lease, number: int) -> PartView:
-    grant = next((grant for grant in lease.grants if grant.part == number), None)
-    return {
-        "host": lease.plan.cells[number].host if lease.plan else None,
-        "cpus": grant.cpus if grant else None,
-        "gpus": list(grant.gpus) if grant else [],
-    }
 
 
 def _pauses(lease: Lease) -> list[Slot]:

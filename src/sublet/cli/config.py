@@ -1,41 +1,11 @@
-"""Commands about the pool: hosts and config."""
-
-from __future__ import annotations
+"""`sublet config`."""
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 import click
 
 from sublet.cli import options, output
-from sublet.model.units import format_size
-
-if TYPE_CHECKING:
-    from sublet.protocol.views import HostView
-
-
-@click.command()
-@output.json_option
-def hosts() -> None:
-    """List the hosts, and how much of each is in use."""
-    found = options.connect().hosts()
-    headings = ("HOST", "STATE", "CPUS", "DEDICATED", "MEMORY", "GPUS", "LEASES", "LABELS")
-    output.result(found, lambda: output.table(headings, [_row(host) for host in found]))
-
-
-def _row(host: HostView) -> tuple[object, ...]:
-    used = host["used"]
-    return (
-        host["name"],
-        host["state"],
-        f"{used['cpus']}/{host['cpus']}",
-        host["dedicated_cpus"] or None,
-        f"{format_size(used['memory_bytes'])}/{format_size(host['memory_bytes'])}",
-        f"{used['gpus']}/{host['gpus']}",
-        len(host["leases"]),
-        ",".join(f"{key}={value}" for key, value in host["labels"].items()) or None,
-    )
 
 
 @click.command()
@@ -67,4 +37,9 @@ def _key(key: str) -> str:
 
 def _literal(value: object) -> str:
     """JSON writes strings and numbers as TOML does."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, dict):
+        pairs = (f"{_key(key)} = {_literal(each)}" for key, each in value.items() if each is not None)
+        return f"{{{', '.join(pairs)}}}"
     return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,68 @@
+"""`sublet hosts`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from sublet.cli import options, output
+from sublet.model.units import format_size
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import CellView, HostView
+
+_MARKS = {"dedicated": "D", "shared": "s", "free": "."}
+_CORES_A_GROUP = 8
+
+
+@click.command()
+@click.option(
+    "--at", type=options.TIME, help="As it is planned for then, without the leases that still wait."
+)
+@output.json_option
+def hosts(at: str | None) -> None:
+    """Show each host, and a map of its cores.
+
+    In the map a core is D if it is dedicated, s if shared work needs it, and . if it is free.
+    VCPU and PCPU are two views of the same cores: the shared and the dedicated CPUs that could be had.
+    """
+    found = options.connect().hosts(at)
+
+    def show() -> None:
+        headings = ("HOST", "STATE", "CPUS", "DEDICATED", "MEMORY", "GPUS", "LEASES", "LABELS")
+        output.table(headings, [_host(host) for host in found])
+        click.echo()
+        headings = ("HOST", "NODE", "SET", "CPUS", "CORES", "VCPU FREE", "WIDEST", "PCPU FREE")
+        output.table(headings, [_cell(host, cell) for host in found for cell in host["cells"]])
+
+    output.result(found, show)
+
+
+def _host(host: HostView) -> tuple[object, ...]:
+    used = host["used"]
+    models = ", ".join(dict.fromkeys(each["model"] for each in host["gpu_models"] if each["model"]))
+    return (
+        host["name"],
+        host["state"],
+        f"{used['cpus']}/{host['cpus']}",
+        host["dedicated_cpus"] or None,
+        f"{format_size(used['memory_bytes'])}/{format_size(host['memory_bytes'])}",
+        f"{used['gpus']}/{host['gpus']} {models}".strip(),
+        len(host["leases"]),
+        ",".join(f"{key}={value}" for key, value in host["labels"].items()) or None,
+    )
+
+
+def _cell(host: HostView, cell: CellView) -> tuple[object, ...]:
+    marks, stock = "".join(_MARKS[core["state"]] for core in cell["cores"]), cell["inventory"]
+    return (
+        host["name"],
+        cell["node"],
+        cell["set"] + (", slower" if cell["slowness"] else ""),
+        cell["cpus"],
+        " ".join(marks[first : first + _CORES_A_GROUP] for first in range(0, len(marks), _CORES_A_GROUP)),
+        f"{stock['vcpu_free']}/{stock['vcpu_capacity']}",
+        stock["vcpu_max_unit"],
+        stock["pcpu_free"],
+    )

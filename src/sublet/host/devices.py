@@ -1,0 +1,74 @@
+"""Keeping a cgroup's processes from opening some character devices."""
+
+import ctypes
+import os
+import platform
+import struct
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+
+_BPF_CALL = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
+_PROG_LOAD, _PROG_ATTACH = 5, 8
+_PROG_TYPE_CGROUP_DEVICE, _ATTACH_TYPE_CGROUP_DEVICE = 15, 6
+_CHARACTER_DEVICE = 2
+
+_LOAD_WORD, _AND, _MOVE, _JUMP_UNLESS_EQUAL, _EXIT = 0x61, 0x57, 0xB7, 0x55, 0x95
+_RESULT, _CONTEXT, _TYPE, _MAJOR, _MINOR = range(5)
+
+
+def deny(cgroup: Path, devices: Collection[str]) -> None:
+    """It is safe to repeat. Version 1 has a list, and version 2 takes a small program instead."""
+    numbers = [(os.major(each), os.minor(each)) for each in (os.stat(path).st_rdev for path in devices)]
+    if (cgroup / "devices.deny").exists():
+        for major, minor in numbers:
+            (cgroup / "devices.deny").write_text(f"c {major}:{minor} rwm")
+        return
+    folder = os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        program = _load(numbers)
+        try:
+            _bpf(_PROG_ATTACH, struct.pack("=IIII", folder, program, _ATTACH_TYPE_CGROUP_DEVICE, 0))
+        finally:
+            os.close(program)
+    finally:
+        os.close(folder)
+
+
+@cache
+def may_load_programs() -> bool:
+    try:
+        os.close(_load([]))
+    except (OSError, KeyError):
+        return False
+    return True
+
+
+def _load(denied: Collection[tuple[int, int]]) -> int:
+    def step(code: int, target: int = 0, source: int = 0, offset: int = 0, value: int = 0) -> bytes:
+        return struct.pack("<BBhi", code, source << 4 | target, offset, value)
+
+    steps = [
+        step(_LOAD_WORD, each, _CONTEXT, 4 * index) for index, each in enumerate((_TYPE, _MAJOR, _MINOR))
+    ]
+    steps.append(step(_AND, _TYPE, value=0xFFFF))
+    for major, minor in denied:
+        steps += [
+            step(_JUMP_UNLESS_EQUAL, _TYPE, offset=4, value=_CHARACTER_DEVICE),
+            step(_JUMP_UNLESS_EQUAL, _MAJOR, offset=3, value=major),
+            step(_JUMP_UNLESS_EQUAL, _MINOR, offset=2, value=minor),
+            step(_MOVE, _RESULT, value=0),
+            step(_EXIT),
+        ]
+    steps += [step(_MOVE, _RESULT, value=1), step(_EXIT)]
+    code, licence = ctypes.create_string_buffer(b"".join(steps)), ctypes.create_string_buffer(b"Apache-2.0")
+    addresses = ctypes.addressof(code), ctypes.addressof(licence)
+    return _bpf(_PROG_LOAD, struct.pack("=IIQQ", _PROG_TYPE_CGROUP_DEVICE, len(steps), *addresses))
+
+
+def _bpf(command: int, attributes: bytes) -> int:
+    call = ctypes.CDLL(None, use_errno=True).syscall
+    result = int(call(_BPF_CALL[platform.machine()], command, attributes, len(attributes)))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "the device filter")
+    return result

@@ -1,0 +1,38 @@
+"""Work that is queued inside a booking, to which that booking is the whole machine."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from sublet.host.logic.machine import Machine
+from sublet.host.logic.workload import Workload
+from sublet.model.cpuset import parse_cpus
+
+
+def landlord(workload: Workload, workloads: Iterable[Workload]) -> Workload | None:
+    """The booking that it runs inside. Once that has gone, it counts against the host like any other."""
+    if workload.within is None:
+        return None
+    return next(
+        (each for each in workloads if each.attempt.lease == workload.within and each.has_cores), None
+    )
+
+
+def neighbours(booking: Workload | None, workloads: Collection[Workload]) -> list[Workload]:
+    """Those inside a booking, or with None those that are inside none."""
+    return [each for each in workloads if landlord(each, workloads) is booking]
+
+
+def machine_inside(machine: Machine, booking: Workload | None) -> Machine:
+    if booking is None:
+        return machine
+    held, cpus = (
+        parse_cpus(",".join(getattr(each, name) for each in booking.grants)) for name in ("held", "cpus")
+    )
+    host, cells = machine.host.inside([(share.part, share.place) for share in booking.shares]), []
+    for cell in host.cells:
+        cores = machine.cores(cell.name)
+        own = [core for core in cores if core <= held] or [core for core in cores if core <= cpus]
+        cells.append(replace(cell, layout=tuple(tuple(sorted(core)) for core in own)))
+    booked = {gpu for grant in booking.grants for gpu in grant.gpus}
+    gpus = tuple(gpu for gpu in machine.gpus if gpu.number in booked)
+    return replace(machine, host=replace(host, cells=tuple(cells)), gpus=gpus)

@@ -1,0 +1,123 @@
+"""A host's table in `sublet.toml`."""
+
+import hashlib
+from fractions import Fraction
+from itertools import combinations
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, StrictInt, model_validator
+
+from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
+from sublet.model.errors import BadInput, quoted
+from sublet.model.fields import Amount, CounterName, Duration, Size, Table, as_field, read_by
+from sublet.model.host import Ratio
+from sublet.model.units import SECOND, exact_size, parse_size
+
+_CPUS_MAX = 1_000_000
+_RATIO_MAX = 64
+_GPUS_MAX = 1024
+_SIZING = {"cpus", "dedicated_cpus", "shared_cpus", "overhead_cpus", "ratio", "memory", "reserved_memory"}
+_SIZING |= {"reserved_pages", "gpus", "counters", "labels", "confinement", "cgroup"}
+
+
+def _cpu_list(written: object) -> CpuSet:
+    if not isinstance(written, str):
+        raise ValueError('It must be a list of CPUs in quotes, such as "0-7".')
+    if not (cpus := as_field(parse_cpus, written, may_be_nothing=True)):
+        raise ValueError(f"{quoted(written)} leaves no CPU. To have none, leave the setting out.")
+    return cpus
+
+
+def _count_or_list(written: object) -> int | CpuSet:
+    if type(written) is int and not 0 < written <= _CPUS_MAX:
+        raise ValueError(f"A count of CPUs is from 1 to {_CPUS_MAX:,}.")
+    return written if type(written) is int else _cpu_list(written)
+
+
+def _ratio(text: str) -> Ratio:
+    """From its digits, since 45 times the float 1.4 is less than 63."""
+    try:
+        ratio = Fraction(text) if len(text) < 10 and "e" not in text.lower() else Fraction()
+    except (ValueError, ZeroDivisionError):
+        ratio = Fraction()
+    if not 0 < ratio <= _RATIO_MAX or ratio.denominator > 1000:
+        raise BadInput(
+            f'{quoted(text)} is not a ratio. Give a number up to {_RATIO_MAX}, such as 4, 1.5 or "4/3".'
+        )
+    return Ratio(ratio.numerator, ratio.denominator)
+
+
+def _declared(written: object) -> object:
+    if isinstance(written, list):
+        return written
+    if type(written) is not int or not 0 <= written <= _GPUS_MAX:
+        raise ValueError(f"It must be a count up to {_GPUS_MAX:,}, or a list of tables.")
+    return [{}] * written
+
+
+_CpuList = Annotated[CpuSet, PlainValidator(_cpu_list), PlainSerializer(format_cpus)]
+_CountOrList = Annotated[
+    int | CpuSet,
+    PlainValidator(_count_or_list),
+    PlainSerializer(lambda cpus: cpus if isinstance(cpus, int) else format_cpus(cpus)),
+]
+_Ratio = Annotated[
+    Ratio, read_by(_ratio), PlainSerializer(lambda each: str(Fraction(*each)), return_type=str)
+]
+_Reserve = Annotated[int, read_by(parse_size, may_be_nothing=True), PlainSerializer(exact_size)]
+
+
+class GpuTable(Table):
+    model: str = ""
+    node: Annotated[StrictInt, Field(ge=0)] | None = None
+    uuid: str | None = None
+    device: Path | None = None
+
+
+class HostTable(Table):
+    cpus: _CountOrList | None = None
+    """The dynamic set."""
+    dedicated_cpus: _CpuList | None = None
+    shared_cpus: _CpuList | None = None
+    overhead_cpus: _CpuList | None = None
+    ratio: _Ratio = Ratio()
+    memory: Size | None = None
+    reserved_memory: _Reserve = 0
+    reserved_pages: dict[Size, Annotated[StrictInt, Field(ge=0)]] = {}
+    power: Literal["off", "governor", "offline"] = "off"
+    power_delay: Duration = 30 * SECOND
+    gpus: Annotated[list[GpuTable], BeforeValidator(_declared), Field(max_length=_GPUS_MAX)] | None = None
+    gpu_strangers: Literal["wait", "report", "fail"] = "wait"
+    labels: dict[str, str] = {}
+    counters: dict[CounterName, Amount] = {}
+    confinement: Literal["auto", "fallback"] = "auto"
+    cgroup: Path | None = None
+
+    @property
+    def sets(self) -> dict[str, CpuSet]:
+        """Those that are given as lists, by their keys."""
+        given = {
+            key: getattr(self, key) for key in ("cpus", "dedicated_cpus", "shared_cpus", "overhead_cpus")
+        }
+        return {key: cpus for key, cpus in given.items() if isinstance(cpus, frozenset)}
+
+    @property
+    def overlap(self) -> str | None:
+        for (one, its), (other, others) in combinations(self.sets.items(), 2):
+            if its & others and (one, other) != ("shared_cpus", "overhead_cpus"):
+                return (
+                    f"{one} and {other} both have CPUs {format_cpus(its & others)}. Leave them in only one."
+                )
+        return None
+
+    @model_validator(mode="after")
+    def _has_no_overlap(self) -> Self:
+        if self.overlap:
+            raise ValueError(self.overlap)
+        return self
+
+    @property
+    def digest(self) -> str:
+        """Of the settings that decide what the host offers, which tells their change from the machine's."""
+        return hashlib.sha256(self.model_dump_json(include=_SIZING).encode()).hexdigest()[:16]

@@ -1,0 +1,199 @@
+"""The ways in which an empty host could hold a part: in one cell, or else across as few nodes as it takes."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, combinations, islice, permutations
+from typing import NamedTuple
+
+from sublet.model.host import Cell, Host, Use
+from sublet.model.place import GpuKind, Place, Slice
+from sublet.model.shape import Helpers, Part, Threads
+
+# Neighbouring nodes are tried first, and then other sets, up to this many in all.
+_SETS_MAX = 32
+
+Split = tuple[Slice, ...]
+_Gpus = tuple[tuple[GpuKind, int], ...]
+
+
+class _Memory(NamedTuple):
+    ordinary_bytes: int
+    huge_bytes: int
+    page_bytes: int
+
+    def pages_in(self, cell: Cell) -> int:
+        return dict(cell.huge_pages).get(self.page_bytes, 0)
+
+
+def places(host: Host, part: Part) -> Iterator[Place]:
+    cells = [cell for cell in host.cells if _suits(cell, part)]
+    if part.cpus > sum(cell.cpus for cell in cells):
+        return
+    gpu_sets = list(_gpu_sets(host, part))
+    for memory in _memories(host, part):
+        for split in _splits(cells, part, memory):
+            first = split[0].cell
+            is_plain = split == (Slice(first, part.dedicated_cpus, part.shared_cpus, part.memory_bytes),)
+            for gpus in gpu_sets:
+                yield Place(host.name, first, () if is_plain else split, gpus, memory.page_bytes)
+
+
+def _suits(cell: Cell, part: Part) -> bool:
+    has_siblings = cell.threads_per_core > 1 or part.threads is not Threads.REQUIRE
+    return has_siblings and (cell.isolates or not part.requires_isolation)
+
+
+def _memories(host: Host, part: Part) -> Iterator[_Memory]:
+    """The largest pages first."""
+    sizes = (
+        {size for cell in host.cells for size, count in cell.huge_pages if count} if part.huge_bytes else ()
+    )
+    for size in sorted(sizes, reverse=True):
+        if part.page_bytes in (0, size) and part.huge_bytes % size == 0:
+            yield _Memory(part.memory_bytes, part.huge_bytes, size)
+    if part.takes_small_pages or not part.huge_bytes:
+        yield _Memory(part.memory_bytes + part.huge_bytes, 0, 0)
+
+
+def _gpu_sets(host: Host, part: Part) -> Iterator[_Gpus]:
+    """From as few kinds as it takes, and of one model unless no model has enough."""
+    kinds = [each for each in host.gpu_kinds if part.gpu_model.lower() in each[0].model.lower()]
+    if not part.gpus or (len(host.gpu_kinds) < 2 and (kinds or not part.gpu_model)):
+        yield ()
+        return
+    sets = chain.from_iterable(combinations(kinds, size + 1) for size in range(min(len(kinds), part.gpus)))
+    enough = [each for each in islice(sets, _SETS_MAX**2) if sum(count for _, count in each) >= part.gpus]
+    alike = [each for each in enough if len({kind.model for kind, _ in each}) == 1] or enough
+    for chosen in [each for each in alike if len(each) == len(alike[0])][:_SETS_MAX]:
+        counts = _evenly(part.gpus, [count for _, count in chosen], [1] * len(chosen))
+        yield tuple((kind, count) for (kind, _), count in zip(chosen, counts, strict=True))
+
+
+def _splits(cells: Sequence[Cell], part: Part, memory: _Memory) -> list[Split]:
+    nodes: dict[int, list[Cell]] = {}
+    for cell in cells:
+        nodes.setdefault(cell.node, []).append(cell)
+    if len(part.numa) > 1:
+        sets = _sets(list(nodes.values()), len(part.numa))
+        orders = (order for each in sets for order in islice(permutations(each), len(set(part.numa)) ** 2))
+        return _distinct(_as_told(order, part, memory) for order in orders)
+    found = _distinct(_spread([[cell]], part, memory) for cell in cells)
+    for size in range(1, 2 if part.numa else len(nodes) + 1):
+        found = found or _distinct(_spread(each, part, memory) for each in _sets(list(nodes.values()), size))
+    return found
+
+
+def _sets(nodes: list[list[Cell]], size: int) -> list[Sequence[list[Cell]]]:
+    neighbours = (tuple(range(first, first + size)) for first in range(len(nodes) - size + 1))
+    others = islice(combinations(range(len(nodes)), size), _SETS_MAX)
+    chosen = list(dict.fromkeys(chain(neighbours, others)))[: max(_SETS_MAX, len(nodes))]
+    return [[nodes[index] for index in each] for each in chosen]
+
+
+def _distinct(splits: Iterator[Split | None]) -> list[Split]:
+    return list(dict.fromkeys(filter(None, splits)))
+
+
+class _Dealt:
+    """CPUs as they are dealt to cells. Cells that serve only one use are filled first, and fast ones next."""
+
+    def __init__(self, part: Part) -> None:
+        self._part = part
+        self._needs_helper_core = part.helpers is Helpers.ISOLATE
+        self.slices: dict[str, Slice] = {}
+
+    def deal(self, nodes: Sequence[list[Cell]], cpus: int, *, dedicated: bool) -> bool:
+        """A core at a time to each node in turn, so that they get as nearly the same as they can."""
+        if dedicated and cpus and self._needs_helper_core:
+            self._needs_helper_core = False
+            if not self._give(nodes[0], 1, dedicated=True, whole_core=True):
+                return False
+        at_once = len(nodes) == len(nodes[0]) == 1
+        while cpus and nodes:
+            given = self._give(nodes[0], cpus, dedicated=dedicated, whole_core=False, at_once=at_once)
+            cpus -= given
+            nodes = [*nodes[1:], nodes[0]] if given and not at_once else nodes[1:]
+        return not cpus
+
+    def _give(
+        self, node: list[Cell], wanted: int, *, dedicated: bool, whole_core: bool, at_once: bool = False
+    ) -> int:
+        barred = Use.SHARED if dedicated else Use.DEDICATED
+        idles_siblings = dedicated and (whole_core or self._part.threads is Threads.ISOLATE)
+        for cell in sorted(node, key=lambda each: (each.use is Use.DYNAMIC, each.slowness)):
+            threads, old = cell.threads_per_core, self.slices.get(cell.name, Slice(cell.name))
+            cpus = wanted if at_once else min(wanted, 1 if idles_siblings or not dedicated else threads)
+            if dedicated:
+                new = old._replace(dedicated=old.dedicated + cpus * (threads if idles_siblings else 1))
+            else:
+                new = old._replace(shared=old.shared + cpus)
+            if cell.use is not barred and cell.can_run([new]):
+                self.slices[cell.name] = new
+                return cpus
+        return 0
+
+    def cpus_in(self, node: list[Cell]) -> int:
+        return sum(each.dedicated + each.shared for cell in node if (each := self.slices.get(cell.name)))
+
+    def with_memory(
+        self, nodes: Sequence[list[Cell]], ordinary: Sequence[int], huge: Sequence[int], memory: _Memory
+    ) -> Split | None:
+        banks: dict[int, tuple[int, int]] = {}
+        for node, ordinary_bytes, huge_bytes in zip(nodes, ordinary, huge, strict=True):
+            cell = next((cell for cell in node if cell.name in self.slices), node[0])
+            had = banks.get(cell.bank, (0, 0))
+            banks[cell.bank] = total = (had[0] + ordinary_bytes, had[1] + huge_bytes)
+            if total[0] > cell.memory_bytes or total[1] > memory.pages_in(cell) * memory.page_bytes:
+                return None
+            if huge_bytes % (memory.page_bytes or 1):
+                return None
+            if ordinary_bytes or huge_bytes:
+                old = self.slices.get(cell.name, Slice(cell.name))
+                self.slices[cell.name] = old._replace(memory_bytes=ordinary_bytes, huge_bytes=huge_bytes)
+        return tuple(self.slices.values())
+
+
+def _spread(nodes: Sequence[list[Cell]], part: Part, memory: _Memory) -> Split | None:
+    """Memory follows the CPUs, as far as each node has it."""
+    dealt = _Dealt(part)
+    if not (
+        dealt.deal(nodes, part.dedicated_cpus, dedicated=True)
+        and dealt.deal(nodes, part.shared_cpus, dedicated=False)
+    ):
+        return None
+    weights, firsts = [dealt.cpus_in(node) for node in nodes], [node[0] for node in nodes]
+    owners = {cell.bank: cell for cell in reversed(firsts)}.values()
+    ordinary = _evenly(
+        memory.ordinary_bytes, [cell.memory_bytes * (cell in owners) for cell in firsts], weights
+    )
+    wanted_pages = memory.huge_bytes // (memory.page_bytes or 1)
+    pages = _evenly(wanted_pages, [memory.pages_in(cell) * (cell in owners) for cell in firsts], weights)
+    if (sum(ordinary), sum(pages)) != (memory.ordinary_bytes, wanted_pages):
+        return None
+    return dealt.with_memory(nodes, ordinary, [count * memory.page_bytes for count in pages], memory)
+
+
+def _as_told(nodes: Sequence[list[Cell]], part: Part, memory: _Memory) -> Split | None:
+    dealt, first = _Dealt(part), 0
+    for node, (cpus, _) in zip(nodes, part.numa, strict=True):
+        own = cpus if part.dedicated else sum(first <= each < first + cpus for each in part.pinned)
+        if not (dealt.deal([node], own, dedicated=True) and dealt.deal([node], cpus - own, dedicated=False)):
+            return None
+        first += cpus
+    told = [size for _, size in part.numa]
+    rest = memory.ordinary_bytes + memory.huge_bytes - sum(told)
+    ordinary = _evenly(rest, [rest] * len(nodes), [cpus for cpus, _ in part.numa])
+    if memory.huge_bytes:
+        return dealt.with_memory(nodes, ordinary, told, memory)
+    return dealt.with_memory(
+        nodes, [a + b for a, b in zip(ordinary, told, strict=True)], [0] * len(told), memory
+    )
+
+
+def _evenly(total: int, limits: Sequence[int], weights: Sequence[int]) -> list[int]:
+    """In proportion to the weights, with what passes a limit given to the first that have room."""
+    shares = [
+        min(total * weight // (sum(weights) or 1), most) for weight, most in zip(weights, limits, strict=True)
+    ]
+    for index, most in enumerate(limits):
+        shares[index] += min(total - sum(shares), most - shares[index])
+    return shares

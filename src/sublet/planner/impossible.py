@@ -1,0 +1,128 @@
+"""Why no calendar could ever hold a lease."""
+
+from collections.abc import Container, Iterator, Sequence
+
+from sublet.model.errors import BadInput, quoted, suggestion
+from sublet.model.host import Host, Use
+from sublet.model.shape import GPU, Helpers, Part, Threads
+from sublet.model.units import counted, format_amount, format_size
+from sublet.planner.calendar import Calendar
+from sublet.planner.capacity.ledger import suits
+from sublet.planner.capacity.timeline import Timeline
+from sublet.planner.entry import Entry
+from sublet.planner.explain import listed
+
+
+def impossible(calendar: Calendar, entry: Entry) -> BadInput:
+    return BadInput(next(_causes(calendar, entry)), code="impossible")
+
+
+def _causes(calendar: Calendar, entry: Entry) -> Iterator[str]:
+    """The plainest first. Each may take for granted that those before it do not hold."""
+    shape, hosts, anywhere = entry.request.shape, calendar.ledger.hosts, entry.demand.anywhere
+    if entry.request.within is not None:
+        yield (
+            f"It asks for more than lease {entry.request.within} has booked. `sublet show` says what that is."
+        )
+    for limit, amount in anywhere.cores + anywhere.kept:
+        if isinstance(limit, Timeline) and amount > limit.capacity:
+            most = format_size(limit.capacity) if "memory" in limit.name else format_amount(limit.capacity)
+            if limit.name.startswith("quota"):
+                yield f"It asks for more than the {limit.name}, which is {most}."
+            yield f"It asks for more of the counter {limit.name} than the pool's {most}."
+    names = [host.name for host in hosts]
+    if shape.host is not None and shape.host not in names:
+        yield f"There is no host {quoted(shape.host)}. The pool has {listed(names) or 'none'}."
+    suited = [host for host in hosts if suits(host, shape.host, shape.labels)]
+    if not suited:
+        labels = listed([f"{key}={value}" for key, value in shape.labels])
+        yield f"No such host has the label {labels}. See `sublet hosts`." if labels else "There is no host."
+    for part in dict.fromkeys(shape.parts):
+        yield from _of_cpus(part, suited)
+        yield from _of_memory(part, suited)
+        yield from _of_counters(part, suited, calendar.ledger.counters)
+    if not shape.pack and len(shape.parts) > len(suited):
+        yield (
+            f"{len(shape.parts)} parts need a host each, and the pool has {len(suited)}. "
+            "Add --pack to let them share one."
+        )
+    if any(part.numa for part in shape.parts):
+        yield "No host has nodes that hold the CPUs and memory as --numa divides them. See `sublet hosts`."
+    yield "The pool cannot hold all of this at once, even when it is empty. Ask for less."
+
+
+def _of_cpus(part: Part, hosts: Sequence[Host]) -> Iterator[str]:
+    if part.cpus > (most := max(host.cpus for host in hosts)):
+        yield f"No host has {counted(part.cpus, 'CPU')}. The most is {most}, so lower -c."
+    for wanted, barred, kind in (
+        (part.dedicated_cpus, Use.SHARED, "dedicated"),
+        (part.shared_cpus, Use.DEDICATED, "shared"),
+    ):
+        most = max(sum(cell.cpus for cell in host.cells if cell.use is not barred) for host in hosts)
+        if wanted > most:
+            yield (
+                f"No host has {counted(wanted, 'CPU')} for {kind} use. The most is {most}; "
+                "`sublet hosts` shows the sets."
+            )
+    usable = [[cell for cell in host.cells if cell.use is not Use.SHARED] for host in hosts]
+    if part.threads is Threads.REQUIRE and not any(c.threads_per_core > 1 for cells in usable for c in cells):
+        yield "No host has cores with several threads. Leave out --threads require."
+    if part.requires_isolation and not any(cell.isolates for cells in usable for cell in cells):
+        yield (
+            "No host can keep the rest of its system off dedicated cores; see `sublet doctor`. "
+            "Leave out --require-isolation."
+        )
+    most = max(sum(cell.cores for cell in cells) for cells in usable)
+    if part.threads is Threads.ISOLATE and part.dedicated_cpus > most:
+        yield f"With --threads isolate each CPU takes a core, and no host has more than {most}."
+    if part.helpers is Helpers.ISOLATE or part.requires_isolation:
+        whom = "its helper threads" if part.helpers is Helpers.ISOLATE else "the rest of the system"
+        if all(
+            part.dedicated_cpus
+            > sum(c.cpus for c in cells) - max((c.threads_per_core for c in cells), default=0)
+            for cells in usable
+        ):
+            yield f"That leaves no core for {whom}. Lower -c."
+    if len(part.numa) > (most := max(len({cell.node for cell in host.cells}) for host in hosts)):
+        yield f"No host has {len(part.numa)} NUMA nodes. The most is {most}, so lower --numa."
+
+
+def _of_memory(part: Part, hosts: Sequence[Host]) -> Iterator[str]:
+    ordinary = part.memory_bytes + (part.huge_bytes if part.takes_small_pages else 0)
+    if ordinary > (most := max(host.memory_bytes for host in hosts)):
+        yield (
+            f"No host has {format_size(ordinary)} of memory. The most is {format_size(most)}, so lower --mem."
+        )
+    if not part.huge_bytes or part.takes_small_pages:
+        return
+    stocks = [
+        (size, sum({cell.bank: dict(cell.huge_pages).get(size, 0) for cell in host.cells}.values()) * size)
+        for host in hosts
+        for size in {size for cell in host.cells for size, _ in cell.huge_pages}
+        if part.page_bytes in (0, size)
+    ]
+    pages = f"pages of {format_size(part.page_bytes)}" if part.page_bytes else "huge pages"
+    if part.huge_bytes > (most := max((stock for _, stock in stocks), default=0)):
+        way_out = f"The most is {format_size(most)}" if most else "Set some aside before the server starts"
+        yield f"No host has {format_size(part.huge_bytes)} in {pages}. {way_out}."
+    if all(part.huge_bytes % size for size, _ in stocks):
+        yield f"--mem must be a whole number of pages, and the smallest are {format_size(min(stocks)[0])}."
+
+
+def _of_counters(part: Part, hosts: Sequence[Host], pooled: Container[str]) -> Iterator[str]:
+    for name, count in part.counters:
+        most = max(dict(host.counters).get(name, 0) for host in hosts)
+        if name == GPU and count > most:
+            yield f"No host has {counted(count, 'GPU')}. The most is {most}, so lower -G or set host.gpus."
+        if count > most and name not in pooled:
+            known = {each for host in hosts for each, _ in host.counters} - {GPU}
+            rest = f"The most is {format_amount(most)}." if most else suggestion(name, sorted(known))
+            yield f"No host has {format_amount(count)} of the counter {quoted(name)}. {rest}"
+    wanted = part.gpu_model.lower()
+    most = max(sum(count for kind, count in host.gpu_kinds if wanted in kind.model.lower()) for host in hosts)
+    if wanted and part.gpus > most:
+        models = sorted({kind.model for host in hosts for kind, _ in host.gpu_kinds if kind.model})
+        yield (
+            f"No host has {counted(part.gpus, 'GPU')} of the model {quoted(part.gpu_model)}. "
+            f"The pool has {listed(models) or 'none whose model is known'}."
+        )

@@ -1,0 +1,64 @@
+"""Taking back a stored plan, on hosts that may have changed since it was made."""
+
+from sublet.model.errors import Refused
+from sublet.model.lease import OnPreempt
+from sublet.model.plan import Plan
+from sublet.planner import booking, changes
+from sublet.planner.calendar import Calendar
+from sublet.planner.capacity.demand import Wish
+from sublet.planner.capacity.draws import earliest
+from sublet.planner.capacity.timeline import FOREVER
+from sublet.planner.entry import Entry
+from sublet.planner.search.continuing import fits
+
+
+def is_intact(calendar: Calendar, entry: Entry, plan: Plan) -> bool:
+    return _exists(calendar, plan) and fits(calendar, entry, plan)
+
+
+def restore(calendar: Calendar, entry: Entry, plan: Plan, *, has_host_changed: bool) -> None:
+    """Started work that no longer fits is disturbed only if its host has changed."""
+    now = calendar.now
+    is_possible = _exists(calendar, plan) and all(
+        earliest(entry.demand.at(stay.cells).draws, now, 1) < FOREVER for stay in plan.stays
+    )
+    if is_possible and (fits(calendar, entry, plan) or (plan.start_ms <= now and not has_host_changed)):
+        calendar.assign(entry, plan)
+    elif elsewhere := _on_the_same_hosts(calendar, entry, plan):
+        calendar.assign(entry, elsewhere)
+    elif plan.start_ms > now and entry.demand.is_possible:
+        _book_again(calendar, entry, plan)
+    elif is_possible and not entry.is_fixed and entry.request.on_preempt is not OnPreempt.NEVER:
+        calendar.assign(entry, plan)
+        changes.correct(calendar, entry, plan.left_ms(now) + plan.cut_ms, running=False)
+    else:
+        raise Refused("Its host no longer has room for it.")
+
+
+def _exists(calendar: Calendar, plan: Plan) -> bool:
+    return all(cell in calendar.ledger for stay in plan.stays for cell in stay.cells)
+
+
+def _on_the_same_hosts(calendar: Calendar, entry: Entry, plan: Plan) -> Plan | None:
+    """In other cells, with the GPUs and pages that it has."""
+    kept = [(cell.host, cell.gpus, cell.page_bytes) for cell in plan.cells]
+    start = max(plan.start_ms, calendar.now)
+    wish = Wish(allows=lambda cell: (cell.host, cell.gpus, cell.page_bytes) in kept)
+    placement = None if plan.then else entry.demand.place(start, max(plan.end_ms, start + 1), wish)
+    if placement is None or [(cell.host, cell.gpus, cell.page_bytes) for cell in placement.cells] != kept:
+        return None
+    return plan._replace(cells=placement.cells)
+
+
+def _book_again(calendar: Calendar, entry: Entry, plan: Plan) -> None:
+    """One that has been sent to its hosts can stay only on those."""
+    was_sent, entry.is_sent = entry.is_sent, False
+    with calendar.trial() as trial:
+        try:
+            booking.book(calendar, entry)
+        except Refused:
+            raise Refused("Its host no longer has room for it.") from None
+        if was_sent and entry.planned.hosts != plan.hosts:
+            raise Refused("Its host no longer has room for it.")
+        trial.keep()
+    entry.is_sent = was_sent

@@ -1,0 +1,125 @@
+"""The shape that a request describes, with a site's defaults."""
+
+from collections.abc import Collection
+
+from sublet.model.cpuset import parse_cpus
+from sublet.model.errors import BadInput
+from sublet.model.host import Host
+from sublet.model.place import Place, Slice
+from sublet.model.shape import GPU, Helpers, Labels, Part, Shape, Threads
+from sublet.model.units import MIB, format_size
+from sublet.planner.capacity.ledger import suits
+from sublet.protocol.requests import PartsRequest, ShapeRequest
+
+
+def shape_of(asked: ShapeRequest, memory_per_cpu: tuple[int, int]) -> Shape:
+    """The default memory for each CPU is given for a part without GPUs, and for one with."""
+    parts = [
+        part for each in asked.groups for part in [_part(each, memory_per_cpu[bool(each.gpus)])] * each.parts
+    ]
+    return Shape(tuple(parts), asked.pack, asked.host, tuple(sorted(asked.labels.items())))
+
+
+def half_a_share(hosts: Collection[Host]) -> int:
+    """Memory for each CPU such that a full node uses half of its own, which leaves room to freeze it all."""
+    shares = [
+        size // (2 * cpus)
+        for host in hosts
+        for bank, size in host.banks.items()
+        if (cpus := sum(max(c.cpus, c.inventory(()).vcpu_capacity) for c in host.cells if c.bank == bank))
+    ]
+    share = min(shares, default=0)
+    return share - share % MIB
+
+
+def whole_hosts(hosts: Collection[Host], name: str | None, labels: Labels) -> Shape:
+    """With all their memory, so that nothing stays frozen on them. If none suits, the planner says so."""
+    parts, places = [], []
+    for host in (host for host in hosts if suits(host, name, labels) and host.cells):
+        banks = host.banks
+        split = tuple(Slice(cell.name, cell.cpus, 0, banks.pop(cell.bank, 0)) for cell in host.cells)
+        parts.append(Part(host.cpus, True, host.memory_bytes, host.counters))
+        places.append(Place(host.name, split[0].cell, split))
+    return Shape(tuple(parts) or (Part(),), True, name, labels, tuple(places))
+
+
+def _part(asked: PartsRequest, memory_per_cpu: int) -> Part:
+    """Huge pages come on top of the ordinary memory that a part has by default."""
+    pinned, is_paged = _pinned(asked), asked.page_size != "small"
+    _check_policies(asked, is_pinned=bool(asked.dedicated or pinned))
+    default = asked.cpus * memory_per_cpu
+    memory = asked.given_bytes or default
+    if is_paged and not asked.given_bytes:
+        raise BadInput("--page-size needs --mem, which says how much is in such pages.", field=["page-size"])
+    numa = _numa(asked, memory)
+    page_bytes = asked.page_size if isinstance(asked.page_size, int) else 0
+    if page_bytes and any(size % page_bytes for _, size in numa or [(0, memory)]):
+        whose = "Each node's memory" if numa else "--mem"
+        raise BadInput(f"{whose} must be a whole number of {format_size(page_bytes)} pages.", field=["mem"])
+    return Part(
+        asked.cpus,
+        asked.dedicated,
+        default if is_paged else memory,
+        tuple(sorted((name, count) for name, count in ({GPU: asked.gpus} | asked.counters).items() if count)),
+        pinned,
+        asked.threads or Threads.PREFER,
+        asked.helpers,
+        numa,
+        memory if is_paged else 0,
+        page_bytes,
+        takes_small_pages=asked.page_size == "any",
+        gpu_model=asked.gpu_model or "",
+        requires_isolation=asked.require_isolation,
+    )
+
+
+def _pinned(asked: PartsRequest) -> tuple[int, ...]:
+    if asked.dedicated_cpus is None and asked.dedicated_mask is None:
+        return ()
+    if asked.dedicated or None not in (asked.dedicated_cpus, asked.dedicated_mask):
+        raise BadInput("Give only one of --dedicated, --dedicated-cpus and --dedicated-mask.")
+    pinned = tuple(sorted(parse_cpus(asked.dedicated_mask or "") or range(asked.dedicated_cpus or 0)))
+    if not 0 < len(pinned) < asked.cpus:
+        raise BadInput(
+            "A mixed lease has at least one dedicated CPU and one shared, "
+            f"and this has {len(pinned)} dedicated "
+            f"of {asked.cpus}. Change -c, or use --dedicated for all."
+        )
+    if pinned[-1] >= asked.cpus:
+        raise BadInput(f"--dedicated-mask counts the lease's own CPUs, which are 0 to {asked.cpus - 1}.")
+    return pinned
+
+
+def _check_policies(asked: PartsRequest, *, is_pinned: bool) -> None:
+    if asked.threads and not is_pinned:
+        raise BadInput("--threads is about dedicated CPUs. Add --dedicated.", field=["threads"])
+    if asked.helpers is Helpers.ISOLATE and not is_pinned:
+        raise BadInput(
+            "--helper-threads isolate needs dedicated CPUs. Add --dedicated.", field=["helper-threads"]
+        )
+    if asked.require_isolation and not asked.dedicated:
+        raise BadInput(
+            "Only a lease whose CPUs are all dedicated can be isolated. Use --dedicated.",
+            field=["require-isolation"],
+        )
+    if asked.gpu_model and not asked.gpus:
+        raise BadInput("--gpu-model needs a number of GPUs. Add -G 1.", field=["gpu-model"])
+
+
+def _numa(asked: PartsRequest, memory: int) -> tuple[tuple[int, int], ...]:
+    numa, cpus = asked.numa, asked.cpus
+    if isinstance(numa, int):
+        if cpus % numa or memory % numa:
+            raise BadInput(
+                f"{cpus} CPUs and {format_size(memory)} do not divide evenly among {numa} nodes. "
+                "Change them, or give each node's as in --numa 4:8G,2:4G.",
+                field=["numa"],
+            )
+        return ((cpus // numa, memory // numa),) * numa
+    if numa and (totals := tuple(map(sum, zip(*numa, strict=True)))) != (cpus, memory):
+        raise BadInput(
+            "--numa must cover all of the lease, "
+            f"and adds up to -c {totals[0]} --mem {format_size(totals[1])}.",
+            field=["numa"],
+        )
+    return tuple(numa or ())
