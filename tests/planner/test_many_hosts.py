@@ -73,6 +73,19 @@ def test_a_booking_for_one_host_moves_another_that_can_go_anywhere():
     assert (bench.hosts(pinned), bench.hosts(anywhere)) == (["h1"], ["h2"])
 
 
+def test_among_many_bookings_one_that_has_room_elsewhere_is_found_and_moved():
+    bench = Bench(*hosts(20), host_choice="first")
+    *_, last = (bench.book(10, 10, shape(2)) for _ in range(40))
+    for lease in (1, last):
+        bench.do("release", lease)
+
+    wide = bench.book(10, 10, WHOLE)
+
+    assert bench.hosts(wide) in (["h1"], ["h20"])
+    with pytest.raises(Refused):
+        bench.book(10, 10, shape(1))
+
+
 def test_a_lease_of_four_gpus_moves_whole_or_not_at_all():
     bench = Bench(*hosts(2, gpus=2))
     lease = bench.book(10, 10, shape(gpus=2, parts=2))

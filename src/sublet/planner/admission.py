@@ -1,6 +1,7 @@
 """Admitting a lease at a set time: it needs room among firm claims, and new plans for all it displaces."""
 
 from collections.abc import Callable, Iterator, Sequence
+from heapq import nsmallest
 from itertools import chain, combinations, islice
 
 from sublet.model.place import Place
@@ -18,6 +19,8 @@ from sublet.planner.search.continuing import fits
 _PASSED_OVER_MAX = 16
 # After that, this many other sets are tried. That is every set of up to seven leases.
 _VICTIM_SETS_MAX = 127
+# Where more bookings than this could be moved, only so many for each part are looked at.
+_MOVABLE_MAX = 12
 
 
 class Admission:
@@ -44,6 +47,7 @@ class Admission:
         self.entry = entry
         self.start = max(extends.end_ms if extends else runs[0][0], calendar.now)
         self.end = runs[-1][1]
+        self.lead_window: Interval = max(self.start - entry.request.ahead_ms, calendar.now), self.start
         self.stranded: Entry | None = None
         """The first victim for which no new plan could be found."""
 
@@ -67,14 +71,14 @@ class Admission:
         rank = calendar.policies.victims.rank
         return sorted(found, key=lambda each: (each.request.term.is_booking, rank(each, calendar), -each.id))
 
-    def movable(self) -> list[Entry]:
+    def movable(self, *, fixed_too: bool = True) -> list[Entry]:
         """Bookings that have not started, and could make way at no cost to anybody. The newest come first."""
-        calendar = self._calendar
+        calendar, now = self._calendar, self._calendar.now
         if self.entry.waiting:
             return []
-        elsewhere = (each for each in calendar.movable.values() if self._meets(each))
+        fixed = (each for each in calendar.movable.values() if not each.has_arrived(now)) if fixed_too else ()
         later = (each for each in calendar.deadlines.values() if each.planned.last.leaves_ms > self.start)
-        found = [each for each in chain(elsewhere, later) if not each.has_arrived(calendar.now)]
+        found = [*filter(self._meets, fixed), *(each for each in later if not each.has_arrived(now))]
         return sorted(found, key=lambda entry: -entry.id)
 
     def _meets(self, other: Entry) -> bool:
@@ -84,10 +88,6 @@ class Admission:
         return (
             plan.arrives_ms - other.request.ahead_ms < self.end and plan.last.leaves_ms > self.lead_window[0]
         )
-
-    @property
-    def lead_window(self) -> Interval:
-        return max(self.start - self.entry.request.ahead_ms, self._calendar.now), self.start
 
     def plan(self) -> Plan | None:
         """In room that is free as things stand."""
@@ -126,18 +126,45 @@ class Admission:
         """Moving alone is tried first, since it pauses nobody."""
         all_movable, pausable = self.movable(), self.pausable()
         movable = list(filter(self._meets, all_movable))
+        if is_crowded := sum(each.is_fixed for each in movable) > _MOVABLE_MAX:
+            likeliest = self._likeliest([each for each in movable if each.is_fixed])
+            movable = [each for each in movable if not each.is_fixed or each in likeliest]
+            all_movable = [each for each in all_movable if not each.is_fixed or each in likeliest]
         for candidates in [movable, pausable, *([movable + pausable] if movable and pausable else [])]:
             for _ in range(_PASSED_OVER_MAX):
                 if not (victims := self._fewest(candidates)):
                     break
                 yield victims
                 candidates = [entry for entry in candidates if entry is not self._last_stranded]
-        if self.stranded is None or self.entry.waiting:
+        if self.stranded is None or self.entry.waiting or (is_crowded and self.stranded.is_fixed):
             return
         nearby = movable + pausable
         sets = chain.from_iterable(combinations(nearby, size + 1) for size in range(len(nearby)))
         yield from islice(sets, _VICTIM_SETS_MAX)
         yield all_movable + pausable
+
+    def _likeliest(self, bookings: list[Entry]) -> set[Entry]:
+        """Those on the hosts that are nearest to having room, if they have room elsewhere as things stand."""
+        ranked = (
+            self._extends.hosts if self._extends else self.entry.demand.nearest_hosts(self.start, self.end)
+        )
+        rank = {host: number for number, host in enumerate(ranked)}
+
+        def nearness(booking: Entry) -> int:
+            return min(rank.get(host, len(rank)) for host in booking.placement.hosts)
+
+        def can_leave(booking: Entry) -> bool:
+            plan, own = booking.planned, booking.placement
+            elsewhere = Wish(allows=lambda cell: cell not in own.cells)
+            return (
+                len(own.cells) > 1 or booking.demand.place(plan.start_ms, plan.end_ms, elsewhere) is not None
+            )
+
+        return set(
+            filter(
+                can_leave, nsmallest(_MOVABLE_MAX * len(self.entry.request.shape.parts), bookings, nearness)
+            )
+        )
 
     def _fewest(self, candidates: list[Entry]) -> list[Entry]:
         """Take the cheapest until there is room, and then spare each that turns out not to be needed."""

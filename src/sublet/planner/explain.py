@@ -75,7 +75,15 @@ def obstacles(calendar: Calendar, needs: Iterable[Draws], window: Interval) -> F
     start, end = window
     lacking = {each: each.free_until(amount, start, end) for draws in needs for each, amount in draws}
     short = {resource: instant for resource, instant in lacking.items() if instant < end}
-    holders = {entry: held for entry in calendar.entries.values() if (held := _held(entry, short))}
+    since, until = min(short.values(), default=end), max(short.values(), default=start)
+    there = (
+        entry
+        for entry in calendar.entries.values()
+        if (plan := entry.plan)
+        and plan.arrives_ms - entry.request.ahead_ms <= until
+        and since < plan.last.leaves_ms
+    )
+    holders = {entry: held for entry in there if (held := _held(entry, short))}
     if not holders:
         return Forecast("a lease that has ended is still being cleared away")
     first = sorted(holders, key=lambda entry: (entry.waiting, entry.planned.start_ms, entry.id))

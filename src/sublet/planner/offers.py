@@ -42,7 +42,7 @@ def earliest_start(calendar: Calendar, entry: Entry, after: int, *, notice_ms: i
     for _ in range(_STARTS_TRIED_MAX):
         with calendar.trial():
             admission = at(start)
-            for other in admission.pausable() + [each for each in admission.movable() if not each.is_fixed]:
+            for other in admission.pausable() + admission.movable(fixed_too=False):
                 give_way(calendar, other, start)
             start = _first_room(calendar, entry, start, notice_ms)
         with calendar.trial():

@@ -220,6 +220,12 @@ class Demand:
             after = earliest(self._pooled, soonest, duration)
         return after
 
+    def nearest_hosts(self, start: int, end: int) -> list[str]:
+        """Those that suit it, with the nearest to having the CPUs for a part first."""
+        choices = [choice for kind in self._kinds for choice in kind.choices.values()]
+        choices.sort(key=lambda each: each.units - each.cpus.least_free(start, end))
+        return list(dict.fromkeys(choice.cell.host for choice in choices))
+
     def next_change(self, after: int) -> int:
         return min(resource.next_change(after) for resource in self._resources)
 

@@ -48,6 +48,9 @@ class Timeline:
     def free_at(self, instant: int) -> int:
         return self._free[bisect_right(self._times, instant) - 1]
 
+    def least_free(self, start: int, end: int) -> int:
+        return min(self._free[bisect_right(self._times, start) - 1 : bisect_left(self._times, end)])
+
     def next_change(self, after: int) -> int:
         return self._times[bisect_right(self._times, after)]
 

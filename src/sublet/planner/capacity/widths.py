@@ -43,9 +43,18 @@ class Widths:
         return min(timeline.next_change(after) for timeline in (self._pool, *self._running.values()))
 
     def free_until(self, amount: int, start: int, limit: int) -> int:
-        while start < limit and self._fits(amount, start):
-            start = self.next_change(start)
-        return min(start, limit)
+        width, dedicated = divmod(amount, _PER_WIDTH)
+        pool = self._pool
+        limit = pool.free_until(dedicated + width, start, limit)
+        for other, running in self._running.items() if dedicated else ():
+            at = start
+            while (
+                other > width and at < limit and (at := pool.free_until(dedicated + other, at, limit)) < limit
+            ):
+                if running.free_at(at) < 0:
+                    limit = at
+                at = min(pool.next_change(at), running.next_change(at))
+        return limit
 
     def earliest(self, amount: int, after: int, duration: int) -> int:
         while after < FOREVER:
@@ -54,8 +63,3 @@ class Widths:
                 break
             after = self.next_change(blocked)
         return after
-
-    def _fits(self, amount: int, instant: int) -> bool:
-        width, dedicated = divmod(amount, _PER_WIDTH)
-        others = [other for other, timeline in self._running.items() if timeline.free_at(instant) < 0]
-        return self._pool.free_at(instant) - dedicated >= max([width, *others])

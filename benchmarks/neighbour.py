@@ -1,0 +1,84 @@
+"""The spread of a fixed computation's run time beside a noisy neighbour, on shared and on dedicated CPUs.
+
+    python benchmarks/neighbour.py [--runs 40]
+
+The neighbour is a shared lease, as wide as leaves a core free, that spins in bursts of random length on twice
+as many processes as the machine has CPUs. It needs two cores, and the peer is the same machine left idle.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import mean, median, stdev
+
+COMPUTATION = """
+import sys, time
+for _ in range(int(sys.argv[1])):
+    start = time.perf_counter()
+    sum(number * number for number in range(4_000_000))
+    print(time.perf_counter() - start)
+"""
+NOISE = """
+import os, random, time
+choose = random.Random(1)
+while True:
+    until = time.monotonic() + choose.uniform(0.1, 1)
+    for _ in range(2 * os.cpu_count()):
+        if not os.fork():
+            while time.monotonic() < until:
+                pass
+            os._exit(0)
+    for _ in range(2 * os.cpu_count()):
+        os.wait()
+    time.sleep(choose.uniform(0.1, 1))
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--runs", default="40")
+    runs = parser.parse_args().runs
+
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "sublet.toml").write_text("[host]\nratio = 4")
+
+        def sublet(*arguments: object) -> str:
+            command = [sys.executable, "-m", "sublet", *map(str, arguments)]
+            environment = os.environ | {"SUBLET_HOME": home}
+            return subprocess.check_output(
+                command, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True
+            )
+
+        def timed(*options: str) -> list[float]:
+            return [
+                float(each)
+                for each in sublet("run", *options, "--", sys.executable, "-c", COMPUTATION, runs).split()
+            ]
+
+        try:
+            host = json.loads(sublet("hosts", "--json"))[0]
+            results = {"idle machine": timed()}
+            width = host["cpus"] - host["cells"][0]["threads_per_core"]
+            noise = sublet("run", "-d", "-c", width, "--", sys.executable, "-c", NOISE).strip()
+            try:
+                results |= {"shared": timed(), "dedicated": timed("--dedicated")}
+            finally:
+                sublet("cancel", noise)
+        finally:
+            sublet("server", "stop")
+
+    idle = median(results["idle machine"])
+    print(f"{'':14}{'median ms':>10}{'worst ms':>10}{'deviation':>11}{'median / idle':>15}")
+    for name, times in results.items():
+        spread = stdev(times) / mean(times)
+        print(
+            f"{name:14}{median(times) * 1000:10.0f}{max(times) * 1000:10.0f}{spread:11.1%}{median(times) / idle:15.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
