@@ -74,10 +74,8 @@ def main() -> None:
     idle = median(results["idle machine"])
     print(f"{'':14}{'median ms':>10}{'worst ms':>10}{'deviation':>11}{'median / idle':>15}")
     for name, times in results.items():
-        spread = stdev(times) / mean(times)
-        print(
-            f"{name:14}{median(times) * 1000:10.0f}{max(times) * 1000:10.0f}{spread:11.1%}{median(times) / idle:15.2f}"
-        )
+        middle, spread = median(times), stdev(times) / mean(times)
+        print(f"{name:14}{middle * 1000:10.0f}{max(times) * 1000:10.0f}{spread:11.1%}{middle / idle:15.2f}")
 
 
 if __name__ == "__main__":

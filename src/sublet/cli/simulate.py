@@ -1,5 +1,6 @@
 """`sublet simulate`."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -28,6 +29,8 @@ from sublet.sim.trace import Trace
 from sublet.sim.traces import read_lwf_site, read_traces
 
 _LONG_REPLAY_PARTS = 10_000
+# A replay keeps nearly all that it makes, so the usual frequent looks for garbage find none.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _FILE = click.Path(path_type=Path)
 
 
@@ -106,6 +109,7 @@ def simulate(traces: tuple[Path, ...], **given: Any) -> None:
       sublet simulate KTH-SP2.swf.gz --order arrival --order smallest
       sublet simulate jobs.sacct --cpus 512 --book 20% --on-preempt freeze --report out.html
     """
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     files = {name: given[name] for name in ("schedule", "csv", "report") if given[name]}
     _check_files(files, [*traces, *filter(None, (given["site"], given["annotations"]))])
     hosts, limits = _site(given["site"])
