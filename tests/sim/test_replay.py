@@ -1,5 +1,6 @@
 """Replays against the textbook rules, worked out a second at a time."""
 
+import gzip
 import json
 import os
 import pty
@@ -122,6 +123,17 @@ def test_the_command_prints_figures_and_writes_the_schedule(pool):
     }
     assert figures.items() >= expected.items()
     assert pool.json("simulate", "trace.swf", "--cpus", 4, "--limit", 1)["leases"] == 1
+
+
+def test_a_result_goes_to_standard_output_or_into_a_compressed_file(pool):
+    pool.sublet("simulate", "trace.swf", "--csv", "out.csv.gz")
+
+    printed = pool.sublet("simulate", "trace.swf", "--csv", "-").stdout
+
+    assert (
+        printed.splitlines()
+        == gzip.decompress((pool.folder / "out.csv.gz").read_bytes()).decode().splitlines()
+    )
 
 
 def test_a_broken_row_leaves_an_earlier_schedule_as_it_was(pool):

@@ -11,3 +11,11 @@ def service(name, *needed, then="true", **keys):
     on_term = f"trap '{then}; echo down {name} >>log; exit' TERM"
     run = f"{on_term}; echo up {name} >>log; echo $$ >{name}; while :; do sleep 0.02; done"
     return {"type": "command", "needs": needed, "run": run, "ready": {"file": name}} | keys
+
+
+def log(pool):
+    return pool.read("log").splitlines()
+
+
+def states(lease):
+    return {name: step["state"] for name, step in lease["steps"].items()}

@@ -13,8 +13,10 @@ from sublet.client.transport import Transport
 from sublet.host.journal import Journal
 from sublet.host.logic.events import Record
 from sublet.host.tenancy import Tenancy
+from sublet.model.cpuset import parse_cpus
 from sublet.server.process import serve
 from sublet.store.store import Store
+from tests.needs import two_cores
 from tests.pools import until, wait_for
 from tests.system.steps import script, service
 
@@ -106,6 +108,21 @@ def a_job_is_paused_for_a_booking_and_then_cancelled(pool):
     (pool.folder / "thawed").unlink()
 
 
+def a_shared_core_is_dedicated_and_handed_back(pool):
+    two_cores()
+    job = submit(pool, "echo $$ >runs; exec sleep 600", shape={})
+    until(lambda: pool.client.lease(job)["state"] == "running" and (pool.folder / "runs").exists())
+    pid, everything = pool.pid("runs"), os.sched_getaffinity(0)
+    look = f"grep -h Cpus_allowed_list /proc/{pid}/status /proc/self/status | cut -f2 >>log"
+    booking = submit(pool, look, kind="now", duration_ms=60_000, shape={"dedicated": True})
+    until(lambda: pool.client.lease(booking)["state"] == "done" and os.sched_getaffinity(pid) == everything)
+    pool.client.cancel(job)
+    until(lambda: not pool.client.leases() and not list(pool.home.agent.glob("journal/*")))
+
+    shared, dedicated = map(parse_cpus, pool.read("log").split())
+    assert (shared & dedicated, shared | dedicated) == (set(), everything)
+
+
 def ten_steps_come_up_and_go_down(pool):
     needs = {
         "a": "",
@@ -145,9 +162,10 @@ def ten_steps_come_up_and_go_down(pool):
     [
         (a_job_is_paused_for_a_booking_and_then_cancelled, "auto", WRITES + ACTS),
         (a_job_is_paused_for_a_booking_and_then_cancelled, "fallback", ACTS),
+        (a_shared_core_is_dedicated_and_handed_back, "auto", WRITES + ACTS),
         (ten_steps_come_up_and_go_down, "auto", WRITES),
     ],
-    ids=["pause", "pause without cgroups", "ten steps"],
+    ids=["pause", "pause without cgroups", "dedicating", "ten steps"],
 )
 def test_every_lease_settles_nothing_runs_twice_and_nothing_leaks(
     make_pool, monkeypatch, story, confinement, fragile_calls

@@ -1,32 +1,18 @@
-"""Stack files, applied for real."""
+"""Stacks, brought up and down for real."""
 
 import json
 import os
 import shlex
-import shutil
 import signal
 import socket
-import subprocess
 import sys
-from pathlib import Path
-
-import pytest
 
 from sublet.model.times import parse_stamp
 from tests import needs
-from tests.pools import AS_NOBODY, NOBODY, is_alive, until, wait_for
-from tests.system.steps import script, service
+from tests.pools import is_alive, until, wait_for
+from tests.system.steps import log, script, service, states
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 SUBLET = f"{shlex.quote(sys.executable)} -m sublet"
-
-
-def log(pool):
-    return pool.read("log").splitlines()
-
-
-def states(lease):
-    return {name: step["state"] for name, step in lease["steps"].items()}
 
 
 def test_steps_come_up_in_order_pass_values_and_come_down_in_reverse(each_pool):
@@ -225,94 +211,6 @@ def test_a_booking_cancelled_just_before_its_start_runs_nothing_in_either_direct
     assert not (pool.folder / "log").exists()
 
 
-def test_what_was_set_up_before_a_reboot_is_done_again_before_its_dependent_starts(each_pool):
-    steps = {
-        "fetch": script("fetch", up="touch data", ahead="1h"),
-        "use": script("use", "fetch", up="ls data", main=True),
-    }
-    lease = each_pool.apply(steps, at="+7s", time="1m")["id"]
-    until(lambda: states(each_pool.show(lease))["fetch"] == "up")
-
-    each_pool.reboot()
-    (each_pool.folder / "data").unlink()
-
-    each_pool.sublet("wait", lease)
-    assert log(each_pool)[:4] == ["up fetch", "down fetch", "up fetch", "up use"]
-
-
-def test_a_stuck_lease_is_recovered_in_either_direction(pool):
-    steps = {
-        "a": script("a"),
-        "b": script("b", "a", up="ls mended", down="ls free"),
-        "c": script("c", "b", main=True),
-    }
-    lease = pool.apply(steps, "--wait", code=1, **{"on-failure": "keep"})
-    assert (lease["state"], states(lease)) == ("stuck", {"a": "up", "b": "failed", "c": "waiting"})
-    pool.sublet("recover", lease["id"], code=1)
-
-    pool.sublet("exec", lease["id"], "touch", "mended")
-    pool.spawn("recover", lease["id"]).wait(60)
-    until(lambda: "come down" in (pool.until_state(lease["id"], "stuck")["reason"] or ""))
-    assert "--force" in pool.refusal("cancel", lease["id"])["message"]
-    pool.touch("free")
-
-    assert pool.json("recover", lease["id"])["state"] == "done"
-    assert log(pool) == ["up a", *["up b"] * 3, "up c", "down c", *["down b"] * 4, "down a"]
-
-
-def test_recovering_all_lists_those_still_stuck_and_force_ends_them(pool):
-    leases = [
-        pool.apply(
-            {"a": script(f"a{n}", down="false"), "b": script(f"b{n}", "a", up=f"ls {n}")},
-            "--wait",
-            code=1,
-            time="1h",
-            **{"on-failure": "keep"},
-        )["id"]
-        for n in range(2)
-    ]
-    pool.touch("0")
-
-    assert [lease["id"] for lease in pool.json("recover", "--all", code=1)] == leases[1:]
-
-    pool.sublet("cancel", "--force", *leases)
-    for lease in leases:
-        assert pool.ended(lease)["reason"].startswith("Cancelled. Step a failed to come down")
-    assert {"down a0", "down a1", "down b0", "down b1"} <= set(log(pool))
-
-
-def test_a_stuck_lease_is_taken_down_at_its_end(pool):
-    lease = pool.apply(
-        {"a": script("a"), "b": script("b", "a", up="false")}, time="2s", **{"on-failure": "keep"}
-    )["id"]
-    pool.until_state(lease, "stuck")
-
-    assert pool.ended(lease)["state"] == "failed"
-    assert log(pool) == ["up a", "up b", "down b", "down a"]
-
-
-def test_when_a_start_and_then_the_first_clean_up_fail_every_part_is_accounted_for(pool):
-    parts = min(pool.cpus, 4)
-    all_hold = f"until [ $(ls held* | wc -l) = {parts} ]; do sleep 0.02; done"
-    up = f"touch held$SUBLET_PART; [ $SUBLET_PART != {parts - 1} ] || {{ {all_hold}; false; }}"
-    base = {
-        "type": "script",
-        "on": "all",
-        "up": "touch base$SUBLET_PART",
-        "down": "mkdir tried 2>/dev/null && exit 1; rm -f base$SUBLET_PART",
-    }
-    steps = {
-        "base": base,
-        "node": {"type": "script", "needs": "base", "on": "all", "up": up, "down": "rm held$SUBLET_PART"},
-    }
-
-    lease = pool.apply(steps, "--wait", code=1, time="1h", parts=parts, pack=True)
-
-    assert (lease["state"], states(lease)) == ("failed", {"base": "down", "node": "failed"})
-    assert [path.name for path in pool.folder.glob("[hb][ea][ls]*")] == []
-    assert pool.json("hosts")[0]["used"]["cpus"] == 0
-
-
 def test_one_hanging_script_holds_up_no_other_start(make_pool):
     pool = make_pool()
     parts = pool.cpus
@@ -327,54 +225,6 @@ def test_one_hanging_script_holds_up_no_other_start(make_pool):
 
     assert states(pool.show(hanging["id"])) == {"hangs": "working"}
     assert "waits for hangs" in pool.json("why", hanging["id"])["reason"]
-
-
-def test_a_running_stack_is_changed_and_a_failed_change_is_rolled_back(pool):
-    old = {
-        "keep": service("keep"),
-        "conf": script("conf", update="echo update 1 >>log"),
-        "swap": script("swap1"),
-        "drop": script("drop"),
-    }
-    new = {
-        "keep": old["keep"],
-        "conf": script("conf", update="echo update 2 >>log"),
-        "swap": script("swap2"),
-        "add": script("add", "swap"),
-    }
-    lease = pool.apply(old, "--wait", time="1h")["id"]
-    kept = pool.pid("keep")
-    (pool.folder / "log").unlink()
-
-    plan = pool.apply(new, "--lease", lease, "--dry-run")
-    assert {move["step"]: move["action"] for move in plan} == {
-        "keep": "keep",
-        "conf": "update",
-        "swap": "replace",
-        "add": "add",
-        "drop": "remove",
-    }
-
-    failed = pool.apply(
-        new | {"add": script("add", "swap", "conf", up="false")}, "--lease", lease, "--wait", code=1
-    )
-    assert (failed["state"], states(failed)) == ("running", dict.fromkeys(old, "up"))
-    assert "rolled back" in failed["reason"]
-    assert sorted(log(pool)) == ["down add", "down swap2", "up add", "up swap2", "update 1", "update 2"]
-
-    changed = pool.apply(new, "--lease", lease, "--wait")
-    assert (states(changed), changed["reason"]) == (dict.fromkeys(new, "up"), None)
-    assert sorted(log(pool)[-2:]) == ["down drop", "down swap1"]
-    assert is_alive(kept)
-
-
-def test_a_lease_that_waits_simply_gets_its_new_steps(pool):
-    lease = pool.apply({"old": script("old")}, at="+1h", time="1h")["id"]
-
-    changed = pool.apply({"new": script("new", ahead="2h")}, "--lease", lease)
-
-    assert list(changed["steps"]) == ["new"]
-    assert log(pool) == ["up new"]
 
 
 def test_a_pause_reaches_steps_in_reverse_and_a_resume_forwards(each_pool):
@@ -434,129 +284,6 @@ def test_progress_the_graph_and_the_servers_log_show_each_step(pool):
     pool.touch("go")
     stdout, stderr = client.communicate(timeout=30)
     assert (stdout, client.returncode, stderr.endswith("d: up\n")) == ("1\n", 0, True)
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        (
-            "time: 1h\ncpu: 2\nsteps: {a: {type: script, up: x}}",
-            "line 2: There is no key 'cpu'. Did you mean cpus?",
-        ),
-        ("time: 2:00\nsteps: {a: {type: script, up: x}}", "line 1: time: '2:00' is not a duration"),
-        (
-            "time: 1h\nsteps:\n  a:\n    type: script\n    up: x\n    needs: [a]",
-            "line 6: The steps form a cycle: a needs a.",
-        ),
-        (
-            "time: 1h\nsteps:\n  a: {type: script, up: x,\n      cpus: 2}",
-            "line 4: Step a: it takes 2 CPUs, and its lease has 1.",
-        ),
-        ("steps: {a: {type: script, up: x}}", "needs a time"),
-        ("time: 1h", "needs `steps`"),
-    ],
-    ids=range(6),
-)
-def test_a_bad_file_takes_no_lease(pool, text, cause):
-    (pool.folder / "bad.yaml").write_text(text)
-
-    assert cause in pool.refusal("apply", "bad.yaml", code=2)["message"]
-    assert pool.json("ls", "-a") == []
-
-
-def test_a_dry_run_takes_no_lease_and_meets_the_same_refusals(pool):
-    steps, term = (
-        {"b": script("b", "a"), "a": script("a")},
-        {"at": "2090-01-01 12:00", "time": "1h", "cpus": pool.cpus},
-    )
-    assert [move["step"] for move in pool.apply(steps, "--dry-run", **term)] == ["a", "b"]
-
-    assert pool.apply(steps, **term)["id"] == 1
-
-    assert pool.apply(steps, "--dry-run", code=1, **term)["error"]["code"] == "no_room"
-
-
-def test_another_package_adds_a_step_type_by_entry_point(pool):
-    plugin = pool.folder / "plugin"
-    (plugin / "greeter-1.dist-info").mkdir(parents=True)
-    (plugin / "greeter-1.dist-info/METADATA").write_text("Name: greeter\nVersion: 1\n")
-    (plugin / "greeter-1.dist-info/entry_points.txt").write_text(
-        "[sublet.steps]\ngreet = greeter:Greet\nbroken = greeter:Absent\n"
-    )
-    (plugin / "greeter.py").write_text(
-        "from sublet.library import StepType\n"
-        "class Greet(StepType):\n"
-        "    yields = {'word': str}\n"
-        "    def up(self, run): return {'word': 'hello'}\n"
-    )
-    pool.environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(plugin), os.getenv("PYTHONPATH")]))
-
-    lease = pool.apply(
-        {
-            "a": {"type": "greet"},
-            "b": {"type": "command", "needs": "a", "run": ["echo", "${a.word}"], "main": True},
-        },
-        "--wait",
-    )
-
-    assert pool.logs(lease["id"]) == "hello\n"
-
-
-def test_the_postgresql_example_loads_a_real_database_and_leaves_nothing(make_pool):
-    programs = sorted(Path("/usr/lib/postgresql").glob("*/bin"))
-    path = os.pathsep.join([*map(str, programs[-1:]), os.environ["PATH"]])
-    if not all(shutil.which(name, path=path) for name in ("initdb", "pgbench")):
-        pytest.skip("needs PostgreSQL: sudo apt-get install postgresql")
-    pool = make_pool(prefix=AS_NOBODY, owner=NOBODY) if os.geteuid() == 0 else make_pool()
-    pool.environment |= {"PATH": path, "LC_ALL": "C"}
-
-    lease = pool.json("apply", EXAMPLES / "postgres/stack.yaml", "--wait")
-
-    assert "actually processed: 200/200" in pool.sublet("logs", lease["id"], "--step", "bench").stdout
-    assert "database system is shut down" in pool.sublet("logs", lease["id"], "--step", "db").stderr
-    assert (lease["state"], set(states(lease).values())) == ("done", {"down"})
-    assert not Path(lease["steps"]["folder"]["outputs"]["path"]).exists()
-    pool.assert_idle()
-
-
-def test_the_library_example_runs_without_a_server(pool):
-    done = subprocess.run(
-        [sys.executable, EXAMPLES / "library.py"],
-        cwd=pool.folder,
-        env=pool.environment,
-        capture_output=True,
-        text=True,
-    )
-
-    assert (done.stdout, done.stderr) == ("up: note, copy\n", "")
-    assert ((pool.folder / "copy").read_text(), (pool.folder / "note").exists()) == ("hello\n", False)
-    assert pool.processes() == []
-
-
-def test_a_main_script_does_not_hold_up_a_change_and_takes_on_its_new_needs(pool):
-    main = {"up": "trap 'sleep 0.3; exit 1' TERM; sleep 60 & wait", "main": True}
-    lease = pool.apply({"a": script("a"), "main": script("main", "a", **main)}, time="5m", parallel=1)["id"]
-    until(lambda: "up main" in log(pool))
-    steps = {"b": script("b"), "main": script("main", "b", **main)}
-
-    pool.apply(steps, "--lease", lease, "--wait")
-
-    assert [move["action"] for move in pool.apply(steps, "--lease", lease, "--dry-run")] == ["keep", "keep"]
-    pool.sublet("cancel", lease)
-    pool.ended(lease)
-    assert log(pool) == ["up a", "up main", "up b", "down a", "down main", "down b"]
-
-
-def test_a_change_that_replaces_a_main_script_can_still_be_rolled_back(pool):
-    first = {"replace": "old-first"}
-    steps = {"a": script("a", **first), "main": script("main", "a", up="sleep 60", main=True)}
-    lease = pool.apply(steps, time="5m")["id"]
-    until(lambda: "up main" in log(pool))
-    steps = {"a": script("a", up="false", **first), "main": script("main", "a", up="sleep 61", main=True)}
-
-    changed = pool.apply(steps, "--lease", lease, "--wait", code=1)
-
-    assert (changed["state"], states(changed)) == ("running", {"a": "up", "main": "working"})
 
 
 def test_a_stack_does_not_keep_going_towards_its_start_after_a_failure_ahead_of_it(pool):

@@ -1,5 +1,7 @@
 """Files that commands write."""
 
+import gzip
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +13,21 @@ Write = Callable[[Iterable[str]], None]
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[Write]:
-    """Fails before long work, not after it, and leaves an older file as it was if anything fails."""
+    """Fails before long work, not after it, and leaves an older file as it was if anything fails.
+
+    `-` is standard output, and a name that ends in `.gz` is compressed.
+    """
+    if path == Path("-"):
+        yield lambda lines: sys.stdout.buffer.writelines(
+            each.encode(errors="backslashreplace") for each in lines
+        )
+        return
     is_special = path.exists() and not path.is_file()
     target = path if is_special else path.resolve()
     draft = target if is_special else target.with_name(f".{target.name}.draft")
     try:
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        opener = gzip.open if path.suffix == ".gz" else open
+        with opener(draft, "wt", encoding="utf-8", errors="backslashreplace", newline="") as file:
             yield file.writelines
         if not is_special:
             draft.replace(target)

@@ -59,6 +59,7 @@ _POLICIES: dict[str, tuple[str, Callable[[str], object], str]] = {
     "victims": ("cheapest|widest", str.lower, "Who is paused first (cheapest)."),
     "price": ("rate|free", str.lower, "What a lease costs, at the rates of --site (rate)."),
     "min-run": ("DURATION", lambda text: parse_duration(text) or 1, "The shortest run before a pause (1s)."),
+    "half-life": ("DURATION", lambda text: parse_duration(text) or 1, "Of past use, for fair (7d)."),
     "save-rate": ("RATE", parse_rate, "For saving and restoring (50MB/s)."),
     "bandwidth": ("RATE", parse_rate, "For migrating and staging (10MB/s)."),
     "stage": (
@@ -126,6 +127,8 @@ def simulate(traces: tuple[Path, ...], **given: Any) -> None:
             writers, ", ".join(path.name for path in traces), trace, list(zip(names, replays, strict=True))
         )
     totals = [report.figures(trace, outcomes) for outcomes in replays]
+    if Path("-") in files.values():
+        return
     if len(setups) == 1:
         shown.one(trace, setups[0].policy, totals[0], replays[0])
     else:
@@ -135,6 +138,8 @@ def simulate(traces: tuple[Path, ...], **given: Any) -> None:
 def _check_files(written: Mapping[str, Path], read: Sequence[Path]) -> None:
     taken = {path.resolve(): f"the trace {path}" for path in read}
     for name, path in written.items():
+        if path == Path("-") and output.wants_json:
+            raise BadInput(f"--json needs standard output to itself, so give --{name} a file.")
         if path.resolve() in taken and (path.is_file() or not path.exists()):
             raise BadInput(f"--{name} would overwrite {taken[path.resolve()]}. Name another file.")
         taken[path.resolve()] = f"the file of --{name}"

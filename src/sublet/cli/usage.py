@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -94,12 +93,11 @@ def _export(hosts: Sequence[HostView], leases: Sequence[LeaseView], path: Path) 
     from sublet.sim.history import trace_of
 
     trace = trace_of(hosts, leases)
-    lines = (swf_lines if path.suffix.lower() == ".swf" else lwf_lines)(trace.hosts, trace.jobs)
-    if path == _STANDARD_OUTPUT:
-        sys.stdout.buffer.writelines(line.encode() for line in lines)
-    else:
-        with written_whole(path) as write:
-            write(lines)
+    lines = (swf_lines if path.name.lower().removesuffix(".gz").endswith(".swf") else lwf_lines)(
+        trace.hosts, trace.jobs
+    )
+    with written_whole(path) as write:
+        write(lines)
     left_out = ", ".join(f"{count:,} {reason}" for reason, count in trace.dropped.items())
     output.note(
         f"Wrote {counted(len(trace.jobs), 'lease')}" + (f", and left out {left_out}." if left_out else ".")

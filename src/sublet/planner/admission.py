@@ -95,11 +95,7 @@ class Admission:
         if self._extends is not None:
             has_room = is_free(entry.demand.at(self._extends.cells).draws, self.start, self.end)
             return self._extends._replace(runs=self._runs) if has_room else None
-        wish = self._wish()
-        placement = entry.demand.place(self.start, self.end, wish)
-        if placement is None and wish.near and len(set(entry.request.shape.parts)) > 1:
-            # Unlike parts are placed greedily, and may not fit at all with those hosts first.
-            placement = entry.demand.place(self.start, self.end, wish._replace(near=()))
+        placement = entry.demand.place(self.start, self.end, self._wish())
         if placement is None or isinstance(fetches := staging(calendar, entry, placement, self.start), int):
             return None
         return Plan(placement.cells, self._runs, fetches=fetches)

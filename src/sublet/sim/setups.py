@@ -20,6 +20,7 @@ _POLICY_FIELDS = {
     "bandwidth": ("copy_bytes_per_s",),
     "stage": ("staging",),
     "image-cache": ("image_cache_bytes",),
+    "half-life": ("half_life_ms",),
     "min-run": ("min_run_ms",),
 }
 

@@ -131,6 +131,9 @@ class Demand:
             for order in _orders(vacant):
                 if cells := self._gather(order, vacant, start, end):
                     return self.at(cells)
+            if wish.near and len(vacant) > 1:
+                # Unlike parts are placed greedily, and may not fit at all with those hosts first.
+                return self.place(start, end, wish._replace(near=()))
         return None
 
     def _vacant(self, kind: _Kind, start: int, end: int, wish: Wish) -> list[Choice]:

@@ -100,9 +100,6 @@ class Search:
             near = near | copies.keys()
             after = max(after, calendar.depot.soonest_transfer_ms(entry.image, calendar.now))
         yield Wish(self._whole_ms, kept_ms, near), after
-        if near and len(set(entry.request.shape.parts)) > 1:
-            # Unlike parts are placed greedily, and may not fit at all with those hosts first.
-            yield Wish(self._whole_ms, kept_ms), after
 
     def _first_with(self, wish: Wish, after: int) -> Plan | None:
         demand = self._entry.demand
