@@ -179,6 +179,34 @@ def test_a_part_takes_as_few_nodes_as_it_can_unless_it_says(rig, asked, slices):
     assert len(parse_cpus(rig.leases[lease].grants[0].nodes)) == len(slices)
 
 
+def test_the_largest_share_of_a_split_may_go_to_any_node(rig):
+    rig = rig(3, 4)
+    rig.take(2, dedicated=True, numa=2)
+    rig.take(2, dedicated=True, numa=2)
+
+    lease = rig.take(6, dedicated=True, numa=[(4, GIB), (1, GIB), (1, GIB)])
+
+    assert sorted(Counter(cpu // 4 for cpu in rig.cpus(lease)).values()) == [1, 1, 4]
+
+
+def test_a_wide_lease_finds_whichever_of_eight_nodes_are_free(rig):
+    rig = rig(8, 1)
+    holders = {min(rig.cpus(lease)): lease for lease in [rig.take(dedicated=True) for _ in range(8)]}
+    for cpu in (2, 4, 6, 7):
+        rig.call(Change(holders[cpu], CancelRequest()))
+
+    assert rig.cpus(rig.take(4, dedicated=True)) == {2, 4, 6, 7}
+
+
+@pytest.mark.timeout(20)
+def test_a_machine_of_many_nodes_is_divided_quickly(tmp_path):
+    rig = Rig(laid_out(tmp_path, machine_files(64, 4, 2, memory=[8 * GIB] * 64)))
+    unlike = [(1, (number + 1) * MIB) for number in range(32)]
+
+    assert len(rig.part(rig.take(500, at=HOUR))["nodes"]) == 63
+    assert len(rig.part(rig.take(32, numa=unlike))["nodes"]) == 32
+
+
 def test_fast_cores_go_first_and_a_wide_lease_takes_both_kinds(rig):
     rig = rig(files={"sys/devices/cpu_atom/cpus": "4-7"})
 

@@ -8,7 +8,7 @@ from sublet.host.logic.events import GpusSeen
 from sublet.host.logic.machine import Gpu, GpuUser
 from sublet.model.errors import BadInput, Refused
 from sublet.model.place import GpuKind
-from sublet.model.units import HOUR, MINUTE
+from sublet.model.units import GIB, HOUR, MINUTE
 from tests.host.sysfs import laid_out, machine_files
 from tests.server.rig import Rig
 
@@ -103,3 +103,21 @@ def test_a_booking_gets_the_gpu_that_its_owner_is_using_and_avoids_a_strangers(m
     view = rig.view(rig.take(gpus=1, gpu_model="A100"))
 
     assert (view["state"], view["reason"], view["parts"][0]["gpus"]) == ("running", None, [gpu])
+
+
+@pytest.mark.parametrize("counts", [(6, 2), (5, 3), (3, 3, 2)])
+def test_gpus_that_are_left_on_several_nodes_can_be_had_together(tmp_path, counts):
+    gpus = [Gpu(number, GpuKind("NVIDIA A100", number // 4)) for number in range(8)]
+    rig = Rig(laid_out(tmp_path, machine_files(2, 4, 1), gpus=gpus))
+
+    taken = [rig.part(rig.take(gpus=count))["gpus"] for count in counts]
+
+    assert sorted(gpu for each in taken for gpu in each) == list(range(8))
+
+
+@pytest.mark.parametrize("count", [5, 16])
+def test_a_lease_may_take_a_gpu_from_each_of_many_nodes(tmp_path, count):
+    gpus = [Gpu(number, GpuKind("NVIDIA A100", number)) for number in range(16)]
+    rig = Rig(laid_out(tmp_path, machine_files(16, 1, 1, memory=[GIB] * 16), gpus=gpus))
+
+    assert len(rig.part(rig.take(gpus=count))["gpus"]) == count

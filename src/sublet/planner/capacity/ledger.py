@@ -103,11 +103,12 @@ class _Books:
         )
 
     def _drawbacks(self, part: Part, place: Place, cells: list[Cell]) -> tuple[int, ...]:
-        """Small pages, distant GPUs, slow cores, and taking cores that could serve either use."""
+        """Small pages, scattered or distant GPUs, slow cores, and taking cores that could serve either use."""
         nodes = {None, *(cell.node for cell in cells)}
         kinds = place.gpus or (self.host.gpu_kinds if part.gpus else ())
         return (
             -place.page_bytes,
+            len(kinds),
             sum(kind.node not in nodes for kind, _ in kinds),
             max((cell.slowness for cell in cells), default=0),
             any(cell.use is Use.DYNAMIC for cell in cells),

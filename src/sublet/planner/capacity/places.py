@@ -8,8 +8,11 @@ from sublet.model.host import Cell, Host, Use
 from sublet.model.place import GpuKind, Place, Slice
 from sublet.model.shape import Helpers, Part, Threads
 
-# Neighbouring nodes are tried first, and then other sets, up to this many in all.
-_SETS_MAX = 32
+# Neighbouring nodes are tried first, and then other sets, up to this many in all: every set of eight nodes.
+_SETS_MAX = 70
+# Unequal shares are dealt to a set of nodes in up to this many orders, and in fewer on very many nodes.
+_ORDERS_MAX = 24
+_DEALS_MAX = 8192
 
 Split = tuple[Slice, ...]
 _Gpus = tuple[tuple[GpuKind, int], ...]
@@ -28,7 +31,7 @@ def places(host: Host, part: Part) -> Iterator[Place]:
     cells = [cell for cell in host.cells if _suits(cell, part)]
     if part.cpus > sum(cell.cpus for cell in cells):
         return
-    gpu_sets = list(_gpu_sets(host, part))
+    gpu_sets = _gpu_sets(host, part)
     for memory in _memories(host, part):
         for split in _splits(cells, part, memory):
             first = split[0].cell
@@ -54,32 +57,75 @@ def _memories(host: Host, part: Part) -> Iterator[_Memory]:
         yield _Memory(part.memory_bytes + part.huge_bytes, 0, 0)
 
 
-def _gpu_sets(host: Host, part: Part) -> Iterator[_Gpus]:
-    """From as few kinds as it takes, and of one model unless no model has enough."""
+def _gpu_sets(host: Host, part: Part) -> list[_Gpus]:
+    """Those from the fewest kinds first, and of one model unless no model has enough."""
     kinds = [each for each in host.gpu_kinds if part.gpu_model.lower() in each[0].model.lower()]
     if not part.gpus or (len(host.gpu_kinds) < 2 and (kinds or not part.gpu_model)):
-        yield ()
-        return
-    sets = chain.from_iterable(combinations(kinds, size + 1) for size in range(min(len(kinds), part.gpus)))
-    enough = [each for each in islice(sets, _SETS_MAX**2) if sum(count for _, count in each) >= part.gpus]
-    alike = [each for each in enough if len({kind.model for kind, _ in each}) == 1] or enough
-    for chosen in [each for each in alike if len(each) == len(alike[0])][:_SETS_MAX]:
-        counts = _evenly(part.gpus, [count for _, count in chosen], [1] * len(chosen))
-        yield tuple((kind, count) for (kind, _), count in zip(chosen, counts, strict=True))
+        return [()]
+    models: dict[str, list[tuple[GpuKind, int]]] = {}
+    for kind, count in kinds:
+        models.setdefault(kind.model, []).append((kind, count))
+    alike = [each for stock in models.values() for each in _drawn_from(stock, part.gpus)]
+    return sorted(alike or _drawn_from(kinds, part.gpus), key=len)
+
+
+def _drawn_from(stock: Sequence[tuple[GpuKind, int]], wanted: int) -> list[_Gpus]:
+    """The ways to make up a count. Earlier leases may have left any number of each kind."""
+    ways: list[tuple[_Gpus, int]] = [((), wanted)]
+    rest = sum(count for _, count in stock)
+    for kind, count in stock:
+        rest -= count
+        longer = [
+            ((*way, (kind, taken)) if taken else way, left - taken)
+            for way, left in ways
+            for taken in range(min(count, left), max(left - rest, 0) - 1, -1)
+        ]
+        ways = sorted(longer, key=lambda each: len(each[0]) + bool(each[1]))[:_SETS_MAX]
+    return [way for way, left in ways if not left]
 
 
 def _splits(cells: Sequence[Cell], part: Part, memory: _Memory) -> list[Split]:
-    nodes: dict[int, list[Cell]] = {}
+    by_number: dict[int, list[Cell]] = {}
     for cell in cells:
-        nodes.setdefault(cell.node, []).append(cell)
+        by_number.setdefault(cell.node, []).append(cell)
+    nodes = list(by_number.values())
     if len(part.numa) > 1:
-        sets = _sets(list(nodes.values()), len(part.numa))
-        orders = (order for each in sets for order in islice(permutations(each), len(set(part.numa)) ** 2))
+        sets = _sets(nodes, len(part.numa))
+        most = min(_ORDERS_MAX, _DEALS_MAX // (len(sets) * len(part.numa) or 1) + 1)
+        orders = (order for each in sets for order in islice(_orders(each, part), most))
         return _distinct(_as_told(order, part, memory) for order in orders)
     found = _distinct(_spread([[cell]], part, memory) for cell in cells)
     for size in range(1, 2 if part.numa else len(nodes) + 1):
-        found = found or _distinct(_spread(each, part, memory) for each in _sets(list(nodes.values()), size))
+        if found:
+            break
+        roomy = (each for each in _sets(nodes, size) if _may_hold(each, part, memory))
+        found = _distinct(_spread(each, part, memory) for each in roomy)
     return found
+
+
+def _orders(nodes: Sequence[list[Cell]], part: Part) -> Iterator[Sequence[list[Cell]]]:
+    """Rotations come first, since they bring each share to each node."""
+    if len(set(part.numa)) == 1 and not part.pinned and part.helpers is not Helpers.ISOLATE:
+        yield nodes
+        return
+    for others in permutations(nodes[1:]):
+        order = [nodes[0], *others]
+        yield from ([*order[first:], *order[:first]] for first in range(len(order)))
+
+
+def _may_hold(nodes: Sequence[list[Cell]], part: Part, memory: _Memory) -> bool:
+    """By their totals, which rule out most sets far sooner than dealing does."""
+    cells = [cell for node in nodes for cell in node]
+    own = [cell for cell in cells if cell.use is not Use.SHARED]
+    pinnable = sum(cell.cores if part.threads is Threads.ISOLATE else cell.cpus for cell in own)
+    return (
+        part.dedicated_cpus <= pinnable
+        and part.cpus <= sum(cell.cpus for cell in cells)
+        and part.shared_cpus
+        <= sum(cell.cpus * cell.ratio.numerator // cell.ratio.denominator for cell in cells)
+        and memory.ordinary_bytes <= sum(node[0].memory_bytes for node in nodes)
+        and memory.huge_bytes <= sum(memory.pages_in(node[0]) for node in nodes) * memory.page_bytes
+    )
 
 
 def _sets(nodes: list[list[Cell]], size: int) -> list[Sequence[list[Cell]]]:
