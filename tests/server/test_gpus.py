@@ -9,6 +9,8 @@ from sublet.host.logic.machine import Gpu, GpuUser
 from sublet.model.errors import BadInput, Refused
 from sublet.model.place import GpuKind
 from sublet.model.units import GIB, HOUR, MINUTE
+from sublet.protocol.requests import LeaseRequest
+from sublet.server.control.events import Submit
 from tests.host.sysfs import laid_out, machine_files
 from tests.server.rig import Rig
 
@@ -121,3 +123,12 @@ def test_a_lease_may_take_a_gpu_from_each_of_many_nodes(tmp_path, count):
     rig = Rig(laid_out(tmp_path, machine_files(16, 1, 1, memory=[GIB] * 16), gpus=gpus))
 
     assert len(rig.part(rig.take(gpus=count))["gpus"]) == count
+
+
+def test_a_maintenance_window_holds_each_gpu_once_for_work_inside_it(machine):
+    rig = Rig(machine)
+    window = rig.call(Submit(LeaseRequest(kind="at", at="now", duration_ms=HOUR, maintenance=True), "lab1"))
+
+    assert rig.part(rig.take(gpus=3, within=window, duration_ms=MINUTE))["gpus"] == [0, 1, 2]
+    with pytest.raises(BadInput, match="more than lease"):
+        rig.take(gpus=2, gpu_model="L4", within=window, duration_ms=MINUTE)

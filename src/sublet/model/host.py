@@ -140,7 +140,7 @@ class Host:
         counters, kinds = Counter[str](), Counter[GpuKind]()
         for part, place in booked:
             counters.update(dict(part.counters))
-            kinds.update(dict(place.gpus or [(kind, part.gpus) for kind, _ in self.gpu_kinds]))
+            kinds.update(dict(place.gpus or [(kind, min(part.gpus, n)) for kind, n in self.gpu_kinds]))
         cells = tuple(self._inside(cell, slices) for cell in self.cells)
         return Host(self.name, cells, tuple(counters.items()), self.labels, tuple((+kinds).items()))
 
