@@ -258,6 +258,16 @@ def test_the_system_is_kept_off_dedicated_cores_while_it_has_one_left(rig):
     assert (rig.last(events.Fence).cpus, rig.part(first)["is_isolated"]) == (set(), False)
 
 
+def test_work_inside_a_booking_stays_off_the_core_for_its_helpers(rig):
+    rig = rig(cores=4, can_isolate=True)
+    booking = rig.take(2, dedicated=True, helpers="isolate")
+
+    inside = [rig.take(dedicated=True, within=booking, duration_ms=MINUTE) for _ in range(3)]
+
+    assert [rig.view(each)["state"] for each in inside] == ["running", "running", "queued"]
+    assert rig.cpus(inside[0]) | rig.cpus(inside[1]) == rig.cpus(booking) == rig.last(events.Fence).cpus
+
+
 def test_a_lease_that_requires_isolation_keeps_a_core_for_the_system_and_fails_without_it(rig):
     rig = rig(cores=4, can_isolate=True)
     with pytest.raises(BadInput, match="no core for the rest of the system"):
@@ -316,6 +326,15 @@ def test_a_host_that_loses_a_node_places_its_bookings_on_the_other_and_names_the
     assert Counter(rig.view(each)["state"] for each in (*bookings, window)) == {"planned": 3, "failed": 1}
     rig.go_to(3 * HOUR)
     assert rig.cpus(bookings[2]) == set(range(8, 16))
+
+
+def test_a_running_maintenance_window_takes_a_core_that_comes_back(rig, tmp_path):
+    rig = rig(cores=4, files={f"{SYSTEM}/cpu/online": "0-2"})
+    window = rig.call(maintenance(0))
+
+    rig.tell(events.Reshaped(laid_out(tmp_path, machine_files(1, 4, 1))))
+
+    assert (rig.view(window)["state"], rig.cpus(window)) == ("running", {0, 1, 2, 3})
 
 
 def maintenance(at):

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from sublet.model.place import GpuKind, Place, Slice
-from sublet.model.shape import GPU, Counters, Labels, Part
+from sublet.model.shape import GPU, Counters, Helpers, Labels, Part
 
 
 class Ratio(NamedTuple):
@@ -136,13 +136,20 @@ class Host:
 
     def inside(self, booked: Collection[tuple[Part, Place]]) -> "Host":
         """What a booking's parts offer to work that is queued inside it."""
-        slices = [(each, place.page_bytes) for part, place in booked for each in slices_of(part, place)]
+        slices = [(each, place.page_bytes) for part, place in booked for each in self._for_work(part, place)]
         counters, kinds = Counter[str](), Counter[GpuKind]()
         for part, place in booked:
             counters.update(dict(part.counters))
             kinds.update(dict(place.gpus or [(kind, min(part.gpus, n)) for kind, n in self.gpu_kinds]))
         cells = tuple(self._inside(cell, slices) for cell in self.cells)
         return Host(self.name, cells, tuple(counters.items()), self.labels, tuple((+kinds).items()))
+
+    def _for_work(self, part: Part, place: Place) -> tuple[Slice, ...]:
+        """Without the core that its helpers have to themselves, which is in its first cell."""
+        first, *others = slices_of(part, place)
+        if part.helpers is Helpers.ISOLATE and (cell := self.cell(first.cell)):
+            first = first._replace(dedicated=first.dedicated - cell.threads_per_core)
+        return first, *others
 
     def _inside(self, cell: Cell, slices: list[tuple[Slice, int]]) -> Cell:
         in_bank = {other.name for other in self.cells if other.bank == cell.bank}

@@ -25,9 +25,11 @@ def neighbours(booking: Workload | None, workloads: Collection[Workload]) -> lis
 def machine_inside(machine: Machine, booking: Workload | None) -> Machine:
     if booking is None:
         return machine
-    held, cpus = (
-        parse_cpus(",".join(getattr(each, name) for each in booking.grants)) for name in ("held", "cpus")
+    held, cpus, helper_cpus = (
+        parse_cpus(",".join(getattr(each, name) for each in booking.grants))
+        for name in ("held", "cpus", "helper_cpus")
     )
+    held -= helper_cpus
     host, cells = machine.host.inside([(share.part, share.place) for share in booking.shares]), []
     for cell in host.cells:
         cores = machine.cores(cell.name)

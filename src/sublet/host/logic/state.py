@@ -119,9 +119,11 @@ class HostState:
         return replace(workload, fenced=isolation.fenced_parts(self._machine, workload, booking))
 
     def _checked(self, workload: Workload, assignment: Assignment | None, now: int) -> Workload:
-        """One that has lost a core stops until it can be given another, as if it were thawed."""
+        """One that has lost a core, or is placed anew, stops until it is given cores, as if it were thawed."""
         if assignment and assignment.shares != workload.shares:
-            workload = replace(workload, shares=assignment.shares)
+            workload = replace(
+                workload if workload.killed else workload.frozen(now), shares=assignment.shares
+            )
         if workload.killed or not workload.has_memory:
             return workload
         if workload.has_cores and (lost := cores.lost_by(self._machine, workload)):
