@@ -316,6 +316,18 @@ def test_a_booking_that_loses_a_core_gets_another_at_the_cost_of_queued_work(rig
     assert rig.view(job)["state"] == "running"
 
 
+@pytest.mark.parametrize(("cpus", "online"), [(2, "0-1,3"), (2, "0-2"), (3, "0-2"), (3, "0,2-3")])
+def test_work_inside_a_booking_follows_it_when_it_loses_a_core(rig, tmp_path, cpus, online):
+    rig = rig(cores=4)
+    booking = rig.take(cpus, dedicated=True)
+    inside = rig.take(dedicated=True, within=booking, duration_ms=MINUTE)
+
+    rig.tell(events.Reshaped(laid_out(tmp_path, machine_files(1, 4, 1) | {f"{SYSTEM}/cpu/online": online})))
+
+    assert [rig.view(each)["state"] for each in (booking, inside)] == ["running", "running"]
+    assert rig.cpus(inside) < rig.cpus(booking) <= parse_cpus(online)
+
+
 def test_a_host_that_loses_a_node_places_its_bookings_on_the_other_and_names_the_rest(rig, tmp_path):
     rig = rig(2, 8)
     bookings = [rig.take(8, dedicated=True, at=hour * HOUR) for hour in (1, 1, 3)]

@@ -13,8 +13,15 @@ def landlord(workload: Workload, workloads: Iterable[Workload]) -> Workload | No
     if workload.within is None:
         return None
     return next(
-        (each for each in workloads if each.attempt.lease == workload.within and each.has_cores), None
+        (each for each in workloads if each.attempt.lease == workload.within and each.has_memory), None
     )
+
+
+def with_its_booking(workload: Workload, workloads: Iterable[Workload], now: int) -> Workload:
+    """Frozen while its booking is, which may get other cores when it goes on."""
+    booking = landlord(workload, workloads)
+    must_stop = booking is not None and booking.is_frozen and workload.has_cores and not workload.killed
+    return workload.frozen(now) if must_stop else workload
 
 
 def neighbours(booking: Workload | None, workloads: Collection[Workload]) -> list[Workload]:

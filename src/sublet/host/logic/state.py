@@ -6,7 +6,7 @@ from dataclasses import replace
 from sublet.host.logic import cores, events, gpus, isolation, lifecycle
 from sublet.host.logic.difference import difference
 from sublet.host.logic.events import ORDER, Event, Instruction
-from sublet.host.logic.inside import landlord, machine_inside, neighbours
+from sublet.host.logic.inside import landlord, machine_inside, neighbours, with_its_booking
 from sublet.host.logic.machine import GpuUser, Machine
 from sublet.host.logic.sleep import Sleep
 from sublet.host.logic.workload import Workload
@@ -100,6 +100,8 @@ class HostState:
             assignment = assignments.get(attempt)
             workload = lifecycle.by_the_clock(self._checked(workload, assignment, now), assignment, now)
             workloads[attempt] = lifecycle.with_operations(workload, assignment)
+        for attempt, workload in workloads.items():
+            workloads[attempt] = with_its_booking(workload, workloads.values(), now)
         is_drowsy = self._sleep.review(self._machine, neighbours(None, workloads.values()), now)
         awake = self._machine.without(self._sleep.unavailable)
         for assignment in sorted(assignments.values(), key=lambda each: not each.is_booking):
@@ -108,7 +110,7 @@ class HostState:
         self._float(awake, None)
         landlords = {each.within for each in workloads.values()}
         for booking in [
-            each for each in workloads.values() if each.attempt.lease in landlords and each.has_cores
+            each for each in workloads.values() if each.attempt.lease in landlords and each.has_memory
         ]:
             self._float(awake, booking)
         return [*self._isolate(awake, now), *([events.Power(self._sleep.wanted)] if is_drowsy else [])]
@@ -136,7 +138,8 @@ class HostState:
         booking = landlord(workload, self._workloads.values())
         machine = machine_inside(awake, booking)
         others = [each for each in neighbours(booking, self._workloads.values()) if each is not workload]
-        if (workload.within is not None and booking is None) or not cores.has_room(machine, workload, others):
+        is_shut_out = workload.within is not None and not (booking and booking.has_cores)
+        if is_shut_out or not cores.has_room(machine, workload, others):
             return workload
         served = replace(workload, grants=cores.granted(machine, workload, cores.held_by(others)))
         if (grants := gpus.with_gpus(machine, served, others, self._gpu_users)) is None:
