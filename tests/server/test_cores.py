@@ -340,6 +340,39 @@ def test_a_host_that_loses_a_node_places_its_bookings_on_the_other_and_names_the
     assert rig.cpus(bookings[2]) == set(range(8, 16))
 
 
+@pytest.mark.parametrize("at", [0, HOUR])
+def test_a_booking_whose_node_is_gone_does_not_push_out_one_whose_node_is_not(rig, tmp_path, at):
+    rig = rig(2, 2)
+    struck, spared = rig.take(2, dedicated=True, at=at), rig.take(2, dedicated=True, at=at)
+    assert rig.part(struck)["nodes"] == [0]
+
+    rig.tell(events.Reshaped(laid_out(tmp_path, machine_files(2, 2, 1) | {f"{SYSTEM}/cpu/online": "2-3"})))
+
+    rig.go_to(at)
+    assert [rig.view(each)["state"] for each in (struck, spared)] == ["failed", "running"]
+
+
+def test_of_two_bookings_in_a_cell_that_shrinks_the_one_that_lost_its_core_fails(rig, tmp_path):
+    rig = rig(cores=2)
+    struck, spared = rig.take(dedicated=True), rig.take(dedicated=True)
+
+    rig.tell(events.Reshaped(laid_out(tmp_path, machine_files(1, 2, 1) | {f"{SYSTEM}/cpu/online": "0"})))
+
+    assert [rig.view(each)["state"] for each in (struck, spared)] == ["failed", "running"]
+
+
+def test_queued_work_whose_node_is_gone_waits_frozen_for_room_on_another(rig, tmp_path):
+    rig = rig(2, 2)
+    job, booking = rig.take(2, queued=True), rig.take(2, dedicated=True)
+    rig.go_to(MINUTE)
+
+    rig.tell(events.Reshaped(laid_out(tmp_path, machine_files(2, 2, 1) | {f"{SYSTEM}/cpu/online": "2-3"})))
+
+    assert [rig.view(each)["state"] for each in (job, booking)] == ["paused", "running"]
+    rig.go_to(HOUR)
+    assert (rig.view(job)["state"], rig.cpus(job)) == ("running", {2, 3})
+
+
 def test_a_running_maintenance_window_takes_a_core_that_comes_back(rig, tmp_path):
     rig = rig(cores=4, files={f"{SYSTEM}/cpu/online": "0-2"})
     window = rig.call(maintenance(0))

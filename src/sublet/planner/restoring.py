@@ -1,12 +1,16 @@
 """Taking back a stored plan, on hosts that may have changed since it was made."""
 
+from collections.abc import Callable
+
 from sublet.model.errors import Refused
 from sublet.model.lease import OnPreempt
+from sublet.model.place import Place
 from sublet.model.plan import Plan
 from sublet.planner import booking, changes
 from sublet.planner.calendar import Calendar
 from sublet.planner.capacity.demand import Wish
-from sublet.planner.capacity.draws import earliest
+from sublet.planner.capacity.draws import earliest, is_free
+from sublet.planner.capacity.ledger import WHEN_EMPTY
 from sublet.planner.capacity.timeline import FOREVER
 from sublet.planner.entry import Entry
 from sublet.planner.search.continuing import fits
@@ -22,14 +26,15 @@ def restore(calendar: Calendar, entry: Entry, plan: Plan, *, has_host_changed: b
     is_possible = _exists(calendar, plan) and all(
         earliest(entry.demand.at(stay.cells).draws, now, 1) < FOREVER for stay in plan.stays
     )
+    can_give_way = not entry.is_fixed and entry.request.on_preempt is not OnPreempt.NEVER
     if is_possible and (fits(calendar, entry, plan) or (plan.start_ms <= now and not has_host_changed)):
         calendar.assign(entry, plan)
     elif elsewhere := _on_the_same_hosts(calendar, entry, plan):
         calendar.assign(entry, elsewhere)
     elif plan.start_ms > now and entry.demand.is_possible:
         _book_again(calendar, entry, plan)
-    elif is_possible and not entry.is_fixed and entry.request.on_preempt is not OnPreempt.NEVER:
-        calendar.assign(entry, plan)
+    elif can_give_way and (waiting := plan if is_possible else _where_it_can_wait(calendar, entry, plan)):
+        calendar.assign(entry, waiting)
         changes.correct(calendar, entry, plan.left_ms(now) + plan.cut_ms, running=False)
     else:
         raise Refused("Its host no longer has room for it.")
@@ -40,11 +45,28 @@ def _exists(calendar: Calendar, plan: Plan) -> bool:
 
 
 def _on_the_same_hosts(calendar: Calendar, entry: Entry, plan: Plan) -> Plan | None:
-    """In other cells, with the GPUs and pages that it has."""
-    kept = [(cell.host, cell.gpus, cell.page_bytes) for cell in plan.cells]
     start = max(plan.start_ms, calendar.now)
-    wish = Wish(allows=lambda cell: (cell.host, cell.gpus, cell.page_bytes) in kept)
-    placement = None if plan.then else entry.demand.place(start, max(plan.end_ms, start + 1), wish)
+    return _in_other_cells(entry, plan, start, max(plan.end_ms, start + 1), lambda _: True)
+
+
+def _where_it_can_wait(calendar: Calendar, entry: Entry, plan: Plan) -> Plan | None:
+    """In cells whose cores are taken for now, but whose memory is not."""
+    now, parts = calendar.now, entry.request.shape.parts
+
+    def has_memory(cell: Place) -> bool:
+        return is_free(calendar.ledger.choice(parts[0], cell).needs.kept, now, max(plan.end_ms, now + 1))
+
+    may_wait = len(parts) == 1 and plan.start_ms <= now and entry.request.on_preempt is OnPreempt.FREEZE
+    return _in_other_cells(entry, plan, WHEN_EMPTY, WHEN_EMPTY + 1, has_memory) if may_wait else None
+
+
+def _in_other_cells(
+    entry: Entry, plan: Plan, start: int, end: int, allows: Callable[[Place], bool]
+) -> Plan | None:
+    """On its hosts, with the GPUs and pages that it has."""
+    kept = [(cell.host, cell.gpus, cell.page_bytes) for cell in plan.cells]
+    wish = Wish(allows=lambda cell: (cell.host, cell.gpus, cell.page_bytes) in kept and allows(cell))
+    placement = None if plan.then else entry.demand.place(start, end, wish)
     if placement is None or [(cell.host, cell.gpus, cell.page_bytes) for cell in placement.cells] != kept:
         return None
     return plan._replace(cells=placement.cells)

@@ -11,6 +11,7 @@ from sublet.model.units import DAY
 from sublet.planner import Planner
 from sublet.planner.alarms import Alarms
 from sublet.planner.usage import Usage
+from sublet.server.control.losses import Loss
 from sublet.server.control.rules import Rules
 from sublet.server.control.shapes import whole_hosts
 
@@ -128,7 +129,7 @@ class Pool:
         if record != old:
             self.records[record.host.name] = self._changed_hosts[record.host.name] = record
         if old is None or record.host != old.host:
-            self._plan_afresh(has_host_changed=True)
+            self._plan_afresh(Loss.between(old.host if old else record.host, record.host))
             self._replanned = list(self.leases)
 
     def take_replanned(self) -> list[int]:
@@ -136,17 +137,28 @@ class Pool:
         replanned, self._replanned = self._replanned, []
         return replanned
 
-    def _plan_afresh(self, *, has_host_changed: bool = False) -> None:
-        """What has started comes first, then bookings in the order of their promises, then the queue."""
+    def _plan_afresh(self, loss: Loss | None = None) -> None:
+        """What has started comes first, then bookings in the order of their promises, then the queue.
+
+        Among equals, those that a host's loss has struck come last, so that they push nobody else out.
+        """
+        has_host_changed = loss is not None
         self.planner = Planner(self.hosts, self.rules.policy, self._usage)
         self.planner.at(self.now)
 
-        def rank(lease: Lease) -> tuple[bool, bool, bool, int]:
+        def rank(lease: Lease) -> tuple[bool, bool, bool, bool, int, int]:
             is_unstarted = lease.plan is not None and lease.plan.start_ms > self.now
             can_give_way = not (
                 is_unstarted or lease.term.is_fixed or lease.request.on_preempt is OnPreempt.NEVER
             )
-            return lease.plan is None, is_unstarted, can_give_way and lease.plan is not None, lease.id
+            return (
+                lease.plan is None,
+                is_unstarted,
+                can_give_way and lease.plan is not None,
+                lease.plan is not None and lease.request.within is not None,
+                loss.harm_to(lease) if loss else 0,
+                lease.id,
+            )
 
         for lease in sorted((each for each in self.leases.values() if each.has_claims), key=rank):
             if has_host_changed and lease.request.is_maintenance:
