@@ -79,6 +79,15 @@ def test_the_cgroup_that_sublet_runs_in_limits_what_it_leases(tmp_path):
     assert (cells(machine), machine.host.memory_bytes) == ([(1, "dynamic", [[4, 5], [6, 7]])], GIB)
 
 
+def test_a_damaged_limit_is_ignored_and_a_damaged_cpuset_is_named(tmp_path):
+    own = {"proc/self/cgroup": "0::/", "proc/mounts": "cgroup2 /cgroup cgroup2 rw 0 0"}
+    write(tmp_path, own | {"cgroup/memory.max": "9" * 5000, "cgroup/cpu.max": "9" * 400 + " 1"})
+    assert read_limits(tmp_path) == Limits()
+
+    with pytest.raises(BadInput, match=r"cgroup/cpuset\.cpus does not hold"):
+        read_limits(write(tmp_path, {"cgroup/cpuset.cpus": "garbage"}))
+
+
 def test_each_set_has_its_own_cells_and_unlisted_cpus_stay_with_the_host(tmp_path):
     machine = laid_out(
         tmp_path, machine_files(), shared_cpus="0-1", dedicated_cpus="2-3", cpus="4-7,^6-7", ratio=1.4

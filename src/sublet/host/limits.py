@@ -1,13 +1,16 @@
 """What the cgroups around a process allow it, on this machine or in a copy of another's files."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from sublet.host.cgroups import UNIFIED, Roots, own_cgroups
-from sublet.host.topology import text_of
-from sublet.model.cpuset import CpuSet, parse_cpus
+from sublet.host.topology import cpus_in, text_of
+from sublet.model.cpuset import CpuSet
 from sublet.model.units import SIZE_MAX_BYTES
+
+_AMOUNT = re.compile(r"[0-9]{1,20}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +34,12 @@ def read_limits(sysroot: Path = Path("/"), roots: Roots | None = None) -> Limits
 
     roots = roots or Roots()
     cpusets = chain("cpuset", roots.cpuset)
-    sizes = _texts(chain("memory", roots.memory), "memory.max", "memory.limit_in_bytes")
+    texts = _texts(chain("memory", roots.memory), "memory.max", "memory.limit_in_bytes")
+    sizes = map(int, filter(_AMOUNT.fullmatch, texts))
     return Limits(
         _nearest_set(cpusets, "cpus"),
         _nearest_set(cpusets, "mems"),
-        min((int(each) for each in sizes if each.isdigit() and int(each) < SIZE_MAX_BYTES), default=None),
+        min((each for each in sizes if each < SIZE_MAX_BYTES), default=None),
         min(filter(None, map(_quota, chain("cpu", roots.cpu))), default=None),
     )
 
@@ -46,10 +50,10 @@ def _texts(folders: Iterable[Path], *names: str) -> Iterator[str]:
 
 def _nearest_set(folders: list[Path], name: str) -> CpuSet | None:
     names = (f"cpuset.{name}.effective", f"cpuset.effective_{name}", f"cpuset.{name}")
-    return next(map(parse_cpus, _texts(folders, *names)), None)
+    return next(filter(None, (cpus_in(folder, each) for folder in folders for each in names)), None)
 
 
 def _quota(folder: Path) -> float | None:
     words = " ".join(_texts([folder], "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")).split()
-    is_limited = len(words) == 2 and all(each.isdigit() and int(each) for each in words)
+    is_limited = len(words) == 2 and all(_AMOUNT.fullmatch(each) and int(each) for each in words)
     return int(words[0]) / int(words[1]) if is_limited else None

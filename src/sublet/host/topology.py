@@ -77,7 +77,9 @@ def read_topology(sysroot: Path = Path("/")) -> Topology:
         raise BadInput(f"{system / 'cpu/online'} lists no CPUs, or is missing. Is {sysroot} a Linux root?")
     folder_of = {cpu: system / f"cpu/cpu{cpu}" for cpu in sorted(online)}
     nodes = _numbered(system / "node", "node")
-    node_of = {cpu: number for number in reversed(nodes) for cpu in _cpus(nodes[number], "cpulist", "cpumap")}
+    node_of = {
+        cpu: number for number in reversed(nodes) for cpu in cpus_in(nodes[number], "cpulist", "cpumap")
+    }
     slowness = _slowness(sysroot, folder_of)
     cores = _groups(folder_of, "thread_siblings")
     return Topology(
@@ -86,14 +88,14 @@ def read_topology(sysroot: Path = Path("/")) -> Topology:
         _caches(folder_of[min(cpus)] for cpus in cores),
         tuple(_node(number, folder, list(nodes)) for number, folder in nodes.items())
         or (Node(NO_NODE, _total(sysroot / "proc/meminfo"), _pages(sysroot / "sys/kernel/mm"), {}),),
-        (_cpus(system / "cpu", "present") or CpuSet(folders)) - online,
+        (cpus_in(system / "cpu", "present") or CpuSet(folders)) - online,
     )
 
 
 def online_cpus(sysroot: Path = Path("/")) -> CpuSet:
     """Kernels that have no list mark each CPU."""
     folder = sysroot / "sys/devices/system/cpu"
-    return _cpus(folder, "online") or CpuSet(
+    return cpus_in(folder, "online") or CpuSet(
         cpu for cpu, each in _numbered(folder, "cpu").items() if text_of(each / "online") != "0"
     )
 
@@ -111,7 +113,7 @@ def _numbered(folder: Path, prefix: str) -> dict[int, Path]:
     return dict(sorted((int(each[1]), folder / each[0]) for each in found if each))
 
 
-def _cpus(folder: Path, listed: str, mask: str = "") -> CpuSet:
+def cpus_in(folder: Path, listed: str, mask: str = "") -> CpuSet:
     """From a list, or else from the hexadecimal mask that older kernels have."""
     try:
         if (text := text_of(folder / listed)) or not mask:
@@ -127,7 +129,7 @@ def _groups(folder_of: dict[int, Path], name: str) -> tuple[CpuSet, ...]:
     groups, left = [], set(folder_of)
     for cpu, folder in folder_of.items():
         if cpu in left:
-            groups.append(_cpus(folder / "topology", f"{name}_list", name) & left | {cpu})
+            groups.append(cpus_in(folder / "topology", f"{name}_list", name) & left | {cpu})
             left -= groups[-1]
     return tuple(groups)
 
@@ -137,13 +139,13 @@ def _caches(folders: Iterable[Path]) -> tuple[Cache, ...]:
     for index in (each for folder in folders for each in sorted(folder.glob("cache/index*"))):
         level = _number(text_of(index / "level"))
         if level > 1 and text_of(index / "type") != "Instruction":
-            cpus = _cpus(index, "shared_cpu_list", "shared_cpu_map")
+            cpus = cpus_in(index, "shared_cpu_list", "shared_cpu_map")
             found[level, cpus] = Cache(level, _number(text_of(index / "size")) * KIB, cpus)
     return tuple(cache for cache in found.values() if cache.cpus)
 
 
 def _slowness(sysroot: Path, folder_of: dict[int, Path]) -> dict[int, int]:
-    if efficient := _cpus(sysroot / "sys/devices/cpu_atom", "cpus"):
+    if efficient := cpus_in(sysroot / "sys/devices/cpu_atom", "cpus"):
         return {cpu: int(cpu in efficient) for cpu in folder_of}
     for name in _SPEED_FILES:
         speeds = {cpu: _number(text_of(folder / name)) for cpu, folder in folder_of.items()}
