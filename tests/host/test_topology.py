@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from sublet.host.limits import Limits, read_limits
+from sublet.host.settings import HostTable
 from sublet.host.topology import NO_NODE, read_topology
 from sublet.model.errors import BadInput
 from sublet.model.units import GIB, MIB
@@ -123,6 +124,17 @@ def test_a_core_that_is_only_partly_ours_cannot_be_isolated(tmp_path):
 def test_settings_that_the_machine_cannot_meet_are_refused(tmp_path, settings, cause):
     with pytest.raises(BadInput, match=cause):
         laid_out(tmp_path, machine_files(), **settings)
+
+
+def test_overhead_may_not_take_every_cpu(tmp_path):
+    with pytest.raises(BadInput, match="overhead_cpus has CPUs 0-7, which leaves none"):
+        laid_out(tmp_path, machine_files(), overhead_cpus="0-7")
+
+
+@pytest.mark.parametrize("gpu", [{"uuid": "GPU-1"}, {"device": "/dev/nvidia0"}])
+def test_a_gpu_that_is_declared_twice_is_refused(gpu):
+    with pytest.raises(ValueError, match="List each GPU once"):
+        HostTable.model_validate({"gpus": [gpu, {}, {}, gpu]})
 
 
 def test_doctor_draws_another_machine(tmp_path):

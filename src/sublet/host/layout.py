@@ -55,6 +55,10 @@ def check_fit(settings: HostTable, hardware: Hardware) -> None:
     if isinstance(settings.cpus, int) and settings.cpus > spare:
         raise BadInput(f"host.cpus is {settings.cpus:,}, but Sublet may use only {spare} CPUs here.")
     sets = _sets(settings, hardware)
+    if settings.overhead_cpus and not any(sets.values()):
+        raise BadInput(
+            f"host.overhead_cpus has CPUs {format_cpus(settings.overhead_cpus)}, which leaves none for leases."
+        )
     others = sets[Use.DYNAMIC] | sets[Use.SHARED] | (settings.overhead_cpus or CpuSet())
     for core in topology.cores:
         if (own := core.cpus & sets[Use.DEDICATED]) and (siblings := core.cpus & others):

@@ -1,12 +1,21 @@
 """A host's table in `sublet.toml`."""
 
 import hashlib
+from collections import Counter
 from fractions import Fraction
 from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, StrictInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
 
 from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
 from sublet.model.errors import BadInput, quoted
@@ -116,6 +125,15 @@ class HostTable(Table):
         if self.overlap:
             raise ValueError(self.overlap)
         return self
+
+    @field_validator("gpus")
+    @classmethod
+    def _are_distinct(cls, gpus: list[GpuTable] | None) -> list[GpuTable] | None:
+        for key in ("uuid", "device"):
+            for value, count in Counter(getattr(gpu, key) for gpu in gpus or ()).items():
+                if value and count > 1:
+                    raise ValueError(f"{count} GPUs have the {key} {quoted(str(value))}. List each GPU once.")
+        return gpus
 
     @property
     def digest(self) -> str:
