@@ -129,6 +129,13 @@ def test_a_host_that_comes_back_with_fewer_cpus_starts_and_names_what_it_lost(po
     assert "no longer has room" in pool.ended(wide["id"])["reason"]
 
 
+def test_gpus_that_are_known_only_by_number_are_numbered_in_the_order_of_the_bus(make_pool):
+    pool = make_pool('[host]\ngpus = [{model = "T4"}, {model = "A100"}]')
+    told = ("printenv", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+
+    assert pool.sublet("run", "-G", 1, "--gpu-model", "a100", "--", *told).stdout == "1\nPCI_BUS_ID\n"
+
+
 def test_a_lease_can_open_only_its_own_gpu(make_pool):
     needs_controller("devices")
     pool = make_pool('[host]\ngpus = [{device = "/dev/zero"}, {device = "/dev/full"}]')

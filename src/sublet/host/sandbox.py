@@ -140,7 +140,9 @@ class Sandbox:
         ]
         names = (gpu.uuid or str(gpu.number - sum(each < gpu.number for each in closed)) for gpu in own)
         pages = [str(size) for size, most in child.within.allowance.huge_bytes if most]
-        return {
+        # Left alone, CUDA numbers the fastest GPU first, while NVML and the settings go by the bus.
+        order = {} if all(gpu.uuid for gpu in own) else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        return order | {
             "SUBLET_CPUS": self.cpus_of(child),
             "SUBLET_DEDICATED_CPUS": grant.dedicated,
             "SUBLET_NODES": grant.nodes,
