@@ -57,7 +57,8 @@ def check_fit(settings: HostTable, hardware: Hardware) -> None:
     sets = _sets(settings, hardware)
     if settings.overhead_cpus and not any(sets.values()):
         raise BadInput(
-            f"host.overhead_cpus has CPUs {format_cpus(settings.overhead_cpus)}, which leaves none for leases."
+            f"host.overhead_cpus has CPUs {format_cpus(settings.overhead_cpus)}, "
+            "which leaves none for leases."
         )
     others = sets[Use.DYNAMIC] | sets[Use.SHARED] | (settings.overhead_cpus or CpuSet())
     for core in topology.cores:

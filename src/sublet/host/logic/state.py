@@ -121,7 +121,7 @@ class HostState:
         return replace(workload, fenced=isolation.fenced_parts(self._machine, workload, booking))
 
     def _checked(self, workload: Workload, assignment: Assignment | None, now: int) -> Workload:
-        """One that has lost a core, or is placed anew, stops until it is given cores, as if it were thawed."""
+        """One that has lost a core, or is placed anew, stops until it is given cores, as at a thaw."""
         if assignment and assignment.shares != workload.shares:
             workload = replace(
                 workload if workload.killed else workload.frozen(now), shares=assignment.shares

@@ -103,7 +103,7 @@ class _Books:
         )
 
     def _drawbacks(self, part: Part, place: Place, cells: list[Cell]) -> tuple[int, ...]:
-        """Small pages, scattered or distant GPUs, slow cores, and taking cores that could serve either use."""
+        """Small pages, scattered or distant GPUs, slow cores, and cores that could serve either use."""
         nodes = {None, *(cell.node for cell in cells)}
         kinds = place.gpus or (self.host.gpu_kinds if part.gpus else ())
         return (
