@@ -122,6 +122,7 @@ def a_lease_opens_only_its_own_gpu_and_gets_cores_and_pages_near_it():
 @check
 def a_lease_whose_core_vanishes_gets_another_and_one_that_no_longer_fits_is_named():
     lease, pid = start(dedicated=True)
+    _, inside = start(within=lease, dedicated=True)
     lost = cpus(pid)
     too_wide = client.submit({"kind": "at", "at": "+2h", "duration_ms": HOUR, "shape": {"cpus": 8}})["id"]
 
@@ -130,6 +131,7 @@ def a_lease_whose_core_vanishes_gets_another_and_one_that_no_longer_fits_is_name
 
     until(lambda: client.hosts()[0]["cpus"] == 6 and cpus(pid) == parse_cpus(part(lease)["cpus"]))
     assert len(cpus(pid)) == 2
+    until(lambda: cpus(inside) == cpus(pid) and {each["state"] for each in client.leases()} == {"running"})
     until(lambda: not cpus(pid) & cpus(1))
     assert "lost CPUs" in client.lease(lease)["reason"]
     assert "no longer has room" in client.lease(too_wide)["reason"]
