@@ -11,7 +11,7 @@ from sublet.host.logic import events
 from sublet.model.cpuset import parse_cpus
 from sublet.model.errors import BadInput, Refused
 from sublet.model.units import GIB, HOUR, MIB, MINUTE, SECOND
-from sublet.protocol.requests import CancelRequest, LeaseRequest
+from sublet.protocol.requests import CancelRequest, LeaseRequest, PauseRequest
 from sublet.server.control.events import Change, Submit
 from tests.host.sysfs import SYSTEM, laid_out, machine_files
 from tests.server.rig import Rig
@@ -244,6 +244,13 @@ def test_the_map_shows_a_later_time_and_counts_frozen_work_only_for_its_memory(r
     assert {core["state"] for core in now["cells"][0]["cores"]} == {"shared"}
     assert [core["lease"] for core in later["cells"][0]["cores"]] == [None] * 6 + [booking] * 2
     assert later["used"] == {"cpus": 2, "memory_bytes": 2 * GIB, "gpus": 0}
+
+
+def test_the_map_shows_a_paused_booking_on_its_cores_only_from_its_resume(rig):
+    rig = rig()
+    rig.call(Change(rig.take(2, dedicated=True), PauseRequest(for_ms=30 * MINUTE)))
+
+    assert [rig.host(minutes * MINUTE)["used"]["cpus"] for minutes in (10, 40)] == [0, 2]
 
 
 def test_the_system_is_kept_off_dedicated_cores_while_it_has_one_left(rig):

@@ -63,7 +63,7 @@ def _present(pool: Pool, at_ms: int | None) -> Iterator[_Present]:
         stay, has_cores = lease.plan if lease.grants else None, not lease.is_frozen
         if at_ms is not None:
             stay = next((each for each in lease.plan.stays if each.start_ms <= at_ms < each.end_ms), None)
-            has_cores = lease.term.is_fixed or bool(stay and stay.run_at(at_ms))
+            has_cores = bool(stay and stay.run_at(at_ms))
         is_same_run = at_ms is None or (stay is not None and stay.run_at(at_ms) == stay.run_at(pool.now))
         held = {grant.part: parse_cpus(grant.held) for grant in lease.grants if is_same_run}
         for number, (part, place) in enumerate(
