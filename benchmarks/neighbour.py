@@ -1,9 +1,9 @@
-"""The spread of a fixed computation's run time beside a noisy neighbour, on shared and on dedicated CPUs.
+"""The spread of a fixed computation's run time beside noisy neighbours, on shared and on dedicated CPUs.
 
-    python benchmarks/neighbour.py [--runs 40]
+    python benchmarks/neighbour.py [--runs 60]
 
-The neighbour is a shared lease, as wide as leaves a core free, that spins in bursts of random length on twice
-as many processes as the machine has CPUs. It needs two cores, and the peer is the same machine left idle.
+The neighbours are four shared leases on a host with a ratio of 4, each as wide as leaves a core free, that
+spin together in bursts of random length. It needs two cores, and the peer is the same machine left idle.
 """
 
 import argparse
@@ -27,12 +27,12 @@ import os, random, time
 choose = random.Random(1)
 while True:
     until = time.monotonic() + choose.uniform(0.1, 1)
-    for _ in range(2 * os.cpu_count()):
+    for _ in range(os.cpu_count()):
         if not os.fork():
             while time.monotonic() < until:
                 pass
             os._exit(0)
-    for _ in range(2 * os.cpu_count()):
+    for _ in range(os.cpu_count()):
         os.wait()
     time.sleep(choose.uniform(0.1, 1))
 """
@@ -40,7 +40,7 @@ while True:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--runs", default="40")
+    parser.add_argument("--runs", default="60")
     runs = parser.parse_args().runs
 
     with tempfile.TemporaryDirectory() as home:
@@ -63,11 +63,13 @@ def main() -> None:
             host = json.loads(sublet("hosts", "--json"))[0]
             results = {"idle machine": timed()}
             width = host["cpus"] - host["cells"][0]["threads_per_core"]
-            noise = sublet("run", "-d", "-c", width, "--", sys.executable, "-c", NOISE).strip()
+            noise = [
+                sublet("run", "-d", "-c", width, "--", sys.executable, "-c", NOISE).strip() for _ in range(4)
+            ]
             try:
                 results |= {"shared": timed(), "dedicated": timed("--dedicated")}
             finally:
-                sublet("cancel", noise)
+                sublet("cancel", *noise)
         finally:
             sublet("server", "stop")
 

@@ -117,6 +117,8 @@ def test_a_core_that_is_only_partly_ours_cannot_be_isolated(tmp_path):
         ({"dedicated_cpus": "6-9"}, "host.dedicated_cpus names CPUs 8-9, but Sublet may use only 0-7"),
         ({"cpus": 9}, "host.cpus is 9"),
         ({"dedicated_cpus": "0", "shared_cpus": "1"}, "has CPUs 0, whose core also runs CPUs 1"),
+        ({"gpus": [{"node": 5}]}, "names node 5"),
+        ({"reserved_pages": {"2M": 1}}, "2M pages, and none are set aside"),
         ({"memory": "17G"}, "more than the 16G"),
         ({"reserved_memory": "16G"}, "leaves no memory"),
     ],

@@ -1,7 +1,5 @@
 """Stacks that fail, are repaired or are changed while they run."""
 
-
-
 from tests.pools import is_alive, until
 from tests.system.steps import log, script, service, states
 

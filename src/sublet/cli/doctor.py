@@ -43,7 +43,8 @@ def doctor(sysroot: Path | None) -> None:
 
     home, name = Home.find(), host_name()
     this = ThisMachine(name, read_settings(home.settings).for_host(name), home.agent)
-    this.check_settings()
+    if not this.power.asleep:
+        this.check_settings()
     (topology, limits, *_), enforced = this.hardware(), enforcement(this)
 
     def describe() -> None:

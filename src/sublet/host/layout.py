@@ -67,7 +67,22 @@ def check_fit(settings: HostTable, hardware: Hardware) -> None:
                 f"host.dedicated_cpus has CPUs {format_cpus(own)}, whose core also runs CPUs "
                 f"{format_cpus(siblings)} of another set. Put whole cores in it; `sublet doctor` shows them."
             )
-    total = sum(node.memory_bytes or 0 for node in topology.nodes)
+    _check_gpus_and_memory(settings, hardware)
+
+
+def _check_gpus_and_memory(settings: HostTable, hardware: Hardware) -> None:
+    nodes = hardware.topology.nodes
+    if unknown := {gpu.node for gpu in settings.gpus or ()} - {None, 0, *(node.number for node in nodes)}:
+        raise BadInput(
+            f"host.gpus names node {unknown.pop()}, which this machine lacks. See `sublet doctor`."
+        )
+    if unknown_sizes := settings.reserved_pages.keys() - {
+        size for node in nodes for size, _ in node.huge_pages
+    }:
+        raise BadInput(
+            f"host.reserved_pages names {format_size(min(unknown_sizes))} pages, and none are set aside."
+        )
+    total = sum(node.memory_bytes or 0 for node in nodes)
     if (settings.memory or 0) > total:
         raise BadInput(f"host.memory is more than the {format_size(total)} that this machine has.")
     if settings.reserved_memory and not lay_out("", settings, hardware).host.memory_bytes:

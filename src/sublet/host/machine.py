@@ -77,11 +77,14 @@ class ThisMachine:
 
     def hardware(self) -> Hardware:
         present, known = self.present(), self._topology
-        if (new := present - known.cpus) and not self.power.asleep:
-            # What an offline CPU is cannot be read, so this waits for a moment when none sleeps.
-            allowed = self._limits.cpus or CpuSet()
+        if new := present - known.cpus - self.power.asleep:
+            allowed, fresh = self._limits.cpus or CpuSet(), read_topology()
             self._limits = replace(self._limits, cpus=allowed | new if known.cpus <= allowed else allowed)
-            self._topology = read_topology()
+            # What a CPU is cannot be read while it is offline.
+            sleeping = [core for core in known.cores if core.cpus.isdisjoint(fresh.cpus)]
+            self._topology = replace(
+                fresh, cores=tuple(sorted([*fresh.cores, *sleeping], key=lambda core: min(core.cpus)))
+            )
         topology = self._topology.without(self._topology.cpus - present)
         return Hardware(topology, self._limits, self.gpus.all, self.partition is not None)
 
