@@ -45,9 +45,9 @@ def machine_files(nodes=2, cores=2, threads=2, *, cores_a_cache=None, memory=(8 
     return files
 
 
-def laid_out(root, files, *, name="h1", gpus=(), can_isolate=False, **settings):
+def laid_out(root, files, *, name="h1", found_gpus=(), can_isolate=False, **settings):
     write(root, files)
     table = HostTable.model_validate(settings)
-    hardware = Hardware(read_topology(root), read_limits(root), gpus, can_isolate)
+    hardware = Hardware(read_topology(root), read_limits(root), found_gpus, can_isolate)
     check_fit(table, hardware)
     return lay_out(name, table, hardware)

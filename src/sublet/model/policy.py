@@ -54,6 +54,14 @@ class Scope(NamedTuple):
 EVERYONE = "*"
 
 
+class Used(NamedTuple):
+    """A user's or a project's decayed use of the pool, as of an instant."""
+
+    scope: Scope
+    amount: float
+    at_ms: int
+
+
 class Quota(NamedTuple):
     """The most that a scope's leases may have at any one instant."""
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sublet.model.host import Host
 from sublet.model.lease import Lease
-from sublet.model.policy import Scope
+from sublet.model.policy import Used
 from sublet.model.recurrence import Recurrence
 
 
@@ -27,14 +27,6 @@ class Series:
     next_ms: int
     missed: tuple[int, ...] = ()
     """The starts of occurrences for which there was no room."""
-
-
-class Used(NamedTuple):
-    """A user's or a project's decayed use of the pool, as of an instant."""
-
-    scope: Scope
-    amount: float
-    at_ms: int
 
 
 class Key(NamedTuple):

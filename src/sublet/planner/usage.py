@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from sublet.model.host import Host
 from sublet.model.lease import Request
-from sublet.model.policy import Scope
-from sublet.model.records import Used
+from sublet.model.policy import Scope, Used
 
 
 def scopes_of(request: Request) -> list[Scope]:

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from sublet.model.documents import Codec
 from sublet.model.errors import Unavailable
 from sublet.model.lease import Lease
-from sublet.model.policy import Scope
-from sublet.model.records import Changes, HostRecord, Key, Receipt, Series, Snapshot, Used
+from sublet.model.policy import Scope, Used
+from sublet.model.records import Changes, HostRecord, Key, Receipt, Series, Snapshot
 from sublet.model.units import DAY
 from sublet.store import schema
 from sublet.store.database import Database, upsert
