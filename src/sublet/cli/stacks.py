@@ -32,7 +32,7 @@ _CONDUCT = (
 @options.key_option
 @output.json_option
 def apply(file: Path, lease: int | None, dry_run: bool, wait: bool, key: str | None) -> int:
-    """Take a lease that a stack file describes, or change a running one.
+    """Take a lease from a stack file, or change a running one.
 
     \b
       sublet apply bench.yaml --wait
@@ -142,7 +142,7 @@ def _verdict(lease: LeaseView) -> int:
 )
 @output.json_option
 def recover(lease: int | None, every: bool) -> int:
-    """Resume a stuck lease at the step that failed, and wait to see how it goes."""
+    """Resume a stuck lease at its failed step, and see how it goes."""
     if every == (lease is not None):
         raise click.UsageError("Give either an ID or --all.")
     client = options.connect()
