@@ -144,7 +144,9 @@ class Queue:
         """By the pool's CPUs alone: either a whole earlier gap is free, or the instant before its hold is."""
         total, units = self.calendar.ledger.total, entry.demand.least_units
         return (
-            not entry.is_plain
+            entry.freezes
+            or entry.saves
+            or entry.request.term.least_ms is not None
             or total.free_at(arrives - 1) >= units
             or total.earliest(units, self.calendar.now, entry.rest.work_ms) < arrives
         )
