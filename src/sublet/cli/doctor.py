@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sublet.cli import output
-from sublet.model.cpuset import CpuSet, format_cpus
+from sublet.host.layout import Hardware
+from sublet.model.cpuset import format_cpus
+from sublet.model.host import cpus_of
 from sublet.model.units import counted, format_size
 from sublet.protocol.home import Home
 
@@ -62,10 +64,6 @@ def doctor(sysroot: Path | None) -> None:
     output.result(_facts(topology, limits) | details, describe)
 
 
-def _usable(topology: Topology, limits: Limits) -> CpuSet:
-    return topology.cpus if limits.cpus is None else topology.cpus & limits.cpus
-
-
 def _facts(topology: Topology, limits: Limits) -> dict[str, Any]:
     return {
         "cpus": len(topology.cpus),
@@ -74,7 +72,7 @@ def _facts(topology: Topology, limits: Limits) -> dict[str, Any]:
         "sockets": len(topology.sockets),
         "online_cpus": format_cpus(topology.cpus),
         "offline_cpus": format_cpus(topology.offline),
-        "usable_cpus": format_cpus(_usable(topology, limits)),
+        "usable_cpus": format_cpus(Hardware(topology, limits).usable),
         "memory_bytes": sum(node.memory_bytes or 0 for node in topology.nodes),
         "memory_limit_bytes": limits.memory_bytes,
         "cpu_quota": limits.cpu_quota,
@@ -96,9 +94,7 @@ def _facts(topology: Topology, limits: Limits) -> dict[str, Any]:
 def _leased(this: ThisMachine) -> Iterator[tuple[str, object]]:
     machine = this.machine()
     for use in dict.fromkeys(cell.use for cell in machine.host.cells):
-        cpus = CpuSet(
-            cpu for cell in machine.host.cells if cell.use is use for core in cell.layout for cpu in core
-        )
+        cpus = cpus_of(cell for cell in machine.host.cells if cell.use is use)
         yield use.capitalize(), f"CPUs {format_cpus(cpus)}"
     yield "Overhead", f"CPUs {format_cpus(machine.overhead)}" if machine.overhead else None
     yield "Memory", f"{format_size(machine.host.memory_bytes)} for leases"
@@ -110,7 +106,7 @@ def _leased(this: ThisMachine) -> Iterator[tuple[str, object]]:
 
 def _draw(topology: Topology, limits: Limits, more: list[tuple[str, object]]) -> None:
     cores, nodes = counted(len(topology.cores), "core"), counted(topology.numa_nodes, "NUMA node")
-    usable = _usable(topology, limits)
+    usable = Hardware(topology, limits).usable
     allowed = [
         usable != topology.cpus and f"CPUs {format_cpus(usable)}",
         limits.cpu_quota and f"{limits.cpu_quota:g} CPUs of time",

@@ -124,7 +124,7 @@ class Client:
         self, lease: int, step: str, *, follow: bool = False, attach: bool = False
     ) -> Iterator[OutputEvent]:
         """Each byte once, across any number of restarts of the server."""
-        offset, absent = 0, WhenAbsent.WAIT if attach or follow else WhenAbsent.START
+        offset, absent = "0", WhenAbsent.WAIT if attach or follow else WhenAbsent.START
         while True:
             path = f"/v1{_step(lease, step)}/output?offset={offset}&follow={follow}&attach={attach}"
             for event in self._events(path, absent):

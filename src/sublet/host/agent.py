@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,9 +20,8 @@ from sublet.host.supervision import Supervisor
 from sublet.host.tenancy import Tenancy
 from sublet.model.clock import now_ms
 from sublet.model.cpuset import CpuSet
-from sublet.protocol.link import Output
+from sublet.protocol.link import Output, Tell
 from sublet.protocol.orders import Attempt, Desired
-from sublet.protocol.reports import Hello, Report
 from sublet.stack.core.declaration import Catalogue
 
 log = logging.getLogger(__name__)
@@ -34,17 +34,11 @@ _WATCH_S = 1.0
 class Agent:
     """Adopts the work that it finds in its folder. It is the Link of a host inside the server."""
 
-    def __init__(
-        self,
-        folder: Path,
-        this: ThisMachine,
-        catalogue: Catalogue,
-        send: Callable[[Report], None],
-    ) -> None:
+    def __init__(self, folder: Path, this: ThisMachine, catalogue: Catalogue) -> None:
         self._this = this
         self._machine = this.machine()
         self._catalogue = catalogue
-        self._send = send
+        self._send: Tell = lambda _: None
         self._boot_id = boot_id()
         self._premises = Premises(folder, catalogue.site)
         self._streams = self._premises.streams
@@ -52,6 +46,7 @@ class Agent:
         self._events: deque[events.Event] = deque()
         self._alarm = Alarm(lambda: self._tell(events.Tick()))
         self._is_busy = False
+        self._failing: set[str] = set()
         self._tenancies = {page.workload.attempt: self._tenancy(page) for page in self._journal.pages()}
         self._state = HostState(
             self._machine, self._boot_id, [each.adopt(self._boot_id) for each in self._tenancies.values()]
@@ -71,8 +66,21 @@ class Agent:
         for tenancy in self._tenancies.values():
             tenancy.detach()
 
-    def hello(self) -> Hello:
-        return replace(self._state.hello(now_ms()), settings=self._this.settings.digest)
+    def report_to(self, send: Tell) -> None:
+        """A hello makes up for whatever an earlier listener has missed."""
+        self._send = send
+        self.greet()
+
+    def greet(self) -> None:
+        hello = self._state.hello(now_ms())
+        self._send(replace(hello, settings=self._this.settings.digest, last_lease=self._streams.last_lease()))
+
+    def go_it_alone(self) -> None:
+        """No server has been heard since this agent began, so it ends work by what its journal says."""
+        self._tell(events.CutOff())
+
+    async def objection(self, account: str, folder: str) -> str | None:
+        return None
 
     def desire(self, desired: Desired) -> None:
         if any(share.part.gpus for each in desired.assignments for share in each.shares):
@@ -115,17 +123,33 @@ class Agent:
         present = self._this.present()
         while True:
             await asyncio.sleep(_WATCH_S)
-            if self._powering is None and self._this.present() != present:
-                present = self._this.present()
-                self._machine = self._this.machine()
-                log.warning("The machine's CPUs have changed, and %d can be leased.", self._machine.host.cpus)
-                self._tell(events.Reshaped(self._machine))
+            with self._surviving("CPUs"):
+                if self._powering is None and (now_present := self._this.present()) != present:
+                    self._machine, present = self._this.machine(), now_present
+                    log.warning(
+                        "The machine's CPUs have changed, and %d can be leased.", self._machine.host.cpus
+                    )
+                    self._tell(events.Reshaped(self._machine))
             if self._state.wants_gpus:
                 self._look_at_gpus()
 
+    @contextmanager
+    def _surviving(self, what: str) -> Iterator[None]:
+        """A look that fails is reported, once while it goes on failing, and is no reason to stop looking."""
+        try:
+            yield
+        except Exception as error:
+            if what not in self._failing:
+                self._failing.add(what)
+                log.exception("A look at the %s failed.", what)
+                self._tell(events.Troubled(f"A look at its {what} failed: {type(error).__name__}: {error}"))
+        else:
+            self._failing.discard(what)
+
     def _look_at_gpus(self) -> None:
         if self._this.gpus.are_watched:
-            self._tell(events.GpusSeen(self._this.gpus.users()))
+            with self._surviving("GPUs"):
+                self._tell(events.GpusSeen(self._this.gpus.users()))
 
     def _set_power(self, asleep: CpuSet) -> None:
         def done(_: object) -> None:

@@ -11,7 +11,7 @@ from sublet.host.settings import HostTable
 from sublet.host.topology import NO_NODE, Core, Node, Topology
 from sublet.model.cpuset import CpuSet, format_cpus
 from sublet.model.errors import BadInput
-from sublet.model.host import Cell, Host, Ratio, Use
+from sublet.model.host import Cell, Host, Ratio, Use, cpus_of
 from sublet.model.shape import GPU
 from sublet.model.units import format_size
 
@@ -124,6 +124,7 @@ def lay_out(name: str, settings: HostTable, hardware: Hardware) -> Machine:
         tuple(sorted(settings.labels.items())),
         tuple(Counter(gpu.kind for gpu in gpus).items()),
         needs_spare_core=hardware.can_isolate and hardware.usable <= _dedicatable(cells),
+        shared_folders=tuple(sorted(settings.shared_folders)),
     )
     return Machine(host, gpus, topology.groupings, overhead, hardware.usable)
 
@@ -153,7 +154,7 @@ def _uses(core: Core, sets: dict[Use, CpuSet], overhead: CpuSet) -> Iterator[tup
 
 
 def _dedicatable(cells: Sequence[Cell]) -> CpuSet:
-    return CpuSet(cpu for cell in cells if cell.use is not Use.SHARED for core in cell.layout for cpu in core)
+    return cpus_of(cell for cell in cells if cell.use is not Use.SHARED)
 
 
 def _bank(number: int, hardware: Hardware) -> Node:

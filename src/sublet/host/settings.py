@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PlainSerializer,
@@ -21,7 +22,7 @@ from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
 from sublet.model.errors import BadInput, quoted
 from sublet.model.fields import Amount, CounterName, Duration, Size, Table, as_field, read_by
 from sublet.model.host import Ratio
-from sublet.model.units import SECOND, exact_size, parse_size
+from sublet.model.units import DAY, GIB, SECOND, exact_size, parse_size
 
 _CPUS_MAX = 1_000_000
 _RATIO_MAX = 64
@@ -65,6 +66,13 @@ def _declared(written: object) -> object:
     return [{}] * written
 
 
+def _folder(text: str) -> str:
+    if not text.startswith("/"):
+        raise ValueError(f"{quoted(text)} is not an absolute path.")
+    return str(Path(text))
+
+
+_Folder = Annotated[str, AfterValidator(_folder)]
 _CpuList = Annotated[CpuSet, PlainValidator(_cpu_list), PlainSerializer(format_cpus)]
 _CountOrList = Annotated[
     int | CpuSet,
@@ -102,6 +110,12 @@ class HostTable(Table):
     counters: dict[CounterName, Amount] = {}
     confinement: Literal["auto", "fallback"] = "auto"
     cgroup: Path | None = None
+    shared_folders: list[_Folder] = []
+    allow_accounts: list[str] = []
+    """Root or system accounts under which leases may run all the same."""
+    log_size: Size = GIB
+    """Of one step's output."""
+    logs_kept: Duration = 30 * DAY
 
     @property
     def sets(self) -> dict[str, CpuSet]:

@@ -21,6 +21,9 @@ class Streams:
     def log(self, lease: int, step: str) -> Path:
         return self._folder / str(lease) / step
 
+    def last_lease(self) -> int:
+        return max((int(each.name) for each in self._folder.glob("*") if each.name.isdigit()), default=0)
+
     def create_log(self, lease: int, step: str) -> None:
         self.log(lease, step).parent.mkdir(parents=True, exist_ok=True)
         self.log(lease, step).touch()

@@ -48,10 +48,30 @@ class WrongState(Refused):
     default_code = "wrong_state"
 
 
+class Unauthenticated(SubletError):
+    """It is not known who is asking."""
+
+    default_code = "unauthenticated"
+
+
+class Forbidden(SubletError):
+    default_code = "forbidden"
+
+
+class TooMany(SubletError):
+    default_code = "too_many_requests"
+
+
 class Unavailable(SubletError):
     """The server, its store or a host cannot serve the request now. Nothing was changed."""
 
     default_code = "unavailable"
+
+
+class NotLeader(Unavailable):
+    """Another server leads, or is about to."""
+
+    default_code = "not_leader"
 
 
 def suggestion(word: str, choices: Collection[str]) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from sublet.model.cpuset import CpuSet
 from sublet.model.place import GpuKind, Place, Slice
 from sublet.model.shape import GPU, Counters, Helpers, Labels, Part
 
@@ -61,6 +62,10 @@ class Cell:
     def cpus(self) -> int:
         return self.cores * self.threads_per_core
 
+    @property
+    def cpu_set(self) -> CpuSet:
+        return CpuSet(cpu for core in self.layout for cpu in core)
+
     def cores_for(self, cpus: int) -> int:
         return -(-cpus // self.threads_per_core)
 
@@ -92,6 +97,10 @@ class Cell:
         )
 
 
+def cpus_of(cells: Iterable[Cell]) -> CpuSet:
+    return CpuSet().union(*(cell.cpu_set for cell in cells))
+
+
 def slices_of(part: Part, place: Place) -> tuple[Slice, ...]:
     return place.split or (Slice(place.cell, part.dedicated_cpus, part.shared_cpus, part.memory_bytes),)
 
@@ -106,6 +115,8 @@ class Host:
     gpu_kinds: tuple[tuple[GpuKind, int], ...] = ()
     needs_spare_core: bool = False
     """The system has no CPU of its own, so it can be kept off dedicated cores only while one is left."""
+    shared_folders: tuple[str, ...] = ()
+    """Those that are the same on every host that declares them."""
 
     def __post_init__(self) -> None:
         cells = (

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sublet.model.events import Event
 from sublet.model.host import Host
 from sublet.model.lease import Lease
+from sublet.model.people import Token, User
 from sublet.model.policy import Used
 from sublet.model.recurrence import Recurrence
 
@@ -15,6 +17,9 @@ class HostRecord:
     boot_id: str
     settings: str = ""
     """A digest of those that decide what it offers."""
+    drained: str | None = None
+    """By whom and why, if it takes no new work."""
+    is_lost: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +61,14 @@ class Changes:
     series: tuple[tuple[int, Series | None], ...] = ()
     """None for one that has ended."""
     usage: tuple[Used, ...] = ()
+    removed_hosts: tuple[str, ...] = ()
+    users: tuple[User, ...] = ()
+    tokens: tuple[tuple[str, Token | None], ...] = ()
+    """By digest. None for one that is revoked or spent."""
+    events: tuple[Event, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.leases or self.hosts or self.receipts or self.series or self.usage)
+        return self != Changes()
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,3 +80,6 @@ class Snapshot:
     last_id: int = 0
     series: tuple[Series, ...] = ()
     usage: tuple[Used, ...] = ()
+    users: tuple[User, ...] = ()
+    tokens: tuple[Token, ...] = ()
+    last_event_id: int = 0

@@ -47,11 +47,19 @@ class Caller:
     """Where a client was, and so where its commands run."""
 
     folder: str = "/"
+    """Empty for the account's home."""
     environment: dict[str, str] = field(default_factory=dict, repr=False)
     umask: int = 0o022
     nice: int = 0
     limits: tuple[tuple[int, int], ...] = ()
     """Soft resource limits, by the kernel's number for each."""
+    account: str | None = None
+    """The Unix account under which its commands run. With None, they run under the agent's own."""
+
+
+class Terminal(NamedTuple):
+    rows: int
+    columns: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +154,7 @@ class Step:
     input: Input = Input.NONE
     kill_with: int | None = None
     """The last Unix signal that its owner has asked to send it."""
+    terminal: Terminal | None = None
 
     @property
     def stands(self) -> bool:
@@ -230,6 +239,8 @@ class Steering:
     signal: Signal | None = None
     input: Input = Input.NONE
     kill_with: int | None = None
+    terminal: Terminal | None = None
+    """The size of the terminal in which its program runs, if it has one."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,13 +2,33 @@
 
 from typing import TYPE_CHECKING
 
-from sublet.model.errors import BadInput, NotFound, Refused, SubletError, Unavailable
+from sublet.model.errors import (
+    BadInput,
+    Forbidden,
+    NotFound,
+    Refused,
+    SubletError,
+    TooMany,
+    Unauthenticated,
+    Unavailable,
+)
 from sublet.model.times import parse_stamp, stamp
 
 if TYPE_CHECKING:
     from sublet.protocol.views import ErrorView, Slot
 
-_STATUS: dict[type[SubletError], int] = {NotFound: 404, BadInput: 400, Refused: 409, Unavailable: 503}
+_STATUS: dict[type[SubletError], int] = {
+    NotFound: 404,
+    BadInput: 400,
+    Unauthenticated: 401,
+    Forbidden: 403,
+    Refused: 409,
+    TooMany: 429,
+    Unavailable: 503,
+}
+
+LEADER_HEADER = "Sublet-Leader"
+"""With the code `not_leader`: the URL of the server that leads, if one does."""
 
 
 def slot(start_ms: int, end_ms: int) -> "Slot":

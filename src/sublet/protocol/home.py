@@ -58,6 +58,11 @@ class Home(NamedTuple):
     def agent(self) -> Path:
         return self.folder / "host"
 
+    @property
+    def membership(self) -> Path:
+        """How an agent reaches the pool that it has joined."""
+        return self.folder / "pool.json"
+
     def create(self) -> None:
         try:
             kind = file_system_of(self.folder, mounts())

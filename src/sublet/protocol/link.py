@@ -1,10 +1,13 @@
 """The only way in which a server reaches a host, whether the agent is in its own process or not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from sublet.protocol.orders import Desired
-from sublet.protocol.reports import Hello
+from sublet.protocol.reports import Hello, Report
+
+Tell = Callable[[Hello | Report], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,7 +18,8 @@ class Output:
 
 
 class Link(Protocol):
-    def hello(self) -> Hello: ...
+    def greet(self) -> None:
+        """Have it say hello again."""
 
     def desire(self, desired: Desired) -> None: ...
 
@@ -24,6 +28,9 @@ class Link(Protocol):
 
     async def write_input(self, lease: int, step: str, offset: int, data: bytes) -> None:
         """Add to a step's input, once it has read most of what it has. It is safe to repeat."""
+
+    async def objection(self, account: str, folder: str) -> str | None:
+        """Why it could not run anything under an account, or in a folder if one is given."""
 
     def discard_input(self, lease: int) -> None:
         """The lease has ended, so no further attempt will read its input."""

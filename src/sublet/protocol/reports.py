@@ -46,6 +46,8 @@ class Report:
     changed: tuple[Progress, ...]
     reshaped: Host | None = None
     """The host as it is now, if it has gained or lost CPUs."""
+    trouble: str | None = None
+    """A fault that its agent has met, and carries on after."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,3 +59,5 @@ class Hello:
     revision: int
     attempts: tuple[Progress, ...]
     settings: str = ""
+    last_lease: int = 0
+    """The highest id of which it keeps anything. A pool that was restored must not use that again."""

@@ -114,6 +114,10 @@ class CallerRequest(Message):
     """Where and how programs run."""
 
     folder: Annotated[str, AfterValidator(_absolute)] = "/"
+    is_here: bool = Field(
+        default=False,
+        description="The folder is merely where the caller is, and may differ on other hosts.",
+    )
     environment: dict[Annotated[str, AfterValidator(_variable_name)], Text] = {}
     umask: int = Field(default=0o022, ge=0, le=0o777)
     nice: int = Field(default=0, ge=-20, le=19)
@@ -122,9 +126,17 @@ class CallerRequest(Message):
     )
 
 
+class TerminalRequest(Message):
+    rows: int = Field(ge=1, le=65535)
+    columns: int = Field(ge=1, le=65535)
+
+
 class CommandRequest(CallerRequest):
     argv: list[Text] = Field(min_length=1)
     input: bool = Field(default=False, description="Whether the client will send standard input.")
+    terminal: TerminalRequest | None = Field(
+        default=None, description="Run it in one, on the first part only."
+    )
 
 
 Steps = Annotated[
@@ -178,6 +190,7 @@ class LeaseRequest(Message):
     name: Word | None = None
     shape: ShapeRequest = ShapeRequest()
     maintenance: bool = Field(default=False, description="Take all of each host that the shape allows.")
+    sublet: bool = Field(default=False, description="Lend what is booked while its owner runs nothing in it.")
     command: CommandRequest | None = None
     stack: StackRequest | None = None
 

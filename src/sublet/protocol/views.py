@@ -5,6 +5,7 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 Certainty = Literal["guaranteed", "estimated", "actual"]
+HostState = Literal["up", "unknown", "lost", "skewed", "draining", "drained"]
 
 
 class Slot(TypedDict):
@@ -114,6 +115,12 @@ class LeaseView(TypedDict):
     priority: int
     price: float
     is_maintenance: bool
+    risk: str | None
+    """Why its promise may not be kept."""
+    left_out: dict[str, str]
+    """The hosts on which it cannot run, each with the cause."""
+    is_private: bool
+    """It is someone else's, so its command, steps, reason and exit code are left out."""
 
 
 class MoveView(TypedDict):
@@ -186,7 +193,13 @@ class GpuModelView(TypedDict):
 
 class HostView(Amounts):
     name: str
-    state: Literal["up", "unknown"]
+    state: HostState
+    reason: str | None
+    """Why it is not up."""
+    clock_skew_ms: int | None
+    trouble: str | None
+    """The last fault that its agent met."""
+    shared_folders: list[str]
     cores: int
     labels: dict[str, str]
     counters: dict[str, int]
@@ -209,6 +222,79 @@ class ServerView(TypedDict):
     version: str
     home: str
     started: str
+    is_shared: bool
+    is_leader: bool
+    epoch: int
+    leader: str | None
+    servers: list[str]
+    fingerprint: str | None
+    user: str
+    """Who is asking."""
+    is_admin: bool
+
+
+class InvitationView(TypedDict):
+    command: str
+    name: str | None
+    token: str
+    servers: list[str]
+    fingerprint: str
+    expires: str
+
+
+class JoinedView(TypedDict):
+    name: str
+
+
+class EffectView(TypedDict):
+    """What a drain does to one lease."""
+
+    lease: int
+    name: str | None
+    owner: str
+    fate: Literal["moves", "finishes", "is requeued", "loses"]
+    detail: str
+
+
+class DrainView(TypedDict):
+    host: str
+    window: int | None
+    """The lease that holds the window, once it is booked."""
+    effects: list[EffectView]
+
+
+class UserView(TypedDict):
+    name: str
+    is_admin: bool
+    projects: list[str]
+    is_removed: bool
+
+
+class TokenView(TypedDict):
+    id: str
+    user: str
+    label: str | None
+    issued: str
+    expires: str | None
+
+
+class IssuedView(TokenView):
+    token: str
+    """It is shown only this once."""
+    servers: list[str]
+    fingerprint: str | None
+
+
+class EventView(TypedDict):
+    id: int
+    at: str
+    author: str
+    topic: str
+    text: str
+    lease: int | None
+    host: str | None
+    owner: str | None
+    detail: str | None
 
 
 class OutputEvent(TypedDict, total=False):
@@ -216,6 +302,8 @@ class OutputEvent(TypedDict, total=False):
 
     stream: Literal["stdout", "stderr"]
     data: str
-    offset: int
+    host: str
+    offset: str
+    """How far each of the lease's hosts has been read."""
     lease: LeaseView
     end: Literal["over", "stopping"]

@@ -114,7 +114,8 @@ async def _serve(home: Home, on_ready: Callable[[], None], *, force: bool) -> No
         this = resources.enter_context(closing(_this_machine(home, settings, stored, force=force)))
         writer = Writer(store, rules, stored)
         del stored
-        agent = Agent(home.agent, this, rules.catalogue, writer.hear)
+        agent = Agent(home.agent, this, rules.catalogue)
+        agent.report_to(writer.hear)
         resources.callback(agent.close)
         writer.connect(this.name, agent)
         await writer.round()

@@ -15,7 +15,6 @@ from sublet.model.stack import Input
 from sublet.model.text import printable
 from sublet.model.units import SECOND, counted
 from sublet.protocol.link import Link
-from sublet.protocol.reports import Report
 from sublet.server.control.controller import Controller
 from sublet.server.control.events import Call, Change, Done, News, Round
 from sublet.server.control.rules import Rules
@@ -56,7 +55,7 @@ class Writer:
         self.links[host] = link
         self._work.set()
 
-    def hear(self, report: Report) -> None:
+    def hear(self, report: News) -> None:
         self._heard.append(report)
         self._work.set()
 
@@ -110,8 +109,10 @@ class Writer:
     async def _decide_and_commit(self, calls: list[Call]) -> Round:
         keys = [call.key for call in calls if call.key]
         controller = await self._current()
+        for host in self.links.keys() - controller.connections.keys():
+            self.links[host].greet()
         heard, self._heard = self._heard, []
-        heard += [link.hello() for host, link in self.links.items() if host not in controller.connections]
+        self._work.clear()
         self._views = None
 
         def decide_and_commit() -> Round:

@@ -115,9 +115,7 @@ def lost_by(machine: Machine, workload: Workload) -> CpuSet:
 def shared_pools(machine: Machine, workloads: Iterable[Workload]) -> dict[str, CpuSet]:
     """For each cell, the CPUs that shared work floats over: all that are not dedicated."""
     taken = held_by(workloads)
-    return {
-        cell.name: CpuSet(cpu for core in cell.layout for cpu in core) - taken for cell in machine.host.cells
-    }
+    return {cell.name: cell.cpu_set - taken for cell in machine.host.cells}
 
 
 def floated(workload: Workload, pools: dict[str, CpuSet]) -> Workload:

@@ -50,6 +50,15 @@ class Tick:
     pass
 
 
+class CutOff:
+    """No desired state is to be expected for now."""
+
+
+@dataclass(frozen=True, slots=True)
+class Troubled:
+    text: str
+
+
 @dataclass(frozen=True, slots=True)
 class Reshaped:
     machine: Machine
@@ -73,7 +82,7 @@ class Unfenced:
 
 
 AttemptEvent = Ready | Finished | Drained | OverMemory | Broken | Cleared
-Event = Desired | Tick | Reshaped | GpusSeen | Powered | Unfenced | AttemptEvent
+Event = Desired | Tick | CutOff | Troubled | Reshaped | GpusSeen | Powered | Unfenced | AttemptEvent
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,6 +52,8 @@ def by_the_clock(workload: Workload, assignment: Assignment | None, now: int) ->
         return workload
     if assignment is None:
         return workload.killed_for(Cause.CANCELLED, now)
+    if workload.ends_ms != (ends_ms := (assignment.stop_ms, assignment.kill_ms)):
+        workload = replace(workload, ends_ms=ends_ms)
     if assignment.checkpoint and now >= assignment.checkpoint[0] and workload.has_cores:
         workload = replace(workload, checkpoint=assignment.checkpoint)
     if now >= stop_ms(workload, assignment):
@@ -64,6 +66,14 @@ def by_the_clock(workload: Workload, assignment: Assignment | None, now: int) ->
     if workload.has_cores and not is_due(assignment, now):
         return workload.frozen(now)
     return workload
+
+
+def by_its_journal(workload: Workload, now: int) -> Workload:
+    """With no orders, running work is only ended. Frozen work is owed its time, and waits for a server."""
+    if workload.killed or not workload.has_cores or workload.ends_ms is None or now < workload.ends_ms[0]:
+        return workload
+    stop, kill = workload.ends_ms
+    return replace(workload.stopped(Stopping(Cause.TIME, max(stop, now), kill)), killed=now >= kill)
 
 
 def with_operations(workload: Workload, assignment: Assignment | None) -> Workload:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from sublet.model.cpuset import CpuSet
-from sublet.model.host import Host
+from sublet.model.host import Host, cpus_of
 from sublet.model.place import GpuKind
 
 
@@ -44,7 +44,7 @@ class Machine:
 
     @property
     def cpus(self) -> CpuSet:
-        return CpuSet(cpu for cell in self.host.cells for core in cell.layout for cpu in core)
+        return cpus_of(self.host.cells)
 
     def cores(self, name: str) -> list[CpuSet]:
         cell = self.host.cell(name)

@@ -17,7 +17,7 @@ from sublet.protocol.reports import Hello, Report
 
 
 class HostState:
-    """Until it has been given a desired state, it only takes note of what happens."""
+    """Until it has been given a desired state, it only takes note of what happens, unless it is cut off."""
 
     def __init__(self, machine: Machine, boot_id: str, adopted: Iterable[Workload] = ()) -> None:
         self._machine = machine
@@ -32,6 +32,8 @@ class HostState:
         self._sleep = Sleep()
         self._fence: CpuSet | None = None
         self._fence_error: str | None = None
+        self._is_cut_off = False
+        self._trouble: str | None = None
 
     @property
     def wants_gpus(self) -> bool:
@@ -40,7 +42,7 @@ class HostState:
     def handle(self, event: Event, now: int) -> list[Instruction]:
         self._note(event, now)
         if self._assignments is None:
-            return []
+            return self._end_overdue(event, now) if self._is_cut_off else []
         for_the_host = self._reconcile(self._assignments, now)
         instructions = for_the_host + self._instructions(self._assignments)
         return sorted(instructions, key=lambda instruction: ORDER.index(type(instruction)))
@@ -50,6 +52,10 @@ class HostState:
             case Desired() if event.revision > self._revision:
                 self._revision = event.revision
                 self._assignments = {each.attempt: each for each in event.assignments}
+            case events.CutOff():
+                self._is_cut_off = True
+            case events.Troubled():
+                self._trouble = event.text
             case events.Reshaped():
                 self._machine, self._fence = event.machine, None
             case events.GpusSeen():
@@ -69,10 +75,14 @@ class HostState:
         """What the controller has not heard yet. Send it once the instructions have been carried out."""
         is_acknowledged = self._reported_revision == self._revision
         report = self._news(now)
-        return None if is_acknowledged and not (report.changed or report.reshaped) else report
+        return (
+            None if is_acknowledged and not (report.changed or report.reshaped or report.trouble) else report
+        )
 
     def next_wake_ms(self, now: int) -> int | None:
         instants = [self._sleep.next_ms or now]
+        if self._assignments is None:
+            instants += [instant for each in self._workloads.values() for instant in each.ends_ms or ()]
         for attempt, assignment in (self._assignments or {}).items():
             workload = self._workloads[attempt]
             if not workload.killed:
@@ -87,9 +97,20 @@ class HostState:
         host, old_host = self._machine.host, self._reported_host
         self._reported_host = host
         progress = tuple(each.progress(now) for each in changed)
-        return Report(
-            host.name, self._revision, progress, None if host is old_host or host == old_host else host
-        )
+        trouble, self._trouble = self._trouble, None
+        return Report(host.name, self._revision, progress, None if host == old_host else host, trouble)
+
+    def _end_overdue(self, event: Event, now: int) -> list[Instruction]:
+        """The last agent may have died between recording an end and carrying it out."""
+        instructions: list[Instruction] = []
+        for attempt, old in self._workloads.items():
+            new = self._workloads[attempt] = lifecycle.by_its_journal(old, now)
+            was_drained = isinstance(event, events.Drained) and event.attempt == attempt
+            is_news = isinstance(event, events.CutOff) or was_drained or new != old
+            if new.stopping and not new.released and is_news:
+                ending = events.Kill(attempt) if new.killed else events.Terminate(attempt, new.spared)
+                instructions += [events.Record(attempt, new), ending]
+        return instructions
 
     def _reconcile(self, assignments: dict[Attempt, Assignment], now: int) -> list[Instruction]:
         """Returns the instructions that concern the host as a whole."""

@@ -61,6 +61,8 @@ class Workload:
     has_used_cores: bool = False
     checkpoint: tuple[int, int] | None = None
     """The last one whose signal it was sent."""
+    ends_ms: tuple[int, int] | None = None
+    """When TERM and KILL are due, for an agent that restarts and can reach no server."""
     stopping: Stopping | None = None
     spared: tuple[str, ...] = ()
     notice: str | None = None

@@ -142,7 +142,7 @@ async def _events(
                     yield {
                         "stream": output.stream,
                         "data": base64.b64encode(output.data).decode(),
-                        "offset": offset,
+                        "offset": str(offset),
                     }
                 await asyncio.sleep(0)
             if not follow or _is_over(lease, step):

@@ -34,6 +34,10 @@ def host_view(pool: Pool, host: Host, at_ms: int | None, *, is_up: bool) -> Host
     return {
         "name": host.name,
         "state": "up" if is_up else "unknown",
+        "reason": None,
+        "clock_skew_ms": None,
+        "trouble": None,
+        "shared_folders": list(host.shared_folders),
         "cpus": host.cpus,
         "cores": sum(cell.cores for cell in host.cells),
         "memory_bytes": host.memory_bytes,

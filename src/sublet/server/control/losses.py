@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 from sublet.model.cpuset import CpuSet, parse_cpus
-from sublet.model.host import Host, slices_of
+from sublet.model.host import Host, cpus_of, slices_of
 from sublet.model.lease import Lease
 
 
@@ -17,7 +17,7 @@ class Loss(NamedTuple):
     def between(cls, old: Host, new: Host) -> Self:
         cores = {cell.name: cell.cores for cell in new.cells}
         shrunk = frozenset(cell.name for cell in old.cells if cores.get(cell.name, 0) < cell.cores)
-        return cls(old.name, shrunk, _cpus(old) - _cpus(new))
+        return cls(old.name, shrunk, cpus_of(old.cells) - cpus_of(new.cells))
 
     def harm_to(self, lease: Lease) -> int:
         """0 if its cells are whole, 1 if one has shrunk, and 2 if a core that it runs on is gone."""
@@ -29,7 +29,3 @@ class Loss(NamedTuple):
             if place.host == self.host and any(each.cell in self.cells for each in slices_of(part, place))
         )
         return max(harms, default=0)
-
-
-def _cpus(host: Host) -> CpuSet:
-    return CpuSet(cpu for cell in host.cells for core in cell.layout for cpu in core)

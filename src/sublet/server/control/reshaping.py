@@ -1,8 +1,8 @@
 """Whether a host's new settings would break what it has promised."""
 
-from sublet.model.cpuset import CpuSet, parse_cpus
+from sublet.model.cpuset import parse_cpus
 from sublet.model.errors import Refused
-from sublet.model.host import Host, slices_of
+from sublet.model.host import Host, cpus_of, slices_of
 from sublet.model.lease import Lease
 from sublet.model.records import HostRecord, Snapshot
 from sublet.planner.explain import listed
@@ -41,7 +41,7 @@ def _is_harmed(pool: Pool, old: Lease, host: Host) -> bool:
     for grant in () if old.is_frozen else old.grants:
         place = plan.cells[grant.part]
         cells = (host.cell(each.cell) for each in slices_of(new.request.shape.parts[grant.part], place))
-        cpus = CpuSet(cpu for cell in cells if cell for core in cell.layout for cpu in core)
+        cpus = cpus_of(filter(None, cells))
         if place.host == host.name and not parse_cpus(grant.held) <= cpus:
             return True
     return plan.cut_ms > old.plan.cut_ms

@@ -79,6 +79,9 @@ class Views:
             "priority": request.priority,
             "price": round(lease.price, 4),
             "is_maintenance": request.is_maintenance,
+            "risk": None,
+            "left_out": {},
+            "is_private": False,
         }
 
     def _reason(self, lease: Lease, plan: Plan | None) -> str | None:

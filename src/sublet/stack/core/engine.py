@@ -146,7 +146,9 @@ class Engine:
             if spec is None or spec.role is Role.GUEST:
                 del self.steps[key]
             else:
-                self.steps[key] = Step(key, spec, attempt=step.attempt, input=step.input)
+                self.steps[key] = Step(
+                    key, spec, attempt=step.attempt, input=step.input, terminal=step.terminal
+                )
             self.changed[key] = self.steps.get(key)
         self.head = replace(self.head, goal=Goal.UP, is_forced=False, has_been_up=False, revision=None)
         self._rewire()

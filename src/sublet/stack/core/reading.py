@@ -44,9 +44,11 @@ def operations(stack: Stack, step: Step) -> Iterator[Operation]:
     """What should be running for a step. `stack` need not hold its steps."""
     grace_ms = stack.conduct.grace_ms if step.spec.grace_ms is None else step.spec.grace_ms
     common = (grace_ms, step.caller or stack.caller, step.approach, step.inputs, step.outputs)
-    steering = Steering(step.is_called_off, stack.is_forced, step.signal, step.input, step.kill_with)
+    steering = Steering(
+        step.is_called_off, stack.is_forced, step.signal, step.input, step.kill_with, step.terminal
+    )
     if is_watched(step):
-        watching = Steering(input=step.input, kill_with=step.kill_with)
+        watching = Steering(input=step.input, kill_with=step.kill_with, terminal=step.terminal)
         yield Operation(
             OperationId(step.id, step.up_attempt, Action.WATCH), step.spec, *common, None, watching
         )

@@ -1,0 +1,50 @@
+"""Who may use a pool, and the tokens by which people and hosts are known."""
+
+import hashlib
+from dataclasses import dataclass
+from enum import StrEnum
+
+_ID_LENGTH = 12
+
+
+@dataclass(frozen=True, slots=True)
+class User:
+    """Named as their Unix account is, on every host."""
+
+    name: str
+    is_admin: bool = False
+    projects: tuple[str, ...] = ()
+    is_removed: bool = False
+    """The record stays, or the local socket would let them in again."""
+
+
+class Bearer(StrEnum):
+    USER = "user"
+    JOINER = "joiner"
+    """A machine that may join the pool, once."""
+    HOST = "host"
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    digest: str
+    bearer: Bearer
+    name: str
+    """Of its user or host. A joiner without one takes its machine's."""
+    issued_ms: int
+    expires_ms: int | None = None
+    label: str = ""
+    is_trusted: bool = False
+    """A user's carries that user's rights as an admin. A host's may say who is calling on its socket."""
+
+    @property
+    def id(self) -> str:
+        return self.digest[:_ID_LENGTH]
+
+    def is_valid(self, now: int) -> bool:
+        return self.expires_ms is None or now < self.expires_ms
+
+
+def digest_of(secret: str) -> str:
+    """A secret is 256 random bits, so a fast hash with no salt is enough."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

@@ -1,0 +1,50 @@
+"""The bodies of requests about hosts, users and tokens."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from sublet.protocol.requests import Duration, Message, Time, Word
+
+HostName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}$")]
+UserName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.@$-]{0,63}$")]
+_Projects = Annotated[list[Word], Field(max_length=256)]
+
+
+class InviteRequest(Message):
+    name: HostName | None = Field(default=None, description="By default, the name that the machine has.")
+    valid_ms: Duration | None = None
+    socket: bool = Field(default=True, description="Whether its word is taken for who is calling there.")
+
+
+class JoinRequest(Message):
+    name: HostName = Field(description="The machine's own. A name in the invitation comes first.")
+    digest: str = Field(pattern="^[0-9a-f]{64}$", description="SHA-256 of the credential that it has made.")
+
+
+class DrainRequest(Message):
+    at: Time | None = Field(default=None, description="The start of a window. By default, now.")
+    duration_ms: Duration | None = Field(default=None, description="Without one, until it is undrained.")
+    reason: Word | None = None
+    dry_run: bool = False
+    force: bool = Field(default=False, description="Book the window even if leases lose by it.")
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.at is not None and self.duration_ms is None:
+            raise ValueError("a window with `at` needs `duration_ms`")
+        return self
+
+
+class UserRequest(Message):
+    """What it leaves out stays as it is."""
+
+    is_admin: bool | None = None
+    join: _Projects = []
+    leave: _Projects = []
+
+
+class TokenRequest(Message):
+    user: UserName | None = Field(default=None, description="By default, the caller.")
+    valid_ms: Duration | None = None
+    label: Word | None = None

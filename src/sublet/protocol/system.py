@@ -1,0 +1,57 @@
+"""The machine's system-wide settings, which lead every account's client to its pool."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from sublet.model.errors import BadInput
+from sublet.protocol.home import Home
+
+SYSTEM_HOME = Home(Path("/var/lib/sublet"))
+_FILE_MAX_BYTES = 1 << 16
+
+
+def system_file() -> Path:
+    return Path(os.environ.get("SUBLET_SYSTEM_SETTINGS") or "/etc/sublet/client.toml")
+
+
+class SystemSettings(NamedTuple):
+    server: str
+    """As in SUBLET_SERVER."""
+    fingerprint: str | None = None
+    owner: str | None = None
+    """The account that a socket must belong to, if that is not root."""
+
+    @classmethod
+    def read(cls) -> "SystemSettings | None":
+        file = system_file()
+        if not os.path.exists(file):
+            return None
+        import tomllib
+
+        from sublet.model.text import read_text
+
+        try:
+            table = tomllib.loads(read_text(file, _FILE_MAX_BYTES))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise BadInput(f"{file} is not valid TOML: {error}.") from None
+        are_known = all(key in cls._fields and isinstance(value, str) for key, value in table.items())
+        if not (are_known and table.get("server")):
+            raise BadInput(f"{file} must set server, and may set fingerprint and owner, each in quotes.")
+        return cls(**table)
+
+    def write(self) -> None:
+        file = system_file()
+        if not file.parent.exists():
+            file.parent.mkdir(parents=True)
+            file.parent.chmod(0o755)
+        lines = (
+            f"{key} = {json.dumps(each, ensure_ascii=False)}\n"
+            for key, each in self._asdict().items()
+            if each
+        )
+        draft = file.with_name(f".{file.name}.draft")
+        draft.write_text("".join(lines))
+        draft.chmod(0o644)
+        draft.replace(file)
