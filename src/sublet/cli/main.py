@@ -13,18 +13,20 @@ from sublet.cli import output
 from sublet.model.errors import BadInput, SubletError
 
 _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Get resources": {"leasing": ("run", "book", "when", "exec")},
-    "Look": {"looking": ("ls", "show", "why", "logs", "wait")},
+    "Get resources": {"leasing": ("run", "book", "when", "exec"), "shell": ("shell",)},
+    "Look": {"looking": ("ls", "show", "why", "logs", "wait"), "events": ("events",)},
     "Change": {"changing": ("cancel", "extend", "move", "pause", "resume")},
     "Stacks": {"stacks": ("apply", "recover", "signal")},
     "The pool": {
         "hosts": ("hosts",),
+        "host": ("host",),
+        "people": ("user", "token"),
         "config": ("config",),
         "usage": ("usage",),
         "leasing": ("maintenance",),
         "doctor": ("doctor",),
-        "server": ("server",),
     },
+    "Services": {"server": ("server",), "serving": ("agent",), "backups": ("backup", "restore")},
     "Try things": {"demo": ("demo",), "simulate": ("simulate",)},
 }
 _MODULE_OF = {
