@@ -1,0 +1,258 @@
+"""Telling people of events, through a site's command or webhook: which, in what order, and how often."""
+
+import asyncio
+import logging
+import os
+import ssl
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, PlainSerializer, field_validator, model_validator
+
+from sublet.model.errors import BadInput, SubletError, quoted, suggestion
+from sublet.model.events import Event, Topic
+from sublet.model.fields import Duration, Table, Text, read_by
+from sublet.model.units import MINUTE, SECOND, format_duration
+from sublet.server.receivers import Command, Receiver, Webhook
+
+log = logging.getLogger(__name__)
+
+RETRY_DELAYS_S = (1.0, 5.0, 25.0)
+SETTLING_DELAY_S = 1.0
+SENDING_MAX = 8
+"""At once, to each receiver."""
+WAITING_MAX = 10_000
+"""Events in memory. Any more wait in the store."""
+PASSED_OVER_MAX = 1000
+"""So many events that need no notice are worth a write, to spare the next leader reading them."""
+
+_USUAL_TOPICS = [Topic.STARTED, Topic.ENDING_SOON, Topic.AT_RISK, Topic.REPAIRED, Topic.FAILED, Topic.IDLE]
+
+
+def _topic(name: str) -> Topic:
+    try:
+        return Topic(name)
+    except ValueError:
+        raise BadInput(f"{quoted(name)} is not a topic. {suggestion(name, list(Topic))}") from None
+
+
+def _web_address(text: str) -> str:
+    """No complaint repeats it, since it may hold a secret."""
+    if not (text.isascii() and text.isprintable()) or " " in text:
+        raise ValueError("Write spaces and whatever is not ASCII with percent signs, as in %20.")
+    try:
+        url = urlsplit(text)
+        is_whole = url.scheme in ("http", "https") and (url.hostname or "").encode("idna") and url.port != 0
+    except ValueError:
+        is_whole = False
+    if not is_whole:
+        raise ValueError("It must be a URL such as https://HOST/PATH or http://HOST:PORT/PATH.")
+    return text
+
+
+class NoticesTable(Table):
+    command: list[Text] | None = None
+    webhook: Annotated[str, AfterValidator(_web_address)] | None = None
+    secret_file: Path | None = None
+    """Holds the key that signs what the webhook gets."""
+    topics: list[Annotated[Topic, read_by(_topic), PlainSerializer(str, return_type=str)]] = _USUAL_TOPICS
+    ending_soon: Duration = 10 * MINUTE
+    timeout: Duration = 10 * SECOND
+    """Of one attempt."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.topics and (self.command or self.webhook))
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _names_a_program(cls, written: object) -> object:
+        if written is not None and not (isinstance(written, list) and written and written[0]):
+            raise ValueError('It must be a program and its arguments, such as ["/usr/local/bin/tell", "-q"].')
+        return written
+
+    @model_validator(mode="after")
+    def _signs_for_a_webhook(self) -> Self:
+        if self.secret_file and not (self.webhook and self.secret_file.is_absolute()):
+            raise ValueError("secret_file must be an absolute path, and needs a webhook to sign for.")
+        return self
+
+
+async def deliver(
+    table: NoticesTable,
+    events: AsyncIterator[Event],
+    settled: Callable[[int], Awaitable[None]],
+    on_failure: Callable[[str], None],
+) -> None:
+    """Runs until it is cancelled, or the events have run out and all are dealt with.
+
+    `settled` hears of an id up to which every event is delivered, given up or of no interest.
+    """
+    receivers: list[Receiver] = []
+    if table.command:
+        receivers.append(Command(table.command))
+    if table.webhook:
+        receivers.append(Webhook(table.webhook, table.secret_file))
+    progress = _Progress(settled)
+    async with asyncio.TaskGroup() as tasks:
+        couriers = [_Courier(each, table.timeout, tasks, progress, on_failure) for each in receivers]
+        tasks.create_task(progress.record())
+        while event := await _next_of(events):
+            wanting = couriers if event.topic in table.topics else []
+            await progress.begin(event, notices=len(wanting))
+            for courier in wanting:
+                courier.take(event)
+            # A long backlog comes without a pause, and must not keep the loop to itself.
+            await asyncio.sleep(0)
+        progress.close()
+
+
+async def _next_of(events: AsyncIterator[Event]) -> Event | None:
+    while True:
+        try:
+            return await anext(events, None)
+        except Exception as error:
+            _log_fault("Cannot read events for notices", error)
+            await asyncio.sleep(SETTLING_DELAY_S)
+
+
+def _log_fault(doing: str, error: Exception) -> None:
+    log.warning("%s: %s", doing, error, exc_info=not isinstance(error, SubletError))
+
+
+class _Progress:
+    """Notices finish in any order, but only an unbroken run of events can be recorded as settled."""
+
+    def __init__(self, settled: Callable[[int], Awaitable[None]]) -> None:
+        self._settled = settled
+        self._owed: dict[int, int] = {}
+        """How many notices each event still needs, the oldest first."""
+        self._room = asyncio.Semaphore(WAITING_MAX)
+        self._is_due = asyncio.Event()
+        self._is_closed = False
+        self._latest = 0
+        self._recorded = 0
+        self._passed_over = 0
+
+    async def begin(self, event: Event, notices: int) -> None:
+        if notices:
+            await self._room.acquire()
+            self._owed[event.id] = notices
+        else:
+            self._passed_over += 1
+            if self._passed_over % PASSED_OVER_MAX == 0:
+                self._is_due.set()
+        if not self._latest:
+            self._recorded = event.id - 1
+        self._latest = event.id
+
+    def finish(self, event: Event) -> None:
+        self._owed[event.id] -= 1
+        if not self._owed[event.id]:
+            del self._owed[event.id]
+            self._room.release()
+            self._is_due.set()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._is_due.set()
+
+    async def record(self) -> None:
+        while not self._is_closed or self._owed or self._is_due.is_set():
+            await self._is_due.wait()
+            await asyncio.sleep(SETTLING_DELAY_S)
+            self._is_due.clear()
+            reached = next(iter(self._owed), self._latest + 1) - 1
+            if reached <= self._recorded:
+                continue
+            try:
+                await self._settled(reached)
+            except Exception as error:
+                _log_fault("Cannot record which notices have been sent", error)
+                self._is_due.set()
+            else:
+                self._recorded = reached
+
+
+class _Courier:
+    """Serves one receiver. Each lease has a line of its own, so that a retry holds up no other lease."""
+
+    def __init__(
+        self,
+        receiver: Receiver,
+        timeout_ms: int,
+        tasks: asyncio.TaskGroup,
+        progress: _Progress,
+        on_failure: Callable[[str], None],
+    ) -> None:
+        self._receiver = receiver
+        self._timeout_ms = timeout_ms
+        self._tasks = tasks
+        self._progress = progress
+        self._on_failure = on_failure
+        self._lines: dict[int | None, deque[Event]] = {}
+        self._sending = asyncio.Semaphore(SENDING_MAX)
+
+    def take(self, event: Event) -> None:
+        if event.lease not in self._lines:
+            self._lines[event.lease] = deque()
+            self._tasks.create_task(self._work_off(event.lease))
+        self._lines[event.lease].append(event)
+
+    async def _work_off(self, lease: int | None) -> None:
+        while self._lines[lease]:
+            event = self._lines[lease].popleft()
+            await self._send(event)
+            self._progress.finish(event)
+        del self._lines[lease]
+
+    async def _send(self, event: Event) -> None:
+        for delay_s in (0, *RETRY_DELAYS_S):
+            await asyncio.sleep(delay_s)
+            if (obstacle := await self._attempt(event)) is None:
+                return
+        self._give_up(event, obstacle)
+
+    async def _attempt(self, event: Event) -> str | None:
+        """What went wrong, if anything did."""
+        try:
+            async with self._sending, asyncio.timeout(self._timeout_ms / SECOND):
+                await self._receiver.send(event)
+        except TimeoutError:
+            return f"It took longer than notices.timeout, which is {format_duration(self._timeout_ms)}."
+        except SubletError as error:
+            return error.message
+        except OSError as error:
+            return f"{_cause(error).rstrip('.')}."
+        except Exception as error:
+            _log_fault("Cannot send a notice", error)
+            return "Sublet met a fault of its own. The server's log has the details."
+        return None
+
+    def _give_up(self, event: Event, obstacle: str | None) -> None:
+        about = "" if event.lease is None else f", lease {event.lease}"
+        text = (
+            f"Gave up telling {self._receiver.name} of event {event.id} ({event.topic}{about}) "
+            f"after {1 + len(RETRY_DELAYS_S)} attempts. {obstacle}"
+        )
+        log.warning("%s", text)
+        # A failure is itself recorded under this topic, and so would beget failures for ever.
+        if event.topic is Topic.SERVER:
+            return
+        try:
+            self._on_failure(text)
+        except Exception as error:
+            _log_fault("Cannot record that a notice was given up", error)
+
+
+def _cause(error: OSError) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"Its certificate is not trusted: {error.verify_message}"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed: {error.reason}"
+    if error.errno and error.errno > 0:
+        return os.strerror(error.errno)
+    return error.strerror or "The connection failed"

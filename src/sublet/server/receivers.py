@@ -1,0 +1,141 @@
+"""One attempt at handing an event to a site's command or webhook."""
+
+import asyncio
+import base64
+import hmac
+import html
+import json
+import os
+import signal
+import ssl
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import h11
+
+from sublet import __version__
+from sublet.model.errors import BadInput, SubletError
+from sublet.model.events import Event
+from sublet.model.text import printable, read_text
+from sublet.protocol.events import event_view
+
+# The server's environment may hold a database's password under any name, so only these are passed on.
+_INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER")
+_VARIABLE_MAX_CHARACTERS = 8192
+_SUMMARY_MAX_CHARACTERS = 1000
+_SECRET_MAX_BYTES = 4096
+_READ_BYTES = 1 << 14
+
+
+class Receiver(Protocol):
+    name: str
+    """Fit for the record, which a webhook's path is not: it is often the secret."""
+
+    async def send(self, event: Event) -> None:
+        """Raises SubletError or OSError unless the event was taken. Cancelling it leaves nothing behind."""
+
+
+def summary(event: Event) -> str:
+    about = [event.lease is not None and f"lease {event.lease}", event.owner, event.host]
+    heading = ", ".join(each for each in (event.topic.replace("_", " "), *about) if each)
+    return printable(f"[{heading}] {' '.join(event.text.split())}"[:_SUMMARY_MAX_CHARACTERS])
+
+
+class Command:
+    def __init__(self, argv: Sequence[str]) -> None:
+        self.name = argv[0]
+        self._argv = argv
+
+    async def send(self, event: Event) -> None:
+        # Unlike a pipe, a file in memory does not care whether the command reads it.
+        with os.fdopen(os.memfd_create("notice"), "w+b") as notice:
+            notice.write(json.dumps(event_view(event)).encode() + b"\n")
+            notice.seek(0)
+            process = await asyncio.create_subprocess_exec(
+                *self._argv,
+                stdin=notice,
+                stdout=asyncio.subprocess.DEVNULL,
+                env=_environment(event),
+                cwd="/",
+                start_new_session=True,
+            )
+        try:
+            code = await process.wait()
+        except asyncio.CancelledError:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+        if code:
+            raise SubletError(f"It exited with code {code if code > 0 else 128 - code}.")
+
+
+def _environment(event: Event) -> dict[str, str]:
+    variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    for key, value in {**event_view(event), "summary": summary(event)}.items():
+        text = "" if value is None else str(value)
+        variables[f"SUBLET_NOTICE_{key.upper()}"] = printable(text[:_VARIABLE_MAX_CHARACTERS])
+    return variables
+
+
+class Webhook:
+    def __init__(self, url: str, secret_file: Path | None) -> None:
+        self._url = urlsplit(url)
+        self._authority = self._url.netloc.rpartition("@")[2]
+        self._secret_file = secret_file
+        self.name = f"the webhook at {self._authority}"
+
+    async def send(self, event: Event) -> None:
+        # Chat tools show `text`, and would take what stands between < and > for a link or a mention.
+        shown = {"text": html.escape(summary(event), quote=False), "message": event.text}
+        body = json.dumps({**event_view(event), **shown}).encode()
+        headers = await asyncio.to_thread(self._headers, event, body)
+        try:
+            status = await self._post(headers, body)
+        except h11.RemoteProtocolError:
+            raise SubletError("It gave no answer in HTTP.") from None
+        if not 200 <= status < 300:
+            advice = " Redirects are not followed." if 300 <= status < 400 else ""
+            raise SubletError(f"It answered with status {status}.{advice}")
+
+    def _headers(self, event: Event, body: bytes) -> dict[str, str]:
+        headers = {
+            "Host": self._authority,
+            "User-Agent": f"sublet/{__version__}",
+            "Connection": "close",
+            "Content-Type": "application/json",
+            "Content-Length": str(len(body)),
+            "Sublet-Event": str(event.id),
+        }
+        if self._url.username is not None:
+            pair = unquote_to_bytes(f"{self._url.username}:{self._url.password or ''}")
+            headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+        if self._secret_file is not None:
+            if not (secret := read_text(self._secret_file, _SECRET_MAX_BYTES).strip()):
+                raise BadInput(f"{self._secret_file} is empty.")
+            headers["Sublet-Signature"] = f"sha256={hmac.digest(secret.encode(), body, 'sha256').hex()}"
+        return headers
+
+    async def _post(self, headers: dict[str, str], body: bytes) -> int:
+        url, http = self._url, h11.Connection(h11.CLIENT)
+        trust = await asyncio.to_thread(_system_trust) if url.scheme == "https" else None
+        target = (url.path or "/") + (f"?{url.query}" if url.query else "")
+        request = h11.Request(method="POST", target=target, headers=list(headers.items()))
+        port = url.port or (443 if trust else 80)
+        reader, writer = await asyncio.open_connection(url.hostname, port, ssl=trust)
+        try:
+            writer.write(http.send(request) + http.send(h11.Data(body)))
+            while not isinstance(answer := http.next_event(), h11.Response):
+                if answer is h11.NEED_DATA:
+                    http.receive_data(await reader.read(_READ_BYTES))
+            return answer.status_code
+        finally:
+            writer.transport.abort()
+
+
+@cache
+def _system_trust() -> ssl.SSLContext:
+    return ssl.create_default_context()
