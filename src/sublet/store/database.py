@@ -1,51 +1,95 @@
-"""A SQLite file whose commits are durable, and whose failures are sentences."""
+"""What the store needs of a database: durable transactions, and failures that are sentences."""
 
-import sqlite3
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, cast
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.sqlite import insert
 
 from sublet.model.errors import Unavailable
 
-# `secure_delete` overwrites the environment that a lease's last version leaves out.
-_PRAGMAS = ("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON", "busy_timeout=5000")
 
+class Database(ABC):
+    is_shared: bool
+    """Whether several servers may use it at once."""
+    clock_ms: sa.ColumnElement[int]
 
-def upsert(table: sa.Table) -> sa.Executable:
-    statement = insert(table)
-    others = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
-    return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
+    def __init__(self, name: str, engine: sa.Engine) -> None:
+        self._name = name
+        self._engine = engine
 
-
-class Database:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)), hide_parameters=True)
-        sa.event.listen(self._engine, "connect", _configure)
-        sa.event.listen(self._engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    def __str__(self) -> str:
+        return self._name
 
     def close(self) -> None:
         self._engine.dispose()
 
-    @contextmanager
-    def transaction(self, verb: str) -> Iterator[sa.Connection]:
+    def reading(self, *, is_long: bool = False) -> AbstractContextManager[sa.Connection]:
+        """A transaction that sees one instant, and is in no writer's way."""
+        return self._transaction(writes=False, is_long=is_long)
+
+    def writing(self, *, is_long: bool = False) -> AbstractContextManager[sa.Connection]:
+        """A long one may take minutes, and is never evicted."""
+        return self._transaction(writes=True, is_long=is_long)
+
+    def upsert(self, table: sa.Table) -> sa.Executable:
+        statement = self.insert(table)
+        others = {each.name: statement.excluded[each.name] for each in table.c if not each.primary_key}
+        key = list(table.primary_key)
+        return cast(sa.Executable, statement.on_conflict_do_update(index_elements=key, set_=others))
+
+    @abstractmethod
+    def insert(self, table: sa.Table) -> Any:
+        """The dialect's own statement, which can say what to do on a conflict."""
+
+    @abstractmethod
+    def lock_schema(self, connection: sa.Connection) -> None:
+        """Wait for whoever else is changing the tables."""
+
+    @abstractmethod
+    def evict(self, connection: sa.Connection, epoch: int) -> None:
+        """End a transaction that has stalled while it holds the leader's row of this epoch."""
+
+    @abstractmethod
+    def _begin(self, *, writes: bool, is_long: bool) -> sa.Connection: ...
+
+    @abstractmethod
+    def _is_full(self, error: BaseException | None) -> bool: ...
+
+    def _cause(self, error: BaseException | None) -> str:
+        return str(error)
+
+    def _connect(self, opening: str) -> sa.Connection:
+        connection = self._engine.connect()
         try:
-            with self._engine.begin() as connection:
+            connection.exec_driver_sql(opening)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    @contextmanager
+    def _transaction(self, *, writes: bool, is_long: bool) -> Iterator[sa.Connection]:
+        is_committing = False
+        try:
+            with self._begin(writes=writes, is_long=is_long) as connection:
                 yield connection
+                is_committing = writes
+                connection.commit()
         except sa.exc.DBAPIError as error:
-            is_full = getattr(error.orig, "sqlite_errorname", "") in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")
-            cause = "the disk is full. Free some space there and try again" if is_full else error.orig
-            raise Unavailable(
-                f"Cannot {verb} {self._path}: {cause}. Nothing was changed.",
-                code="disk_full" if is_full else "store_failed",
-            ) from error
+            if is_committing and error.connection_invalidated:
+                raise Unavailable(
+                    f"Lost the connection to {self} during a commit: {self._cause(error.orig)}. "
+                    "The change may or may not have been made, so look before you repeat it.",
+                    code="uncertain",
+                ) from error
+            raise self._failure("write to" if writes else "read", error.orig) from error
 
-
-def _configure(connection: sqlite3.Connection, _record: object) -> None:
-    # Left to itself, the driver begins no transaction for a read or for a change of schema.
-    connection.isolation_level = None
-    for pragma in _PRAGMAS:
-        connection.execute(f"PRAGMA {pragma}")
+    def _failure(self, verb: str, error: BaseException | None) -> Unavailable:
+        is_full = self._is_full(error)
+        cause = "the disk is full. Free some space there and try again" if is_full else self._cause(error)
+        return Unavailable(
+            f"Cannot {verb} {self}: {cause}. Nothing was changed.",
+            code="disk_full" if is_full else "store_failed",
+        )

@@ -1,48 +1,86 @@
 """The tables as they are now. `migrations/` leads here from every earlier form."""
 
-from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text, text
+import re
 
-REVISION = "0001"
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Dialect,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+    text,
+)
+
+REVISION = "0002"
+
+_ESCAPE = "\x1b"
+_UNSTORABLE = re.compile(f"[\0{_ESCAPE}\ud800-\udfff]")
+
+
+class AnyText(TypeDecorator[str]):
+    """PostgreSQL takes no NUL, and neither database a lone surrogate, so a text with one is escaped."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        if value and _UNSTORABLE.search(value):
+            return _ESCAPE + value.encode("unicode_escape").decode()
+        return value
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
+        if value and value.startswith(_ESCAPE):
+            return value[1:].encode().decode("unicode_escape")
+        return value
+
+
+# Both have 64 bits, and only under this name is a key of SQLite's the row's own id.
+_ID = BigInteger().with_variant(Integer, "sqlite")
+_LIVE, _ENDED = text("ended_ms IS NULL"), text("ended_ms IS NOT NULL")
 
 metadata = MetaData()
 
 leases = Table(
     "leases",
     metadata,
-    Column("id", Integer, primary_key=True, autoincrement=False),
-    Column("owner", Text, nullable=False),
+    Column("id", _ID, primary_key=True, autoincrement=False),
+    Column("owner", AnyText, nullable=False),
     Column("state", Text, nullable=False),
     Column("submitted_ms", BigInteger, nullable=False),
     Column("ended_ms", BigInteger),
     Column("document", Text, nullable=False),
-    Index(
-        "live_leases", "id", sqlite_where=text("ended_ms IS NULL"), postgresql_where=text("ended_ms IS NULL")
-    ),
+    Index("live_leases", "id", sqlite_where=_LIVE, postgresql_where=_LIVE),
+    Index("ended_leases", "ended_ms", sqlite_where=_ENDED, postgresql_where=_ENDED),
 )
 """`document` is the whole lease as JSON. The other columns repeat what queries need."""
 
 hosts = Table(
     "hosts",
     metadata,
-    Column("name", Text, primary_key=True),
+    Column("name", AnyText, primary_key=True),
     Column("document", Text, nullable=False),
 )
 
 receipts = Table(
     "receipts",
     metadata,
-    Column("owner", Text, primary_key=True),
-    Column("key", Text, primary_key=True),
-    Column("fingerprint", Text, nullable=False),
-    Column("lease_id", Integer, nullable=False),
-    Column("step", Text),
+    Column("owner", AnyText, primary_key=True),
+    Column("key", AnyText, primary_key=True),
+    Column("fingerprint", AnyText, nullable=False),
+    Column("lease_id", _ID, nullable=False),
+    Column("step", AnyText),
     Column("issued_ms", BigInteger, nullable=False, index=True),
 )
 
 series = Table(
     "series",
     metadata,
-    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("id", _ID, primary_key=True, autoincrement=False),
     Column("document", Text, nullable=False),
 )
 """Only endless ones, and only until they are cancelled."""
@@ -51,7 +89,67 @@ usage = Table(
     "usage",
     metadata,
     Column("kind", Text, primary_key=True),
-    Column("name", Text, primary_key=True),
+    Column("name", AnyText, primary_key=True),
     Column("amount", Double, nullable=False),
     Column("at_ms", BigInteger, nullable=False),
 )
+
+users = Table(
+    "users",
+    metadata,
+    Column("name", AnyText, primary_key=True),
+    Column("document", Text, nullable=False),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("digest", AnyText, primary_key=True),
+    Column("document", Text, nullable=False),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("id", _ID, primary_key=True, autoincrement=False),
+    Column("at_ms", BigInteger, nullable=False, index=True),
+    Column("lease_id", _ID),
+    Column("host", AnyText),
+    Column("document", Text, nullable=False),
+    Index("events_of_leases", "lease_id", "id"),
+    Index("events_of_hosts", "host", "id"),
+)
+
+constants = Table(
+    "constants",
+    metadata,
+    Column("key", AnyText, primary_key=True),
+    Column("value", AnyText, nullable=False),
+)
+"""What the first server to need it has made for all of them, such as the pool's certificate."""
+
+marks = Table(
+    "marks",
+    metadata,
+    Column("key", AnyText, primary_key=True),
+    Column("value", BigInteger, nullable=False),
+)
+"""How far something has got, such as the delivery of notices."""
+
+servers = Table(
+    "servers",
+    metadata,
+    Column("name", AnyText, primary_key=True),
+    Column("address", AnyText),
+    Column("seen_ms", BigInteger, nullable=False),
+)
+"""The leader's term runs from its `seen_ms`, so renewing it never waits for a commit."""
+
+leader = Table(
+    "leader",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("epoch", BigInteger, nullable=False),
+    Column("holder", AnyText),
+)
+"""One row, which every write updates first. That fences an old leader, and puts the commits in one order."""

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from sublet.model.documents import Codec
 from sublet.model.errors import Unavailable
 from sublet.model.stack import Stack, Step
-from sublet.store.database import Database, upsert
+from sublet.store.sqlite import Sqlite
 
 FORMAT = 1
 
@@ -25,14 +25,14 @@ _rows = sa.Table(
 )
 """A row for each step, in the order of their rowids, and one with an empty id for the stack as a whole."""
 
-_UPSERT = upsert(_rows)
 _DELETE = sa.delete(_rows).where(_rows.c.id == sa.bindparam("gone"))
 
 
 class StackJournal:
     def __init__(self, path: Path) -> None:
-        self._database = Database(path)
-        with self._database.transaction("open") as connection:
+        self._database = Sqlite(path)
+        self._upsert = self._database.upsert(_rows)
+        with self._database.writing() as connection:
             found = connection.exec_driver_sql("PRAGMA user_version").scalar()
             if not sa.inspect(connection).get_table_names():
                 _metadata.create_all(connection)
@@ -44,7 +44,7 @@ class StackJournal:
         self._database.close()
 
     def load(self) -> Stack:
-        with self._database.transaction("read") as connection:
+        with self._database.reading() as connection:
             rows = connection.execute(sa.select(_rows).order_by(sa.text("rowid"))).all()
         head = next((_STACK.load(row.document) for row in rows if row.id == _HEAD), Stack())
         return replace(head, steps=tuple(_STEP.load(row.document) for row in rows if row.id != _HEAD))
@@ -53,7 +53,7 @@ class StackJournal:
         written = [{"id": key, "document": _STEP.dump(step)} for key, step in steps.items() if step]
         written += [{"id": _HEAD, "document": _STACK.dump(head)}] if head else []
         gone = [{"gone": key} for key, step in steps.items() if step is None]
-        with self._database.transaction("write to") as connection:
-            for statement, rows in ((_UPSERT, written), (_DELETE, gone)):
+        with self._database.writing() as connection:
+            for statement, rows in ((self._upsert, written), (_DELETE, gone)):
                 if rows:
                     connection.execute(statement, rows)

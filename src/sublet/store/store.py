@@ -1,97 +1,118 @@
-"""The store on SQLite. One thread writes, and any thread may read."""
+"""The store, on either database. Any thread may use it, and only the leader may write."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
 from sublet.model.documents import Codec
-from sublet.model.errors import Unavailable
+from sublet.model.errors import NotLeader, Unavailable
+from sublet.model.events import Event
 from sublet.model.lease import Lease
+from sublet.model.people import Token, User
 from sublet.model.policy import Scope, Used
 from sublet.model.records import Changes, HostRecord, Key, Receipt, Series, Snapshot
 from sublet.model.units import DAY
 from sublet.store import schema
-from sublet.store.database import Database, upsert
+from sublet.store.last_ids import keep_last_id, last_id
+from sublet.store.location import database_at
+from sublet.store.upgrades import upgrade
 
 RECEIPTS_KEPT_MS = 7 * DAY
+PRUNED_AT_ONCE = 1000
 
 _LEASE, _HOST, _SERIES = Codec(Lease), Codec(HostRecord), Codec(Series)
+_USER, _TOKEN, _EVENT = Codec(User), Codec(Token), Codec(Event)
 _ID_MAX = 2**63 - 1
-_UPSERTS = {table: upsert(table) for table in schema.metadata.sorted_tables}
+_FENCE = sa.update(schema.leader).filter_by(epoch=sa.bindparam("own")).values(epoch=schema.leader.c.epoch)
 _FIND_RECEIPT = sa.select(schema.receipts).filter_by(owner=sa.bindparam("owner"), key=sa.bindparam("key"))
 _EXPIRE_RECEIPTS = sa.delete(schema.receipts).where(schema.receipts.c.issued_ms < sa.bindparam("before_ms"))
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._database = Database(path)
-        with self._database.transaction("open") as connection:
-            self._upgrade(connection)
+    def __init__(self, location: Path | str) -> None:
+        """A path is a SQLite file, and a text is a URL."""
+        self.database = database_at(location)
+        self._upserts = {table: self.database.upsert(table) for table in schema.metadata.sorted_tables}
+        self._writing = threading.Lock()
+        self._failed_epoch: int | None = None
+        try:
+            upgrade(self.database)
+        except BaseException:
+            self.close()
+            raise
+
+    def __str__(self) -> str:
+        return str(self.database)
 
     def close(self) -> None:
-        self._database.close()
+        self.database.close()
+
+    # Reading
 
     def snapshot(self) -> Snapshot:
-        leases = schema.leases.c
-        with self._database.transaction("read") as connection:
-            live = connection.scalars(
-                sa.select(leases.document).where(leases.ended_ms.is_(None)).order_by("id")
-            )
-            hosts = connection.scalars(sa.select(schema.hosts.c.document).order_by(schema.hosts.c.name))
-            last_id = connection.scalar(sa.select(sa.func.max(leases.id)))
-            series = connection.scalars(sa.select(schema.series.c.document).order_by(schema.series.c.id))
-            usage = connection.execute(sa.select(schema.usage))
-            return Snapshot(
-                tuple(map(_LEASE.load, live)),
-                tuple(map(_HOST.load, hosts)),
-                last_id or 0,
-                tuple(map(_SERIES.load, series)),
-                tuple(Used(Scope(row.kind, row.name), row.amount, row.at_ms) for row in usage),
-            )
+        with self._writing:
+            self._settle()
+        with self.database.reading() as connection:
 
-    def commit(self, changes: Changes) -> None:
-        """All of the changes are on disk when this returns. If it raises, none are."""
-        rows: dict[sa.Table, Sequence[Mapping[str, object]]] = {
-            schema.leases: [_lease_row(lease) for lease in changes.leases],
-            schema.hosts: [{"name": each.host.name, "document": _HOST.dump(each)} for each in changes.hosts],
-            schema.receipts: [_receipt_row(receipt) for receipt in changes.receipts],
-            schema.series: [
-                {"id": series, "document": _SERIES.dump(each)} for series, each in changes.series if each
-            ],
-            schema.usage: [
-                {**each.scope._asdict(), "amount": each.amount, "at_ms": each.at_ms} for each in changes.usage
-            ],
-        }
-        with self._database.transaction("write to") as connection:
-            for table, values in rows.items():
-                if values:
-                    connection.execute(_UPSERTS[table], values)
-            if ended := [series for series, each in changes.series if each is None]:
-                connection.execute(sa.delete(schema.series).where(schema.series.c.id.in_(ended)))
-            if changes.receipts:
-                connection.execute(
-                    _EXPIRE_RECEIPTS, {"before_ms": changes.receipts[0].issued_ms - RECEIPTS_KEPT_MS}
-                )
+            def documents(table: sa.Table, *conditions: sa.ColumnElement[bool]) -> Sequence[str]:
+                rows = connection.execute(sa.select(*table.primary_key, table.c.document).where(*conditions))
+                # The databases differ in how they order names.
+                return [row.document for row in sorted(rows)]
+
+            live = documents(schema.leases, schema.leases.c.ended_ms.is_(None))
+            hosts, series = documents(schema.hosts), documents(schema.series)
+            users, tokens = documents(schema.users), documents(schema.tokens)
+            usage = sorted(connection.execute(sa.select(schema.usage)))
+            last_lease, last_event = last_id(connection, schema.leases), last_id(connection, schema.events)
+        return Snapshot(
+            live_leases=tuple(map(_LEASE.load, live)),
+            hosts=tuple(map(_HOST.load, hosts)),
+            last_id=last_lease,
+            series=tuple(map(_SERIES.load, series)),
+            usage=tuple(Used(Scope(row.kind, row.name), row.amount, row.at_ms) for row in usage),
+            users=tuple(map(_USER.load, users)),
+            tokens=tuple(map(_TOKEN.load, tokens)),
+            last_event_id=last_event,
+        )
 
     def lease(self, lease_id: int) -> Lease | None:
         if not 0 < lease_id <= _ID_MAX:
             return None
-        with self._database.transaction("read") as connection:
-            document = connection.scalar(sa.select(schema.leases.c.document).filter_by(id=lease_id))
-        return None if document is None else _LEASE.load(document)
+        found = self._all(sa.select(schema.leases.c.document).filter_by(id=lease_id))
+        return _LEASE.load(found[0]) if found else None
 
     def leases(self, after_id: int, count: int) -> list[Lease]:
         """A page of all leases, live or not, by id."""
-        leases = schema.leases.c
-        page = sa.select(leases.document).where(leases.id > after_id).order_by(leases.id).limit(count)
-        with self._database.transaction("read") as connection:
-            return [_LEASE.load(document) for document in connection.scalars(page)]
+        page = _page(schema.leases, after_id, count).order_by(schema.leases.c.id)
+        return list(map(_LEASE.load, self._all(page)))
+
+    def events(
+        self,
+        after_id: int,
+        count: int,
+        *,
+        lease: int | None = None,
+        host: str | None = None,
+        latest: bool = False,
+    ) -> list[Event]:
+        """The first of those that match, or the latest, by id."""
+        events = schema.events.c
+        page = _page(schema.events, after_id, count).order_by(events.id.desc() if latest else events.id)
+        if lease is not None:
+            if not 0 < lease <= _ID_MAX:
+                return []
+            page = page.where(events.lease_id == lease)
+        if host is not None:
+            page = page.where(events.host == host)
+        return sorted(map(_EVENT.load, self._all(page)), key=lambda event: event.id)
 
     def receipts(self, keys: Sequence[Key]) -> list[Receipt]:
         """Those that exist for these keys, whatever request they were issued for."""
-        with self._database.transaction("read") as connection:
+        with self.database.reading() as connection:
             rows = [
                 connection.execute(_FIND_RECEIPT, {"owner": k.owner, "key": k.text}).first() for k in keys
             ]
@@ -101,22 +122,128 @@ class Store:
             if row is not None
         ]
 
-    def _upgrade(self, connection: sa.Connection) -> None:
-        found = None
-        if sa.inspect(connection).has_table("alembic_version"):
-            found = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
-        if found == schema.REVISION:
-            return
-        if found is not None and found > schema.REVISION:
-            raise Unavailable(f"{self._path} was written by a newer Sublet. Upgrade Sublet to open it.")
-        # Alembic takes a third of a second to import, and most starts have no use for it.
-        from alembic import command, config
+    def token(self, digest: str) -> Token | None:
+        found = self._all(sa.select(schema.tokens.c.document).filter_by(digest=digest))
+        return _TOKEN.load(found[0]) if found else None
 
-        settings = config.Config(attributes={"connection": connection})
-        settings.set_main_option(
-            "script_location", str(Path(__file__).parent / "migrations").replace("%", "%%")
-        )
-        command.upgrade(settings, schema.REVISION)
+    def marked(self, key: str) -> int | None:
+        found = self._all(sa.select(schema.marks.c.value).filter_by(key=key))
+        return int(found[0]) if found else None
+
+    def _all(self, query: sa.Executable) -> Sequence[Any]:
+        with self.database.reading() as connection:
+            return connection.scalars(query).all()
+
+    # Writing
+
+    def commit(self, changes: Changes, epoch: int = 0) -> None:
+        """All of the changes are on disk when this returns. If it raises, none are, unless `uncertain`."""
+        written, deleted = _rows(changes), _deleted_keys(changes)
+        with self._fenced(epoch) as connection:
+            for table, rows in written.items():
+                if rows:
+                    connection.execute(self._upserts[table], rows)
+            for column, keys in deleted.items():
+                if keys:
+                    statement = sa.delete(column.table).where(column == sa.bindparam("gone"))
+                    connection.execute(statement, [{"gone": key} for key in keys])
+            if changes.receipts:
+                connection.execute(
+                    _EXPIRE_RECEIPTS, {"before_ms": changes.receipts[0].issued_ms - RECEIPTS_KEPT_MS}
+                )
+
+    def mark(self, key: str, value: int, epoch: int) -> None:
+        with self._fenced(epoch) as connection:
+            connection.execute(self._upserts[schema.marks], {"key": key, "value": value})
+
+    def prune(self, before_ms: int, epoch: int) -> bool:
+        """Forget some of the leases that ended, and of the events, before then. True if there are more."""
+        is_more = False
+        with self._fenced(epoch) as connection:
+            for instant in (schema.leases.c.ended_ms, schema.events.c.at_ms):
+                table = instant.table
+                oldest = sa.select(table.c.id).where(instant < before_ms).order_by(instant)
+                if ids := connection.scalars(oldest.limit(PRUNED_AT_ONCE + 1)).all():
+                    keep_last_id(self.database, connection, table)
+                    connection.execute(sa.delete(table).where(table.c.id.in_(ids[:PRUNED_AT_ONCE])))
+                is_more |= len(ids) > PRUNED_AT_ONCE
+        return is_more
+
+    def remember(self, key: str, make: Callable[[], str]) -> str:
+        """The value under this key. Any server may be the one to make it, and all get the same."""
+        stored = sa.select(schema.constants.c.value).filter_by(key=key)
+        if found := self._all(stored):
+            return str(found[0])
+        offer = self.database.insert(schema.constants).values(key=key, value=make())
+        with self.database.writing() as connection:
+            connection.execute(offer.on_conflict_do_nothing())
+            return str(connection.scalar(stored))
+
+    @contextmanager
+    def _fenced(self, epoch: int) -> Iterator[sa.Connection]:
+        with self._writing:
+            self._settle()
+            try:
+                with self.database.writing() as connection:
+                    if not connection.execute(_FENCE, {"own": epoch}).rowcount:
+                        raise NotLeader("This server no longer leads the pool. Nothing was changed.")
+                    yield connection
+            except Unavailable as error:
+                self._failed_epoch = None if isinstance(error, NotLeader) else epoch
+                raise
+
+    def _settle(self) -> None:
+        """See a failed write to its end. The database may not know that its connection is lost.
+
+        It would then keep the leader's row locked, or commit just after a snapshot had missed it.
+        """
+        if self._failed_epoch is not None:
+            with self.database.writing() as connection:
+                self.database.evict(connection, self._failed_epoch)
+                connection.execute(sa.select(schema.leader).with_for_update()).all()
+            self._failed_epoch = None
+
+
+def _page(table: sa.Table, after_id: int, count: int) -> sa.Select[Any]:
+    after_id, count = (max(0, min(number, _ID_MAX)) for number in (after_id, count))
+    return sa.select(table.c.document).where(table.c.id > after_id).limit(sa.literal(count, sa.BigInteger))
+
+
+def _rows(changes: Changes) -> dict[sa.Table, Sequence[Mapping[str, object]]]:
+    return {
+        schema.leases: [_lease_row(lease) for lease in changes.leases],
+        schema.hosts: [{"name": each.host.name, "document": _HOST.dump(each)} for each in changes.hosts],
+        schema.receipts: [_receipt_row(receipt) for receipt in changes.receipts],
+        schema.series: [
+            {"id": series, "document": _SERIES.dump(each)} for series, each in changes.series if each
+        ],
+        schema.usage: [
+            {**each.scope._asdict(), "amount": each.amount, "at_ms": each.at_ms} for each in changes.usage
+        ],
+        schema.users: [{"name": user.name, "document": _USER.dump(user)} for user in changes.users],
+        schema.tokens: [
+            {"digest": digest, "document": _TOKEN.dump(token)} for digest, token in changes.tokens if token
+        ],
+        schema.events: [_event_row(event) for event in changes.events],
+    }
+
+
+def _deleted_keys(changes: Changes) -> dict[sa.Column[Any], Sequence[object]]:
+    return {
+        schema.series.c.id: [series for series, each in changes.series if each is None],
+        schema.hosts.c.name: changes.removed_hosts,
+        schema.tokens.c.digest: [digest for digest, token in changes.tokens if token is None],
+    }
+
+
+def _event_row(event: Event) -> dict[str, object]:
+    return {
+        "id": event.id,
+        "at_ms": event.at_ms,
+        "lease_id": event.lease,
+        "host": event.host,
+        "document": _EVENT.dump(event),
+    }
 
 
 def _lease_row(lease: Lease) -> dict[str, object]:

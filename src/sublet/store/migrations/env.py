@@ -1,4 +1,4 @@
-"""Alembic runs this inside the transaction that `Store` opens, so an upgrade is whole or not at all."""
+"""Alembic runs this inside the transaction of `upgrade`, so an upgrade is whole or not at all."""
 
 from alembic import context
 

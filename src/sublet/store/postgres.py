@@ -1,0 +1,153 @@
+"""A PostgreSQL database, which several servers may share. No call waits long for one that is gone."""
+
+import time
+from typing import Any, NamedTuple, TypeVar, cast
+
+import psycopg
+import sqlalchemy as sa
+from psycopg.abc import PQGen
+from psycopg.conninfo import conninfo_to_dict
+from sqlalchemy.dialects import postgresql
+
+from sublet.model.errors import BadInput
+from sublet.store.database import Database
+
+_Result = TypeVar("_Result")
+
+_DEFAULTS = {
+    "connect_timeout": 2,
+    "tcp_user_timeout": 3000,
+    "keepalives_idle": 10,
+    "keepalives_interval": 1,
+    "target_session_attrs": "read-write",
+}
+"""The URL may choose others."""
+
+
+class _Patience(NamedTuple):
+    label: str
+    """What `pg_stat_activity` calls such a transaction."""
+    lock_s: int
+    answer_s: int
+    idle_s: int
+    """How long the database waits for our next statement."""
+
+
+_SHORT = _Patience("sublet", lock_s=2, answer_s=3, idle_s=10)
+_LONG = _Patience("sublet (long)", lock_s=60, answer_s=300, idle_s=300)
+
+_SCHEMA_LOCK = int.from_bytes(b"sublet")
+
+# A row's `xmax` is the transaction that is changing it. No timeout ends one that stalls amid a pipeline.
+_EVICT = sa.text(
+    f"""
+    SELECT pg_terminate_backend(pid) FROM leader JOIN pg_stat_activity ON backend_xid = leader.xmax
+    WHERE epoch = :epoch AND application_name = '{_SHORT.label}'
+        AND xact_start < clock_timestamp() - interval '1 second'
+    """
+)
+
+
+class _Silence(psycopg.OperationalError):
+    pass
+
+
+class _Connection(psycopg.Connection[Any]):
+    """It gives up on a silent server. TCP would not, since the kernel answers for a frozen process."""
+
+    _patience_s = _SHORT.answer_s
+
+    def be_patient(self, patience: _Patience) -> None:
+        self._patience_s = patience.answer_s
+
+    def wait(self, gen: PQGen[_Result], *args: Any, **kwargs: Any) -> _Result:
+        try:
+            return super().wait(self._until_silent(gen), *args, **kwargs)
+        except _Silence:
+            self.pgconn.finish()
+            raise
+
+    def _until_silent(self, exchange: PQGen[_Result]) -> PQGen[_Result]:
+        try:
+            wanted = next(exchange)
+            while True:
+                deadline = time.monotonic() + self._patience_s
+                while not (ready := (yield wanted)):
+                    if time.monotonic() > deadline:
+                        raise _Silence(f"it has not answered for {self._patience_s} s")
+                wanted = exchange.send(ready)
+        except StopIteration as end:
+            return cast(_Result, end.value)
+
+
+class Postgres(Database):
+    is_shared = True
+    clock_ms = sa.literal_column(
+        "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS bigint)", sa.BigInteger
+    )
+
+    def __init__(self, url: str, name: str) -> None:
+        try:
+            self._options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "UTF8"}
+        except (psycopg.Error, UnicodeError):
+            # libpq's own complaint quotes the URL, password and all.
+            raise BadInput(
+                "The database's URL is malformed, or has an option that libpq does not know. "
+                "It should look like postgresql://USER:PASSWORD@HOST:5432/NAME?sslmode=require."
+            ) from None
+        engine = sa.create_engine(
+            "postgresql+psycopg://",
+            creator=self._dial,
+            max_overflow=-1,
+            hide_parameters=True,
+            use_native_hstore=False,
+        )
+        sa.event.listen(engine, "checkout", lambda dialled, *_: dialled.be_patient(_SHORT))
+        super().__init__(name, engine)
+
+    def insert(self, table: sa.Table) -> postgresql.Insert:
+        return postgresql.insert(table)
+
+    def lock_schema(self, connection: sa.Connection) -> None:
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
+
+    def evict(self, connection: sa.Connection, epoch: int) -> None:
+        connection.execute(_EVICT, {"epoch": epoch})
+
+    def _dial(self) -> _Connection:
+        # Prepared statements belong to a session, which pgbouncer does not keep for us.
+        connection = _Connection.connect(prepare_threshold=None, **self._options)
+        if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
+            connection.close()
+            raise BadInput(f"{self} is encoded in {encoding}. Make the database with `createdb -E UTF8`.")
+        return connection
+
+    def _begin(self, *, writes: bool, is_long: bool) -> sa.Connection:
+        patience = _LONG if is_long else _SHORT
+        opening = f"""
+            SET TRANSACTION ISOLATION LEVEL {"READ COMMITTED" if writes else "REPEATABLE READ, READ ONLY"};
+            SET LOCAL application_name = '{patience.label}';
+            SET LOCAL lock_timeout = '{patience.lock_s}s';
+            SET LOCAL idle_in_transaction_session_timeout = '{patience.idle_s}s'
+        """
+        try:
+            connection = self._connect(opening)
+        except sa.exc.DBAPIError as error:
+            if not error.connection_invalidated or isinstance(error.orig, _Silence):
+                raise
+            # It was from before a restart, and the pool has now dropped all of those.
+            connection = self._connect(opening)
+        cast(_Connection, connection.connection.driver_connection).be_patient(patience)
+        return connection
+
+    def _is_full(self, error: BaseException | None) -> bool:
+        return isinstance(error, psycopg.errors.DiskFull)
+
+    def _cause(self, error: BaseException | None) -> str:
+        if isinstance(error, psycopg.errors.LockNotAvailable):
+            return "it is locked by another writer, such as a restore. Try again shortly"
+        # Further lines may quote the values of a row.
+        cause = str(error).partition("\n")[0].removeprefix("connection failed: ").rstrip(".")
+        if isinstance(error, psycopg.OperationalError):
+            return f"{' '.join(cause.split())}. Check that PostgreSQL runs, and that the URL is right"
+        return cause
