@@ -5,7 +5,7 @@ import tomllib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -22,8 +22,9 @@ from sublet.model.fields import Amount, CounterName, Duration, GracePeriod, Size
 from sublet.model.lease import OnPreempt, parse_on_preempt
 from sublet.model.policy import EASY, Backfill, Policy, Quota, Rates, Scope, parse_backfill
 from sublet.model.text import read_text
-from sublet.model.units import DAY, HOUR, SECOND
+from sublet.model.units import DAY, HOUR, MINUTE, SECOND
 from sublet.planner.policies import named
+from sublet.server.addresses import Address, parse_address, parse_loopback
 from sublet.server.control.rules import Defaults, Rules
 from sublet.stack.contract import Image, Site
 from sublet.stack.core.declaration import NAME, Catalogue
@@ -119,7 +120,53 @@ class VolumeTable(Table):
     read_only: bool = False
 
 
+_Address = Annotated[Address, read_by(parse_address), PlainSerializer(str, return_type=str)]
+_Loopback = Annotated[Address, read_by(parse_loopback), PlainSerializer(str, return_type=str)]
+_Limit = Annotated[StrictInt, Field(ge=1, le=10**9)]
+
+
+class ServerTable(Table):
+    shared: bool = False
+    listen: _Address | None = None
+    advertise: _Address | None = None
+    http: _Loopback | None = None
+    database: Annotated[str, PlainSerializer(lambda _: "(hidden)", return_type=str)] | None = None
+    agent: bool = True
+
+    @property
+    def is_shared(self) -> bool:
+        return self.shared or self.listen is not None
+
+
+class PoolTable(Table):
+    heartbeat: Duration = 10 * SECOND
+    lost_after: Duration = 30 * SECOND
+    max_skew: Duration = SECOND
+    history: Duration = 365 * DAY
+    idle: Duration = MINUTE
+    no_show: Duration | None = None
+    on_no_show: Literal["lend", "release"] = "lend"
+
+
+class PeopleTable(Table):
+    registered_only: bool = False
+    token_time: Duration = 30 * DAY
+    max_token_time: Duration = 365 * DAY
+
+
+class LimitsTable(Table):
+    """For each user of a shared server."""
+
+    requests_per_second: _Limit = 200
+    requests_at_once: _Limit = 256
+    live_leases: _Limit = 10_000
+
+
 class Settings(Table):
+    server: ServerTable = ServerTable()
+    pool: PoolTable = PoolTable()
+    people: PeopleTable = PeopleTable()
+    limits: LimitsTable = LimitsTable()
     planner: PlannerTable = PlannerTable()
     defaults: DefaultsTable = DefaultsTable()
     rates: RatesTable = RatesTable()
@@ -145,7 +192,7 @@ class Settings(Table):
         return self
 
     @property
-    def limits(self) -> Policy:
+    def constraints(self) -> Policy:
         """What holds whichever policies are chosen."""
         rates, counters = Rates(**self.rates.model_dump()), tuple(self.counters.items())
         return Policy(rates=rates, quotas=self.quotas.as_quotas(), counters=counters)
@@ -154,7 +201,7 @@ class Settings(Table):
     def rules(self) -> Rules:
         chosen = self.planner
         policy = replace(
-            self.limits,
+            self.constraints,
             backfill=chosen.backfill,
             min_run_ms=chosen.min_run,
             half_life_ms=chosen.half_life,
@@ -165,7 +212,19 @@ class Settings(Table):
             price=chosen.price,
         )
         defaults = (self.defaults.as_defaults(), self.defaults.for_gpus.as_defaults())
-        return Rules(policy, *defaults, Catalogue(installed_types(), self.site))
+        return Rules(
+            policy,
+            *defaults,
+            self.catalogue,
+            is_shared=self.server.is_shared,
+            live_leases_max=self.limits.live_leases if self.server.is_shared else None,
+            lost_after_ms=self.pool.lost_after,
+            max_skew_ms=self.pool.max_skew,
+        )
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return Catalogue(installed_types(), self.site)
 
     @property
     def site(self) -> Site:

@@ -22,7 +22,7 @@ def read_site(path: Path) -> tuple[tuple[Host, ...], Policy]:
             if name in hosts:
                 raise BadInput(f"{path} describes the host {name} twice. Rename [hosts.{key}].")
             hosts[name] = _host(path, f"hosts.{key}", name, settings.merged(own))
-    return tuple(hosts.values()) or (_host(path, "host", "1", settings.host),), settings.limits
+    return tuple(hosts.values()) or (_host(path, "host", "1", settings.host),), settings.constraints
 
 
 def _host(path: Path, key: str, name: str, table: HostTable) -> Host:

@@ -38,6 +38,13 @@ class Rules:
     defaults: Defaults
     gpu_defaults: Defaults
     catalogue: Catalogue
+    is_shared: bool = False
+    own_account: str | None = None
+    """That of a personal server, whose leases need no change of account."""
+    live_leases_max: int | None = None
+    lost_after_ms: int = 30 * SECOND
+    max_skew_ms: int = SECOND
+    ending_soon_ms: int = 10 * MINUTE
 
     def defaults_for(self, shape: Shape) -> Defaults:
         return self.gpu_defaults if any(part.gpus for part in shape.parts) else self.defaults
