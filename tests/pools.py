@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from sublet.client import Client
+from sublet.client import Client, Destination
 from sublet.host.cgroups import find_roots
 from sublet.host.premises import cgroup_prefix
 from sublet.host.processes import Process
@@ -65,7 +65,7 @@ class Pool:
         self.prefix = list(prefix)
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("SUBLET_")}
         self.environment = inherited | {"SUBLET_HOME": str(self.home.folder), "TZ": "UTC"}
-        self.client = Client(self.home)
+        self.client = Client(Destination.of_home(self.home, owner=owner and str(owner)))
         self._children = []
 
     def spawn(self, *arguments, env=None, **streams):

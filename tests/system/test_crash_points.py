@@ -174,7 +174,7 @@ def test_every_lease_settles_nothing_runs_twice_and_nothing_leaks(
     for fatal_point in itertools.count(1):
         servers = Servers(pool, fatal_point, fragile_calls)
         monkeypatch.setattr(
-            Transport, "_start", lambda transport, servers=servers: servers.replace(transport)
+            Transport, "_start", lambda transport, _home, servers=servers: servers.replace(transport)
         )
         try:
             story(pool)

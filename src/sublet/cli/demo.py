@@ -73,9 +73,10 @@ def _throwaway_pool() -> Iterator[Client]:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     with tempfile.TemporaryDirectory(prefix="sublet-demo-") as folder:
-        client = Client(Home(Path(folder)))
+        home = Home(Path(folder))
+        client = Client(home)
         try:
-            launcher.start_server(client.home)
+            launcher.start_server(home)
             yield client
         finally:
             with suppress(SubletError):

@@ -4,7 +4,7 @@ import click
 
 from sublet.cli import options, output
 from sublet.cli.serving import run_server
-from sublet.client.transport import NoServer
+from sublet.client.addresses import NoServer
 from sublet.protocol.errors import error_view
 
 

@@ -6,23 +6,31 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, cast
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
-from sublet.client.transport import BROKEN, Transport, WhenAbsent
-from sublet.model.errors import Unavailable
+from sublet.client.destination import Destination
+from sublet.client.patience import WhenAbsent
+from sublet.client.transport import Request, Transport
+from sublet.model.errors import BadInput
 from sublet.protocol.home import Home
 
 if TYPE_CHECKING:
     from sublet.protocol.views import (
         ConfigView,
+        DrainView,
+        EventView,
         ExecView,
         HostView,
+        InvitationView,
+        IssuedView,
         LeaseView,
         MoveView,
         OutputEvent,
         RevisionView,
         ServerView,
         Slot,
+        TokenView,
+        UserView,
         WhyView,
     )
 
@@ -34,9 +42,11 @@ _PAGE = 1000
 class Client:
     """A change carries an idempotency key, made up if none is given, so a crash never doubles it."""
 
-    def __init__(self, home: Home | None = None, notify: Callable[[str], None] = lambda _: None) -> None:
-        self._transport = Transport(home, notify)
-        self.home = self._transport.home
+    def __init__(
+        self, where: Destination | Home | None = None, notify: Callable[[str], None] = lambda _: None
+    ) -> None:
+        destination = Destination.of_home(where) if isinstance(where, Home) else where or Destination.find()
+        self._transport = Transport(destination, notify)
 
     def submit(self, request: Body, key: str | None = None) -> LeaseView:
         return cast("LeaseView", self._change("/leases", request, key))
@@ -45,14 +55,7 @@ class Client:
         return cast("list[MoveView]", self._call("POST", "/leases/check", request))
 
     def leases(self, *, ended: bool = False, series: int | None = None) -> list[LeaseView]:
-        found: list[LeaseView] = []
-        which = f"ended={ended}" if series is None else f"series={series}"
-        while True:
-            after = found[-1]["id"] if found else 0
-            page = self._call("GET", f"/leases?{which}&after={after}&limit={_PAGE}")
-            found += page
-            if len(page) < _PAGE:
-                return found
+        return self._pages("/leases", ended=ended, series=series)
 
     def lease(self, lease: int) -> LeaseView:
         return cast("LeaseView", self._call("GET", f"/leases/{lease}"))
@@ -61,16 +64,19 @@ class Client:
         return cast("WhyView", self._call("GET", f"/leases/{lease}/why"))
 
     def wait(self, lease: int) -> LeaseView:
-        self.lease(lease)
-        return cast("LeaseView", self._call("GET", f"/leases/{lease}/wait", absent=WhenAbsent.WAIT))
+        latest = self.lease(lease)
+        for news in self.watch(lease):
+            latest = news
+        return latest
 
     def watch(self, lease: int) -> Iterator[LeaseView]:
         """The lease after each change, until it is over."""
         while True:
-            for event in self._events(f"/v1/leases/{lease}/watch", WhenAbsent.WAIT):
-                if "lease" not in event:
+            for event in self._transport.lines(f"/v1/leases/{lease}/watch", WhenAbsent.WAIT):
+                if event.get("end") == "over":
                     return
-                yield event["lease"]
+                if "lease" in event:
+                    yield event["lease"]
 
     def revise(
         self, lease: int, steps: Body, *, dry_run: bool = False, key: str | None = None
@@ -115,7 +121,10 @@ class Client:
             f"/v1{_step(lease, step)}/input?offset={offset}",
             {"Content-Type": "application/octet-stream"},
         )
-        self._transport.send("PUT", path, data, headers, WhenAbsent.WAIT).close()
+        self._transport.send(Request("PUT", path, data, headers, WhenAbsent.WAIT, may_block=True))
+
+    def resize_terminal(self, lease: int, step: str, size: Body) -> None:
+        self._call("PUT", f"{_step(lease, step)}/terminal", size, absent=WhenAbsent.WAIT)
 
     def close_input(self, lease: int, step: str) -> None:
         self._call("DELETE", f"{_step(lease, step)}/input", absent=WhenAbsent.WAIT)
@@ -124,28 +133,72 @@ class Client:
         self, lease: int, step: str, *, follow: bool = False, attach: bool = False
     ) -> Iterator[OutputEvent]:
         """Each byte once, across any number of restarts of the server."""
-        offset, absent = "0", WhenAbsent.WAIT if attach or follow else WhenAbsent.START
+        offset, absent = None, WhenAbsent.WAIT if attach or follow else WhenAbsent.START
         while True:
-            path = f"/v1{_step(lease, step)}/output?offset={offset}&follow={follow}&attach={attach}"
-            for event in self._events(path, absent):
+            query = _query(offset=offset, follow=follow, attach=attach)
+            for event in self._transport.lines(f"/v1{_step(lease, step)}/output?{query}", absent):
                 if event.get("end") == "over":
                     return
                 offset = event.get("offset", offset)
                 yield event
-
-    def _events(self, path: str, absent: WhenAbsent) -> Iterator[OutputEvent]:
-        with self._transport.send("GET", path, None, {}, absent) as response:
-            try:
-                while (line := response.readline()).endswith(b"\n"):
-                    yield json.loads(line)
-            except BROKEN:
-                return
 
     def when(self, request: Body) -> list[Slot]:
         return cast("list[Slot]", self._call("POST", "/when", request))
 
     def hosts(self, at: str | None = None) -> list[HostView]:
         return cast("list[HostView]", self._call("GET", f"/hosts?at={quote(at)}" if at else "/hosts"))
+
+    def invite_host(self, request: Body) -> InvitationView:
+        return cast("InvitationView", self._call("POST", "/hosts", request))
+
+    def drain(self, host: str, request: Body, key: str | None = None) -> DrainView:
+        return cast("DrainView", self._change(f"/hosts/{_escaped(host)}/drain", request, key))
+
+    def undrain(self, host: str) -> HostView:
+        return cast("HostView", self._call("POST", f"/hosts/{_escaped(host)}/undrain"))
+
+    def remove_host(self, host: str, *, force: bool = False) -> DrainView:
+        return cast("DrainView", self._call("DELETE", f"/hosts/{_escaped(host)}?force={force}"))
+
+    def users(self) -> list[UserView]:
+        return cast("list[UserView]", self._call("GET", "/users"))
+
+    def set_user(self, name: str, request: Body) -> UserView:
+        """It adds a user who is unknown, and lets a removed one in again."""
+        return cast("UserView", self._call("PUT", f"/users/{_escaped(name)}", request))
+
+    def remove_user(self, name: str) -> UserView:
+        return cast("UserView", self._call("DELETE", f"/users/{_escaped(name)}"))
+
+    def tokens(self) -> list[TokenView]:
+        return cast("list[TokenView]", self._call("GET", "/tokens"))
+
+    def issue_token(self, request: Body) -> IssuedView:
+        return cast("IssuedView", self._call("POST", "/tokens", request))
+
+    def revoke_token(self, token_id: str) -> TokenView:
+        return cast("TokenView", self._call("DELETE", f"/tokens/{_escaped(token_id)}"))
+
+    def events(
+        self, *, last: int | None = None, lease: int | None = None, host: str | None = None
+    ) -> list[EventView]:
+        """All of them or the last few, the oldest first."""
+        if last is not None and last <= _PAGE:
+            query = _query(lease=lease, host=host, limit=last, latest=True)
+            return cast("list[EventView]", self._call("GET", f"/events?{query}"))
+        found = self._pages("/events", lease=lease, host=host)
+        return found[-last:] if last else found
+
+    def follow_events(
+        self, after: int, *, lease: int | None = None, host: str | None = None
+    ) -> Iterator[EventView]:
+        """Each later event once, without end."""
+        while True:
+            path = f"/v1/events/follow?{_query(after=after, lease=lease, host=host)}"
+            for event in self._transport.lines(path, WhenAbsent.WAIT):
+                if "id" in event:
+                    after = event["id"]
+                    yield event
 
     def config(self) -> ConfigView:
         return cast("ConfigView", self._call("GET", "/config"))
@@ -155,15 +208,30 @@ class Client:
         return cast("ServerView", self._call("GET", "/server", absent=absent))
 
     def stop_server(self) -> ServerView:
-        """Returns once the server has let go of its home."""
+        """Returns once the server has let go of its home, if that can be seen from here."""
         from sublet.client.launcher import wait_until_stopped
 
+        destination = self._transport.destination
+        if len(destination.addresses) > 1:
+            raise BadInput(
+                f"{destination.source} names several servers. Set SUBLET_SERVER to the one to stop."
+            )
         stopped = cast("ServerView", self._call("POST", "/server/stop", absent=WhenAbsent.FAIL))
-        wait_until_stopped(self.home)
+        if destination.home:
+            wait_until_stopped(destination.home)
         return stopped
 
+    def _pages(self, path: str, **which: object) -> list[Any]:
+        found: list[Any] = []
+        while True:
+            after = found[-1]["id"] if found else 0
+            page = self._call("GET", f"{path}?{_query(**which, after=after, limit=_PAGE)}")
+            found += page
+            if len(page) < _PAGE:
+                return found
+
     def _change(self, path: str, body: Body, key: str | None = None, method: str = "POST") -> Any:
-        header = quote(os.fsencode(key), safe="") if key else os.urandom(16).hex()
+        header = _escaped(key) if key else os.urandom(16).hex()
         return self._call(method, path, body, {"Idempotency-Key": header})
 
     def _call(
@@ -176,14 +244,16 @@ class Client:
     ) -> Any:
         data = None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json", **(headers or {})}
-        for _ in range(2):
-            with self._transport.send(method, f"/v1{path}", data, headers, absent) as response:
-                try:
-                    return json.loads(response.read() or "null")
-                except BROKEN:
-                    continue
-        raise Unavailable(f"The server keeps dropping the connection. {self.home.log} may say why.")
+        return self._transport.send(Request(method, f"/v1{path}", data, headers, absent))
 
 
 def _step(lease: int, step: str) -> str:
-    return f"/leases/{lease}/steps/{quote(os.fsencode(step), safe='')}"
+    return f"/leases/{lease}/steps/{_escaped(step)}"
+
+
+def _escaped(text: str) -> str:
+    return quote(os.fsencode(text), safe="")
+
+
+def _query(**values: object) -> str:
+    return urlencode({name: os.fsencode(str(each)) for name, each in values.items() if each is not None})

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from sublet.model.errors import Unavailable
 from sublet.protocol.errors import error_from
@@ -51,8 +51,10 @@ def start_server(home: Home) -> None:
 
 
 def wait_until_stopped(home: Home) -> None:
-    with _reported(home), home.server_lock.open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)
+    """An agent only passes the request on, and another account's lock cannot be opened."""
+    if not os.path.exists(home.membership):
+        with suppress(OSError), home.server_lock.open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
 
 
 @contextmanager

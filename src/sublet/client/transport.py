@@ -1,100 +1,172 @@
-"""HTTP over a server's Unix socket: finding the server, starting it, and repeating what a crash cut short."""
+"""HTTP to a pool: finding its leader or starting a personal server, and repeating what was cut short."""
 
 import http.client
 import json
 import os
 import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from enum import Enum, auto
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from sublet.model.errors import Refused, Unavailable, quoted
-from sublet.protocol.errors import error_from
-from sublet.protocol.home import Home, socket_address
+from sublet.client.addresses import Address, LocalAddress, NoAnswer, NoServer, WrongServer
+from sublet.client.destination import Destination
+from sublet.client.patience import Patience, WhenAbsent
+from sublet.model.errors import BadInput, Refused, SubletError, TooMany, Unavailable
+from sublet.protocol.errors import LEADER_HEADER, error_from
+from sublet.protocol.home import Home
 
-_TRIES_MAX = 4
+SILENCE_MAX_S = 25.0
+"""A stream has a heartbeat every 10 s."""
+
 _START_PATIENCE_S = 30
 _LOOK_AGAIN_S = 0.1
-
-BROKEN = (ConnectionError, http.client.HTTPException)
-
-
-class WhenAbsent(Enum):
-    """What to do if no personal server runs."""
-
-    START = auto()
-    FAIL = auto()
-    WAIT = auto()
-    """Replace one that crashed, but wait out one that was stopped on purpose."""
+_RETRY_AFTER_MAX_S = 60
+_BROKEN = (OSError, http.client.HTTPException)
 
 
-class NoServer(Unavailable):
-    default_code = "no_server"
+class Request(NamedTuple):
+    """It must be safe to repeat."""
+
+    method: str
+    path: str
+    body: bytes | None = None
+    headers: Mapping[str, str] = {}
+    absent: WhenAbsent = WhenAbsent.START
+    is_stream: bool = False
+    may_block: bool = False
+    """A server that is well may leave it unanswered for any time."""
+
+
+class _Declined(Exception):
+    """A server's error, with the headers that say where and when to try again."""
+
+    def __init__(self, error: SubletError, response: http.client.HTTPResponse) -> None:
+        self.error = error
+        self.leader = response.getheader(LEADER_HEADER)
+        seconds = response.getheader("Retry-After", "")
+        self.retry_after_s = min(float(seconds), _RETRY_AFTER_MAX_S) if seconds.isdecimal() else 1
 
 
 class Transport:
     """Each request has its own connection, so threads and signal handlers may share this."""
 
-    def __init__(self, home: Home | None = None, notify: Callable[[str], None] = lambda _: None) -> None:
-        self._configured = None if home else os.environ.get("SUBLET_SERVER") or None
-        self.home = home or (Home(_socket_of(self._configured).parent) if self._configured else Home.find())
-        self._socket = _socket_of(self._configured) if self._configured else self.home.socket
+    def __init__(self, destination: Destination, notify: Callable[[str], None]) -> None:
+        self.destination = destination
+        self._favourite = destination.addresses[0]
         self._notify = notify
+        self._has_notified = False
 
-    def send(
-        self, method: str, path: str, body: bytes | None, headers: dict[str, str], absent: WhenAbsent
-    ) -> http.client.HTTPResponse:
-        """A successful response. The request must be safe to repeat."""
-        breaks = 0
-        while breaks < _TRIES_MAX:
-            connection = http.client.HTTPConnection("sublet")
-            connection.sock = self._connect(absent)
+    def lines(self, path: str, absent: WhenAbsent) -> Iterator[Any]:
+        """The values in a stream, until it ends or breaks."""
+        with self.send(Request("GET", path, absent=absent, is_stream=True)) as response:
             try:
-                response = _exchange(connection, method, path, body, headers)
-                if response.status < 400:
+                while (line := response.readline()).endswith(b"\n"):
+                    if line.strip():
+                        yield _parsed(line, self._favourite)
+            except _BROKEN:
+                pass
+        # The caller will ask again, and must not spin if each stream ends at once.
+        time.sleep(_LOOK_AGAIN_S)
+
+    def send(self, request: Request) -> Any:
+        """The JSON of a successful answer, or the open response of a stream."""
+        patience = Patience(request.absent)
+        while True:
+            addresses = list(dict.fromkeys([self._favourite, *self.destination.addresses]))
+            for position, address in enumerate(addresses, start=1):
+                try:
+                    answer = self._ask(address, request, patience)
+                except _Declined as declined:
+                    patience.bear(declined.error)
+                    if isinstance(declined.error, TooMany):
+                        time.sleep(declined.retry_after_s)
+                    leader = self.destination.leader(declined.leader)
+                    if leader and leader not in addresses[:position]:
+                        rest = [each for each in addresses[position:] if each != leader]
+                        addresses[position:] = [leader, *rest]
+                except Unavailable as error:
+                    patience.bear(error)
+                else:
+                    self._favourite, self._has_notified = address, False
+                    return answer
+            self._wait_out(patience, request)
+
+    def _wait_out(self, patience: Patience, request: Request) -> None:
+        setback, home = patience.end_round(), self.destination.home
+        if home and not home.folder.exists():
+            raise setback
+        is_news = patience.is_noticeable and not (request.may_block or isinstance(setback, TooMany))
+        if is_news and not self._has_notified:
+            self._has_notified = True
+            cause = "The server has stopped." if isinstance(setback, NoServer) else setback.message
+            self._notify(f"{cause} Running leases go on. Waiting for the server.")
+        patience.pause()
+
+    def _ask(self, address: Address, request: Request, patience: Patience) -> Any:
+        is_local = isinstance(address, LocalAddress)
+        with self._connect(address, request.absent) as connection:
+            timeout_s = max(patience.timeout_s, SILENCE_MAX_S if request.may_block else 0)
+            connection.settimeout(None if is_local else timeout_s)
+            try:
+                response = self._exchange(connection, address, request)
+                if request.is_stream and response.status == 200 and _is_json(response):
+                    connection.settimeout(None if is_local else SILENCE_MAX_S)
                     return response
-                error = error_from(response.status, json.load(response))
-            except BROKEN:
-                breaks += absent is not WhenAbsent.WAIT
-                time.sleep(_LOOK_AGAIN_S)
-                continue
-            if error.code != "stopping":
-                raise error
-        raise Unavailable(f"The server keeps dropping the connection. {self.home.log} may say why.")
+                with response:
+                    return _answer(response, address)
+            except _BROKEN as cause:
+                if type(cause) is http.client.BadStatusLine:
+                    raise _stranger(address) from None
+                error = NoAnswer(self._why_unanswered(address))
+                if isinstance(cause, TimeoutError):
+                    patience.allow_longer()
+                if "Idempotency-Key" in request.headers:
+                    patience.doubt(error)
+                raise error from None
 
-    def _connect(self, absent: WhenAbsent) -> socket.socket:
-        may_start = not self._configured and "SUBLET_LEASE" not in os.environ
-        has_notified = False
-        while (found := self._dial()) is None:
-            is_patient = absent is WhenAbsent.WAIT and self.home.folder.exists()
-            # Only a crash leaves a socket behind.
-            if may_start and (absent is WhenAbsent.START or (is_patient and self._socket.exists())):
-                return self._start()
-            if not is_patient:
-                raise NoServer(self._why_absent(absent))
-            if not has_notified:
-                self._notify("The server has stopped, and the lease goes on. Waiting for the server.")
-            has_notified = True
-            time.sleep(_LOOK_AGAIN_S)
-        return found
+    def _exchange(
+        self, connection: socket.socket, address: Address, request: Request
+    ) -> http.client.HTTPResponse:
+        headers = {**request.headers, "Host": address.authority, "Connection": "close"}
+        if self.destination.token:
+            headers["Authorization"] = f"Bearer {self.destination.token}"
+        session = http.client.HTTPConnection("sublet")
+        session.sock = connection
+        try:
+            session.request(request.method, request.path, request.body, headers)
+        except OSError as error:
+            # A server that refuses a request for its size answers before it has read it all.
+            if isinstance(error, TimeoutError):
+                raise
+        return session.getresponse()
 
-    def _why_absent(self, absent: WhenAbsent) -> str:
-        if self._configured:
-            return f"No server answers at SUBLET_SERVER={self._configured}. Start it, or unset that."
-        if absent is WhenAbsent.START:
-            return f"No server runs in {self.home.folder}, and none is started from inside a lease."
-        return f"No server runs in {self.home.folder}."
+    def _why_unanswered(self, address: Address) -> str:
+        home = self.destination.home
+        return f"The server at {address} does not answer." + (f" {home.log} may say why." if home else "")
 
-    def _start(self) -> socket.socket:
+    def _connect(self, address: Address, absent: WhenAbsent) -> socket.socket:
+        home, source = self.destination.home, self.destination.source
+        try:
+            return address.dial()
+        except NoServer as error:
+            if source or not home:
+                others = ", nor does any other" if len(self.destination.addresses) > 1 else ""
+                raise NoServer(f"{error.message[:-1]}{others}. Start it, or check {source}.") from None
+        # Only a crash leaves a socket behind.
+        if absent is WhenAbsent.FAIL or (absent is WhenAbsent.WAIT and not home.socket.exists()):
+            raise NoServer(f"No server runs in {home.folder}.")
+        if obstacle := _obstacle_to_starting(home):
+            raise NoServer(f"No server runs in {home.folder}, and none is started {obstacle}.")
+        return self._start(home)
+
+    def _start(self, home: Home) -> socket.socket:
         from sublet.client import launcher
 
         deadline = time.monotonic() + _START_PATIENCE_S
-        with launcher.sole_starter(self.home):
+        with launcher.sole_starter(home):
             while (found := self._dial()) is None:
                 try:
-                    launcher.start_server(self.home)
+                    launcher.start_server(home)
                 except Refused as refusal:
                     if refusal.code != "already_running":
                         raise
@@ -103,40 +175,54 @@ class Transport:
                 if (found := self._dial()) is not None:
                     break
                 if time.monotonic() > deadline:
-                    raise Unavailable(f"The server does not answer. {self.home.log} may say why.")
+                    raise Unavailable(f"The server does not answer. {home.log} may say why.")
             return found
 
     def _dial(self) -> socket.socket | None:
-        connection = socket.socket(socket.AF_UNIX)
         try:
-            with socket_address(self._socket) as address:
-                connection.connect(address)
-        except OSError as error:
-            connection.close()
-            if isinstance(error, FileNotFoundError | ConnectionRefusedError):
-                return None
-            raise Unavailable(f"Cannot reach the server at {self._socket}: {error.strerror}.") from None
-        return connection
+            return self.destination.addresses[0].dial()
+        except NoServer:
+            return None
 
 
-def _exchange(
-    connection: http.client.HTTPConnection,
-    method: str,
-    path: str,
-    body: bytes | None,
-    headers: dict[str, str],
-) -> http.client.HTTPResponse:
-    # A server that refuses a request for its size answers before it has read it all.
-    with suppress(BrokenPipeError):
-        connection.request(method, path, body, headers | {"Connection": "close"})
-    return connection.getresponse()
+def _obstacle_to_starting(home: Home) -> str | None:
+    if "SUBLET_LEASE" in os.environ:
+        return "from inside a lease"
+    if os.path.exists(home.membership):
+        return "in an agent's home. Start its agent with `sublet agent run`"
+    if os.path.isdir(home.folder) and home.folder.stat().st_uid != os.geteuid():
+        return "in another account's folder. Check SUBLET_HOME"
+    return None
 
 
-def _socket_of(server: str) -> Path:
-    path = server.removeprefix("unix://").removeprefix("unix:")
-    if not path.startswith("/"):
-        raise NoServer(
-            f"Cannot reach {quoted(server, 100)}, which SUBLET_SERVER names. "
-            "Give a server's socket, as in unix:/path/to/sublet.sock, or unset it."
-        )
-    return Path(path)
+def _answer(response: http.client.HTTPResponse, address: Address) -> Any:
+    if response.status == 204:
+        return None
+    if not _is_json(response):
+        raise _stranger(address, f" (it answers {response.status})")
+    value = _parsed(response.read(), address)
+    if response.status < 300:
+        return value
+    try:
+        error = error_from(response.status, value)
+    except (LookupError, TypeError, BadInput):
+        raise _stranger(address, f" (it answers {response.status})") from None
+    raise _Declined(error, response)
+
+
+def _is_json(response: http.client.HTTPResponse) -> bool:
+    return "json" in response.getheader("Content-Type", "")
+
+
+def _parsed(text: bytes, address: Address) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        raise _stranger(address) from None
+    if not isinstance(value, dict | list):
+        raise _stranger(address)
+    return value
+
+
+def _stranger(address: Address, sign: str = "") -> WrongServer:
+    return WrongServer(f"{address} is not a Sublet server{sign}. Check the port, and any proxy in between.")

@@ -1,0 +1,158 @@
+"""Where a server listens, and making sure that it is the right one before anything is sent to it."""
+
+import os
+import re
+import socket
+import struct
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from sublet.model.errors import Unavailable, quoted
+from sublet.protocol.home import socket_address
+from sublet.protocol.system import SystemSettings
+
+PORT = 7420
+CONNECT_TIMEOUT_S = 2.0
+"""For the handshake too, since a frozen server's kernel still accepts connections."""
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+class NoServer(Unavailable):
+    """Nothing takes a connection."""
+
+    default_code = "no_server"
+
+
+class NoAnswer(Unavailable):
+    """Something took the connection, and then dropped it or fell silent."""
+
+    default_code = "no_answer"
+
+
+class WrongServer(Unavailable):
+    default_code = "wrong_server"
+
+
+class LocalAddress(NamedTuple):
+    path: Path
+    owner: str | None = None
+    """An account that may serve there, besides root and the caller."""
+
+    def __str__(self) -> str:
+        return f"unix:{self.path}"
+
+    @property
+    def authority(self) -> str:
+        return "sublet"
+
+    def dial(self) -> socket.socket:
+        with ExitStack() as on_failure:
+            connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            try:
+                with socket_address(self.path) as address:
+                    connection.connect(address)
+            except (FileNotFoundError, ConnectionRefusedError):
+                raise NoServer(f"No server answers at {self}.") from None
+            except OSError as error:
+                raise Unavailable(f"Cannot reach the server at {self.path}: {error.strerror}.") from None
+            self._check_owner(connection)
+            on_failure.pop_all()
+        return connection
+
+    def _check_owner(self, connection: socket.socket) -> None:
+        """A request carries its caller's environment, and anyone can make a socket in an open folder."""
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        _, uid, _ = _CREDENTIALS.unpack(credentials)
+        if uid in (0, os.geteuid()):
+            return
+        names = (_account_name(uid), str(uid))
+        if self.owner not in names and not ((system := SystemSettings.read()) and system.owner in names):
+            raise WrongServer(
+                f"The server at {self.path} belongs to {names[0]}, so nothing was sent to it. "
+                f"If you trust that account, set SUBLET_SERVER_OWNER={names[0]}."
+            )
+
+
+class NetworkAddress(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+    fingerprint: str | None = None
+    """Without one, the system's authorities must vouch for the server."""
+
+    @classmethod
+    def parse(cls, url: str, fingerprint: str | None) -> "NetworkAddress":
+        """A ValueError says what is wrong with it."""
+        form = re.fullmatch(r"https?://([\w.-]{1,253}|\[[0-9a-f:.]+\])(:\d{1,5})?/?", url, re.I | re.A)
+        if not form:
+            hidden = re.sub(r"(?<=//).*@", "…@", url)
+            raise ValueError(f"{quoted(hidden, 100)} is neither https://HOST[:PORT] nor unix:/PATH")
+        parts = urlsplit(url)
+        address = cls(parts.scheme, parts.hostname or "", parts.port or PORT, fingerprint)
+        if address.scheme == "http" and not _is_loopback(address.host):
+            raise ValueError(f"plain HTTP is for loopback only, so write https://{address.authority}")
+        return address
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}"
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def dial(self) -> socket.socket:
+        try:
+            connection = socket.create_connection((self.host, self.port), CONNECT_TIMEOUT_S)
+        except (OSError, UnicodeError) as error:
+            raise NoServer(
+                f"No server answers at {self}: {getattr(error, 'strerror', '') or error}."
+            ) from None
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection if self.scheme == "http" else self._secured(connection)
+
+    def _secured(self, plain: socket.socket) -> socket.socket:
+        import ssl
+
+        from sublet.protocol.tls import check_pin, pinning_context
+
+        context = pinning_context() if self.fingerprint else ssl.create_default_context()
+        try:
+            with plain, ExitStack() as on_failure:
+                connection = on_failure.enter_context(context.wrap_socket(plain, server_hostname=self.host))
+                if self.fingerprint:
+                    check_pin(connection, self.fingerprint, str(self))
+                on_failure.pop_all()
+        except ssl.SSLCertVerificationError as error:
+            raise WrongServer(
+                f"Cannot verify {self} ({error.verify_message.rstrip('.')}), so nothing was sent to it. "
+                "Set SUBLET_FINGERPRINT to the fingerprint that came with your token."
+            ) from None
+        except OSError as error:
+            if type(error) is ssl.SSLError:
+                raise WrongServer(f"{self} does not speak a server's TLS. Check the port.") from None
+            raise NoAnswer(f"The server at {self} does not answer.") from None
+        return connection
+
+
+Address = LocalAddress | NetworkAddress
+
+
+def _account_name(uid: int) -> str:
+    import pwd
+
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def _is_loopback(host: str) -> bool:
+    from ipaddress import ip_address
+
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

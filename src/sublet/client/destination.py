@@ -1,0 +1,85 @@
+"""Which servers a client talks to, and as whom."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from sublet.client.addresses import Address, LocalAddress, NetworkAddress
+from sublet.model.errors import BadInput, Unavailable, quoted
+from sublet.protocol.home import Home
+from sublet.protocol.system import SystemSettings, system_file
+
+
+class Destination(NamedTuple):
+    addresses: tuple[Address, ...]
+    token: str | None = None
+    fingerprint: str | None = None
+    source: str | None = None
+    """The variable or file that names the servers. Without one, a personal server may be started."""
+
+    @classmethod
+    def find(cls) -> "Destination":
+        """The first of SUBLET_SERVER, SUBLET_HOME, the system-wide settings and the default home."""
+        token, fingerprint, owner = map(_variable, ("TOKEN", "FINGERPRINT", "SERVER_OWNER"))
+        if token and not re.fullmatch("[!-~]{1,1000}", token):
+            raise BadInput("SUBLET_TOKEN is not a token. Set it to the word that `sublet token add` printed.")
+        if servers := _variable("SERVER"):
+            return cls.of_servers(servers, token, fingerprint, owner)
+        if not os.environ.get("SUBLET_HOME") and (system := SystemSettings.read()):
+            fingerprint = system.fingerprint or fingerprint
+            return cls.of_servers(system.server, token, fingerprint, owner, source=str(system_file()))
+        return cls.of_home(Home.find(), token, owner)
+
+    @classmethod
+    def of_home(cls, home: Home, token: str | None = None, owner: str | None = None) -> "Destination":
+        return cls((LocalAddress(home.socket, owner),), token)
+
+    @classmethod
+    def of_servers(
+        cls,
+        servers: str,
+        token: str | None = None,
+        fingerprint: str | None = None,
+        owner: str | None = None,
+        source: str = "SUBLET_SERVER",
+    ) -> "Destination":
+        """From a socket, or from URLs with commas between them."""
+        if fingerprint:
+            from sublet.protocol.tls import parse_fingerprint
+
+            fingerprint = parse_fingerprint(fingerprint)
+        try:
+            return cls(_addresses(servers, fingerprint, owner), token, fingerprint, source)
+        except ValueError as error:
+            raise Unavailable(f"Cannot use the server in {source}: {error}.", code="bad_address") from None
+
+    @property
+    def home(self) -> Home | None:
+        """Where its socket lies."""
+        first = self.addresses[0]
+        return Home(first.path.parent) if isinstance(first, LocalAddress) else None
+
+    def leader(self, url: str | None) -> Address | None:
+        """The address that a standby names, if the token may go there."""
+        with suppress(ValueError):
+            named = NetworkAddress.parse(url or "", self.fingerprint)
+            if named in self.addresses or (self.fingerprint and named.scheme == "https"):
+                return named
+        return None
+
+
+def _variable(name: str) -> str | None:
+    """Read from a file, a value may come with that file's byte order mark and line end."""
+    return os.environ.get(f"SUBLET_{name}", "").removeprefix("\ufeff").strip() or None
+
+
+def _addresses(servers: str, fingerprint: str | None, owner: str | None) -> tuple[Address, ...]:
+    path = servers.removeprefix("unix://").removeprefix("unix:")
+    if path.startswith("/"):
+        return (LocalAddress(Path(path), owner),)
+    if path != servers:
+        raise ValueError(f"{quoted(servers, 100)} needs a whole path, as in unix:/path/to/sublet.sock")
+    urls = servers.replace(",", " ").split() or [servers]
+    return tuple(dict.fromkeys(NetworkAddress.parse(url, fingerprint) for url in urls))
