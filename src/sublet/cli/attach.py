@@ -158,7 +158,9 @@ def _read_input() -> bytes:
 def exit_code(lease: LeaseView) -> int:
     """The code that stands for a lease that is over. Says why, unless its command just exited."""
     code = _CODES.get(lease["state"], lease["exit_code"] or output.OWN_ERROR)
-    if code and lease["reason"] != f"It exited with code {code}.":
+    if code and lease["is_private"]:
+        output.note(f"{wording.standing(lease)} Only {lease['owner']} and admins can see how it ended.")
+    elif code and lease["reason"] != f"It exited with code {code}.":
         output.note(f"Lease {lease['id']}: {lease['reason']}")
     return code
 

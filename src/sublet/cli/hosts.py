@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 import click
 
 from sublet.cli import options, output
-from sublet.model.units import format_size
+from sublet.model.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from sublet.protocol.views import CellView, HostView
 
 _MARKS = {"dedicated": "D", "shared": "s", "free": "."}
 _CORES_A_GROUP = 8
+_SKEW_NOTED_MS = 500
 
 
 @click.command()
@@ -32,6 +33,9 @@ def hosts(at: str | None) -> None:
     def show() -> None:
         headings = ("HOST", "STATE", "CPUS", "DEDICATED", "MEMORY", "GPUS", "LEASES", "LABELS")
         output.table(headings, [_host(host) for host in found])
+        if remarks := [remark for host in found for remark in _remarks(host)]:
+            click.echo()
+            output.fields(remarks)
         click.echo()
         headings = ("HOST", "NODE", "SET", "CPUS", "CORES", "VCPU FREE", "WIDEST", "PCPU FREE")
         output.table(headings, [_cell(host, cell) for host in found for cell in host["cells"]])
@@ -52,6 +56,19 @@ def _host(host: HostView) -> tuple[object, ...]:
         len(host["leases"]),
         ",".join(f"{key}={value}" for key, value in host["labels"].items()) or None,
     )
+
+
+def _remarks(host: HostView) -> list[tuple[str, str]]:
+    trouble = host["trouble"] and f"Its agent's last fault: {host['trouble']}"
+    remarks = (host["reason"], _skew(host["clock_skew_ms"] or 0), trouble)
+    return [(host["name"], remark) for remark in remarks if remark]
+
+
+def _skew(skew_ms: int) -> str | None:
+    if abs(skew_ms) < _SKEW_NOTED_MS:
+        return None
+    side = "ahead of" if skew_ms > 0 else "behind"
+    return f"Its clock is {format_duration(abs(skew_ms))} {side} the server's."
 
 
 def _cell(host: HostView, cell: CellView) -> tuple[object, ...]:

@@ -56,6 +56,7 @@ def run(command: tuple[str, ...], detach: bool, chdir: str | None, key: str | No
 @asking.start_option
 @asking.time_option
 @asking.every_option
+@click.option("--sublet", is_flag=True, help="Lend it to pausable work while you run nothing in it.")
 @asking.lease_options
 @output.json_option
 @click.argument("command", nargs=-1)

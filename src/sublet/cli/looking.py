@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sublet.cli import attach, graph, options, output, wording
+from sublet.model.errors import Forbidden
 from sublet.model.units import format_duration, format_size
 
 if TYPE_CHECKING:
@@ -18,21 +19,45 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.option("-a", "--all", "ended", is_flag=True, help="Include leases that are over.")
+@click.option("--mine", is_flag=True, help="Only your own.")
 @output.json_option
-def ls(ended: bool) -> None:
-    """List the live leases."""
-    leases = options.connect().leases(ended=ended)
-    headings = ("ID", "NAME", "STATE", "CPUS", "START", "START IS", "TIME")
-    output.result(leases, lambda: output.table(headings, [_row(lease) for lease in leases]))
+def ls(ended: bool, mine: bool) -> None:
+    """List the live leases.
+
+    \b
+      sublet ls --mine -a
+    """
+    client = options.connect()
+    leases = client.leases(ended=ended)
+    if mine:
+        user = client.server(start=True)["user"]
+        leases = [lease for lease in leases if lease["owner"] == user]
+    output.result(leases, lambda: _list(leases))
+
+
+def _list(leases: list[LeaseView]) -> None:
+    headings = ["ID", "NAME", "OWNER", "STATE", "CPUS", "HOSTS", "START", "START IS", "TIME"]
+    rows = [dict(zip(headings, _row(lease), strict=True)) for lease in leases]
+    if len({lease["owner"] for lease in leases}) < 2:
+        headings.remove("OWNER")
+    if len({host for lease in leases for host in _hosts(lease)}) < 2:
+        headings.remove("HOSTS")
+    output.table(headings, [[row[heading] for heading in headings] for row in rows])
 
 
 def _row(lease: LeaseView) -> tuple[object, ...]:
     shape = lease["shape"]
+    state = lease["state"] + (output.AT_RISK if lease["risk"] else "")
     count = sum(each["cpus"] * each["parts"] for each in (shape, *shape["also"]))
     cpus = "all" if lease["is_maintenance"] else f"{count}{' ded.' if shape['dedicated'] else ''}"
+    hosts = wording.some(_hosts(lease)) or None
     certainty = lease["start_is"] or (_why_no_estimate(lease) if lease["state"] == "queued" else None)
     time = format_duration(lease["duration_ms"]) + ("+" if lease["open_ended"] else "")
-    return lease["id"], lease["name"], lease["state"], cpus, lease["start"], certainty, time
+    return lease["id"], lease["name"], lease["owner"], state, cpus, hosts, lease["start"], certainty, time
+
+
+def _hosts(lease: LeaseView) -> list[str]:
+    return list(dict.fromkeys(part["host"] for part in lease["parts"] if part["host"]))
 
 
 def _why_no_estimate(lease: LeaseView) -> str:
@@ -59,7 +84,9 @@ def _describe(lease: LeaseView, why: str) -> None:
             ("Project", lease["project"]),
             ("State", lease["state"]),
             ("Why", why),
-            ("Command", shlex.join(lease["command"] or ())),
+            ("At risk", lease["risk"]),
+            *(("Left out", each) for each in wording.left_out(lease)),
+            ("Command", "(private)" if lease["is_private"] else shlex.join(lease["command"] or ())),
             ("Exit code", lease["exit_code"]),
             ("Shape", wording.shape(lease)),
             ("Charge", wording.charge(lease)),
@@ -115,11 +142,14 @@ def why(lease: int) -> None:
 def logs(lease: int, follow: bool, step: str | None) -> None:
     """Print what a lease's steps wrote, each stream to its own."""
     client = options.connect()
-    nodes = [node for node in client.lease(lease)["stack"]["graph"] if " " not in node["name"]]
+    found = client.lease(lease)
+    if found["is_private"]:
+        raise Forbidden(f"Lease {lease} belongs to {found['owner']}. Only they and admins can read its logs.")
+    nodes = [node for node in found["stack"]["graph"] if " " not in node["name"]]
     members = [node["name"] for node in nodes if node["role"] != "guest"]
     names = [step] if step else members or [node["name"] for node in nodes]
     streams = {name: client.output(lease, name, follow=follow) for name in names}
-    events = _headed(attach.together(streams) if follow else _in_turn(streams), is_wanted=len(names) > 1)
+    events = _headed(attach.together(streams) if follow else _in_turn(streams), found, len(names))
     if output.wants_json:
         output.result(_collected(events))
     else:
@@ -131,12 +161,17 @@ def _in_turn(streams: Mapping[str, Iterable[OutputEvent]]) -> Iterator[tuple[str
     return ((name, event) for name, events in streams.items() for event in events)
 
 
-def _headed(events: Iterable[tuple[str, OutputEvent]], *, is_wanted: bool) -> Iterator[OutputEvent]:
-    last = None
+def _headed(events: Iterable[tuple[str, OutputEvent]], lease: LeaseView, steps: int) -> Iterator[OutputEvent]:
+    """Where there are several steps or hosts, a heading marks each change from one to another."""
+    last = ""
     for name, event in events:
-        if is_wanted and "data" in event and name != last and not output.wants_json:
-            click.echo(f"==> {name} <==", err=True)
-            last = name
+        lease = event.get("lease", lease)
+        if "data" in event and not output.wants_json:
+            host = event.get("host") if len(_hosts(lease)) > 1 else None
+            heading = " on ".join(filter(None, (name if steps > 1 else None, host)))
+            if heading and heading != last:
+                click.echo(f"==> {output.readable(heading)} <==", err=True)
+            last = heading
         yield event
 
 

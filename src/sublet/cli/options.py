@@ -1,6 +1,7 @@
 """The options that commands share, and what a request says about its caller."""
 
 import os
+import re
 import resource
 from collections.abc import Callable
 from functools import reduce
@@ -47,6 +48,13 @@ def _whole_number(text: str) -> int:
     return int(text)
 
 
+def _name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.@$-]{0,63}", text, re.ASCII):
+        raise BadInput(f"{quoted(text)} is not the name of a host or an account, such as gpu1 or lab1.")
+    return text
+
+
+NAME = Parsed("name", _name)
 NUMBER = Parsed("number", _whole_number)
 COUNT = Parsed("count", _more_than_zero(_whole_number))
 DURATION = Parsed("duration", _more_than_zero(parse_duration))
@@ -72,13 +80,14 @@ def caller_request(chdir: str | None) -> dict[str, object]:
         folder = os.path.abspath(chdir or os.getcwd())
     except FileNotFoundError:
         raise BadInput("The current folder no longer exists. Change to another, or give --chdir.") from None
-    if not os.path.isdir(folder):
+    if not os.path.isdir(folder) and not _may_be_elsewhere(chdir):
         raise BadInput(f"There is no folder {quoted(folder, 200)} to run in.", field=["chdir"])
     umask = os.umask(0o077)
     os.umask(umask)
     kinds = {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
     return {
         "folder": folder,
+        "is_here": not chdir,
         "environment": {name: value for name, value in os.environ.items() if name},
         "umask": umask,
         "nice": os.getpriority(os.PRIO_PROCESS, 0),
@@ -89,10 +98,19 @@ def caller_request(chdir: str | None) -> dict[str, object]:
 def command_request(
     argv: tuple[str, ...], chdir: str | None, *, has_input: bool = False
 ) -> dict[str, object]:
-    """The command with its caller, once it is known that it could start."""
+    """The command with its caller, unless it is known that it could not start."""
     caller = caller_request(chdir)
-    _check_program(argv[0], str(caller["folder"]))
+    try:
+        _check_program(argv[0], str(caller["folder"]))
+    except BadInput:
+        if not _may_be_elsewhere(chdir):
+            raise
     return caller | {"argv": argv, "input": has_input}
+
+
+def _may_be_elsewhere(chdir: str | None) -> bool:
+    """With --chdir, what this machine lacks may be on the hosts of a shared pool, whose server asks them."""
+    return bool(chdir and connect().server(start=True).get("is_shared"))
 
 
 def _check_program(program: str, folder: str) -> None:

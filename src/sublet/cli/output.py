@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rich.table import Table
 
 OWN_ERROR = 125
+AT_RISK = " (at risk)"
 
 wants_json = False
 
@@ -29,6 +30,11 @@ _STYLES = {
     "failed": "red",
     "stuck": "red",
     "expired": "red",
+    "unknown": "yellow",
+    "draining": "yellow",
+    "drained": "yellow",
+    "lost": "red",
+    "skewed": "red",
 }
 
 
@@ -59,8 +65,13 @@ def readable(text: str, *, exact: bool = False) -> str:
     return printable(localised(text, exact=exact))
 
 
-def say(text: str) -> None:
-    click.echo(readable(text))
+def say(text: str, *, exact: bool = False) -> None:
+    click.echo(readable(text, exact=exact))
+
+
+def verbatim(text: str) -> None:
+    """For what is to be copied, in which nothing may be taken for a time."""
+    click.echo(printable(text))
 
 
 def note(text: str, *, exact: bool = False) -> None:
@@ -97,10 +108,12 @@ def styled_table(
     styled = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
     for row in _cells(rows, exact=exact):
         pairs = zip(headings, row, strict=True)
-        styled.add_row(
-            *(Text(cell, _STYLES.get(cell, "") if name == "STATE" else "") for name, cell in pairs)
-        )
+        styled.add_row(*(Text(cell, _style(cell) if name == "STATE" else "") for name, cell in pairs))
     return styled
+
+
+def _style(state: str) -> str:
+    return "red" if state.endswith(AT_RISK) else _STYLES.get(state, "")
 
 
 def fields(pairs: Sequence[tuple[str, object]]) -> None:

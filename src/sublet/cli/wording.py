@@ -9,6 +9,7 @@ from sublet.model.units import counted, format_amount, format_duration, format_s
 if TYPE_CHECKING:
     from sublet.protocol.views import LeaseView, PartsView
 
+_NAMED_MAX = 4
 _IF_IN_THE_WAY = {
     "freeze": "a booking may freeze it for a while",
     "requeue": "a booking may stop it, and it then starts again",
@@ -78,7 +79,7 @@ def standing(lease: LeaseView) -> str:
     if state == "ending":
         return f"{name} is ending, by {lease['end']} at the latest."
     if state in ("paused", "stuck"):
-        return f"{name} is {state}. {lease['reason']}"
+        return f"{name} is {state}. {lease['reason'] or ''}".strip()
     return f"{name} is {state}."
 
 
@@ -88,9 +89,24 @@ def submitted(lease: LeaseView) -> str:
         return f"{standing(lease)} No other lease runs on {hosts} then."
     limits = "; ".join(filter(None, (shape(lease), term(lease), if_in_the_way(lease))))
     price = f"Price: {lease['price']:,.2f}." if lease["price"] else None
-    return " ".join(
-        filter(None, (standing(lease), f"Limits: {limits}.", charge(lease), price, lease["reason"]))
-    )
+    risk = lease["risk"] and f"It is at risk: {lease['risk']}"
+    hosts_left_out = (f"Left out: {each}" for each in left_out(lease))
+    remarks = (charge(lease), price, lease["reason"], risk, *hosts_left_out)
+    return " ".join(filter(None, (standing(lease), f"Limits: {limits}.", *remarks)))
+
+
+def left_out(lease: LeaseView) -> list[str]:
+    """A sentence for each cause, since hundreds of hosts may share one."""
+    hosts: dict[str, list[str]] = {}
+    for host, cause in lease["left_out"].items():
+        hosts.setdefault(cause.rstrip("."), []).append(host)
+    sentences = [f"{some(names)} ({cause})." for cause, names in hosts.items()]
+    return sentences if len(sentences) <= _NAMED_MAX else [*sentences[:_NAMED_MAX], "others too."]
+
+
+def some(names: list[str]) -> str:
+    more = len(names) - _NAMED_MAX
+    return ",".join(names[:_NAMED_MAX]) + (f" and {more} more" if more > 0 else "")
 
 
 def series(members: list[LeaseView]) -> str:

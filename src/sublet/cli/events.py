@@ -1,0 +1,55 @@
+"""`sublet events`."""
+
+from __future__ import annotations
+
+import sys
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import click
+
+from sublet.cli import options, output
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import EventView
+
+_LAST = 50
+
+
+@click.command()
+@click.option("-f", "--follow", is_flag=True, help="Go on as they happen. With --json, one value a line.")
+@click.option("-n", "last", type=options.NUMBER, help=f"Only the last so many ({_LAST}).")
+@click.option("-a", "--all", "every", is_flag=True, help="All that are kept.")
+@click.option("--lease", type=options.NUMBER, metavar="ID", help="Only those of this lease.")
+@click.option("--host", type=options.NAME, help="Only those of this host.")
+@output.json_option
+def events(follow: bool, last: int | None, every: bool, lease: int | None, host: str | None) -> None:
+    """List what has happened in the pool, and who did it.
+
+    \b
+      sublet events --lease 7
+      sublet events -f -n 0 --host gpu1
+    """
+    if every and last is not None:
+        raise click.UsageError("Give either -n or --all.")
+    client = options.connect()
+    # Even to show none, the last one is needed as the place to follow from.
+    count = None if every else _LAST if last is None else max(last, 1)
+    found = client.events(last=count, lease=lease, host=host)
+    shown = [] if last == 0 else found
+    if not follow:
+        rows = [_row(event) for event in shown]
+        output.result(shown, lambda: output.table(("TIME", "AUTHOR", "EVENT"), rows, exact=True))
+        return
+    for event in chain(shown, client.follow_events(found[-1]["id"] if found else 0, lease=lease, host=host)):
+        _print(event)
+
+
+def _row(event: EventView) -> tuple[str, str, str]:
+    return event["at"], event["author"], f"{event['text']} {event['detail'] or ''}".strip()
+
+
+def _print(event: EventView) -> None:
+    at, author, text = _row(event)
+    output.result(event, lambda: output.say(f"{at}  {author:8}  {text}", exact=True))
+    sys.stdout.flush()

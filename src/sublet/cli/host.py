@@ -1,0 +1,111 @@
+"""`sublet host`: adding hosts to a pool, and taking them out of it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sublet.cli import options, output
+from sublet.cli.options import DURATION, NAME, TIME
+from sublet.model.errors import BadInput
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import DrainView
+
+_name_argument = click.argument("name", type=NAME)
+
+
+@click.group()
+@output.json_option
+def host() -> None:
+    """Add, drain or remove a host. `hosts` lists them."""
+
+
+@host.command()
+@click.argument("name", type=NAME, required=False)
+@click.option("--valid", "valid_ms", type=DURATION, help="How long the command can be used (1h).")
+@click.option("--no-socket", is_flag=True, help="Do not take the machine's word for who is calling there.")
+@output.json_option
+def add(name: str | None, valid_ms: int | None, no_socket: bool) -> None:
+    """Print the command that joins a machine to the pool.
+
+    Without a NAME, the host takes the name that the machine has.
+
+    \b
+      sublet host add gpu1
+      sublet host add --valid 1d --no-socket
+    """
+    invitation = options.connect().invite_host({"name": name, "valid_ms": valid_ms, "socket": not no_socket})
+    output.note(
+        f"Run this as root on {name or 'the machine'}. It works once, until {invitation['expires']}. "
+        "Keep it secret, as it holds a token."
+    )
+    output.result(invitation, lambda: output.verbatim(invitation["command"]))
+
+
+@host.command()
+@_name_argument
+@click.option("--at", type=TIME, help="The start of a planned window, with -t. By default, now.")
+@click.option("-t", "--time", "duration_ms", type=DURATION, help="How long. By default, until `undrain`.")
+@click.option("--reason", help="For `hosts`, and for the owners of leases.")
+@click.option("--dry-run", is_flag=True, help="List who moves and who loses, but change nothing.")
+@click.option("--force", is_flag=True, help="Book the window even if leases lose by it.")
+@options.key_option
+@output.json_option
+def drain(name: str, key: str | None, **asked: Any) -> None:
+    """Keep new work off a host, from now on or for a planned window.
+
+    \b
+      sublet host drain gpu1 --reason 'bad fan'
+      sublet host drain gpu1 --at 'sat 06:00' -t 4h --dry-run
+    """
+    if asked["at"] and not asked["duration_ms"]:
+        raise BadInput("--at needs --time too.")
+    drained = options.connect().drain(name, asked, key)
+    if asked["dry_run"]:
+        outcome = "Nothing was changed."
+    elif drained["window"]:
+        outcome = f"Lease {drained['window']} holds the window on {name}. Cancel it to give the window up."
+    else:
+        outcome = f"{name} takes no new work until `sublet host undrain {name}`."
+    _report(drained, outcome)
+
+
+@host.command()
+@_name_argument
+@output.json_option
+def undrain(name: str) -> None:
+    """Let a drained host take work again.
+
+    \b
+      sublet host undrain gpu1
+    """
+    found = options.connect().undrain(name)
+    output.result(found, lambda: output.say(f"{name} is {found['state']}. {found['reason'] or ''}".strip()))
+
+
+@host.command()
+@_name_argument
+@click.option("--force", is_flag=True, help="Even if leases lose by it.")
+@output.json_option
+def remove(name: str, force: bool) -> None:
+    """Take a host out of the pool, and revoke its credential.
+
+    \b
+      sublet host remove gpu1
+    """
+    _report(options.connect().remove_host(name, force=force), f"{name} is no longer in the pool.")
+
+
+def _report(drained: DrainView, outcome: str) -> None:
+    def show() -> None:
+        rows = [
+            (each["lease"], each["name"], each["owner"], each["fate"], each["detail"])
+            for each in drained["effects"]
+        ]
+        if rows:
+            output.table(("LEASE", "NAME", "OWNER", "FATE", "DETAIL"), rows)
+        output.say(outcome if rows else f"No lease is affected. {outcome}")
+
+    output.result(drained, show)

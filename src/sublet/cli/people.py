@@ -1,0 +1,175 @@
+"""`sublet user` and `sublet token`."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from typing import TYPE_CHECKING
+
+import click
+
+from sublet.cli import options, output
+from sublet.cli.options import DURATION, NAME
+from sublet.model.errors import BadInput, NotFound
+from sublet.model.text import printable
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import IssuedView, UserView
+
+_name_argument = click.argument("name", type=NAME)
+
+
+@click.group()
+@output.json_option
+def user() -> None:
+    """Say who may use the pool, who runs it, and in which projects."""
+
+
+@user.command("add")
+@_name_argument
+@click.option("--admin", is_flag=True, help="Let them run the pool, and see and change every lease.")
+@click.option("--project", "projects", metavar="NAME", multiple=True, help="Let them use this project.")
+@output.json_option
+def add_user(name: str, admin: bool, projects: tuple[str, ...]) -> None:
+    """Add a user, named as their Unix account is, or let a removed one in again.
+
+    \b
+      sublet user add lab1 --project vision
+      sublet user add lab2 --admin
+    """
+    _report(options.connect().set_user(name, {"is_admin": admin or None, "join": projects}))
+
+
+@user.command("set")
+@_name_argument
+@click.option("--admin/--no-admin", default=None, help="Give or take the right to run the pool.")
+@click.option("--join", metavar="PROJECT", multiple=True, help="Let them use this project.")
+@click.option("--leave", metavar="PROJECT", multiple=True, help="Take them out of this project.")
+@output.json_option
+def set_user(name: str, admin: bool | None, join: tuple[str, ...], leave: tuple[str, ...]) -> None:
+    """Change a user's rights or projects.
+
+    \b
+      sublet user set lab1 --join speech --leave vision
+      sublet user set lab2 --no-admin
+    """
+    if admin is None and not join and not leave:
+        raise click.UsageError("Give --admin, --no-admin, --join or --leave.")
+    client = options.connect()
+    # The same request adds a user, which a slip of the hand should not do.
+    if not any(each["name"] == name and not each["is_removed"] for each in client.users()):
+        raise NotFound(f"There is no user {name}. `sublet user add` adds one, or lets a removed one in.")
+    _report(client.set_user(name, {"is_admin": admin, "join": join, "leave": leave}))
+
+
+@user.command("ls")
+@output.json_option
+def list_users() -> None:
+    """List the users.
+
+    \b
+      sublet user ls
+    """
+    users = options.connect().users()
+    rows = [(each["name"], _role(each), ",".join(each["projects"]) or None) for each in users]
+    output.result(users, lambda: output.table(("USER", "ROLE", "PROJECTS"), rows))
+
+
+@user.command("remove")
+@_name_argument
+@output.json_option
+def remove_user(name: str) -> None:
+    """Shut a user out, with or without a token.
+
+    \b
+      sublet user remove lab1
+    """
+    removed = options.connect().remove_user(name)
+    output.result(removed, lambda: output.say(f"{name} can no longer use the pool."))
+
+
+@user.command()
+@output.json_option
+def whoami() -> None:
+    """Say who the server takes you for.
+
+    \b
+      sublet user whoami
+    """
+    found = options.connect().server(start=True)
+    name, is_admin = found["user"], found["is_admin"]
+    output.result(
+        {"name": name, "is_admin": is_admin}, lambda: output.say(f"{name} (admin)" if is_admin else name)
+    )
+
+
+def _role(found: UserView) -> str:
+    return "removed" if found["is_removed"] else "admin" if found["is_admin"] else "user"
+
+
+def _report(found: UserView) -> None:
+    role, projects = "an admin" if found["is_admin"] else "a user", ", ".join(found["projects"])
+    output.result(found, lambda: output.say(f"{found['name']} is {role}, in {projects or 'no project'}."))
+
+
+@click.group()
+@output.json_option
+def token() -> None:
+    """Issue and revoke the tokens that reach the pool from elsewhere."""
+
+
+@token.command("add")
+@click.option("--user", type=NAME, help="Whose it is, if not yours. Only for admins.")
+@click.option("--valid", "valid_ms", type=DURATION, help="How long it lasts, as in 12h or 30d.")
+@click.option("--label", help="What it is for, to know it in `token ls`.")
+@output.json_option
+def add_token(**asked: object) -> None:
+    """Print a new token. It is shown only this once.
+
+    \b
+      sublet token add --label laptop
+      sublet token add --user lab1 --valid 7d > lab1.token
+    """
+    issued = options.connect().issue_token(asked)
+    output.result(issued, lambda: _hand_over(issued))
+
+
+def _hand_over(issued: IssuedView) -> None:
+    """The token stays off standard error, which often goes to a log."""
+    end = f"until {issued['expires']}" if issued["expires"] else "until it is revoked"
+    output.note(f"Token {issued['id']} acts as {issued['user']} {end}. Where it is to be used, set:")
+    settings = {"SERVER": ",".join(issued["servers"]), "FINGERPRINT": issued["fingerprint"]}
+    for name, value in settings.items():
+        if value:
+            click.echo(printable(f"export SUBLET_{name}={shlex.quote(value)}"), err=True)
+    click.echo("export SUBLET_TOKEN=<the token>", err=True)
+    output.verbatim(issued["token"])
+
+
+@token.command("ls")
+@output.json_option
+def list_tokens() -> None:
+    """List your tokens, or everyone's for an admin.
+
+    \b
+      sublet token ls
+    """
+    tokens = options.connect().tokens()
+    rows = [(each["id"], each["user"], each["label"], each["issued"], each["expires"]) for each in tokens]
+    output.result(tokens, lambda: output.table(("ID", "USER", "LABEL", "ISSUED", "EXPIRES"), rows))
+
+
+@token.command()
+@click.argument("token_id", metavar="ID")
+@output.json_option
+def revoke(token_id: str) -> None:
+    """Make a token useless at once.
+
+    \b
+      sublet token revoke 3f9c1a7be204
+    """
+    # Someone may give the token itself, which belongs in neither a URL nor a message.
+    if not re.fullmatch("[0-9a-f]{1,16}", token_id):
+        raise BadInput("That is not a token's id. `sublet token ls` lists them.")
+    revoked = options.connect().revoke_token(token_id)
+    output.result(revoked, lambda: output.say(f"Token {revoked['id']} of {revoked['user']} is revoked."))
