@@ -1,0 +1,42 @@
+import os
+
+import pytest
+
+from sublet.client import addresses, patience, transport
+from tests.client.puppets import Certificate, Puppet
+
+
+@pytest.fixture(autouse=True)
+def surroundings(monkeypatch, tmp_path):
+    """No setting of this machine's reaches a test."""
+    for name in [name for name in os.environ if name.startswith("SUBLET_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("SUBLET_SYSTEM_SETTINGS", str(tmp_path / "client.toml"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """For tests in which time runs out."""
+    monkeypatch.setattr(addresses, "CONNECT_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(patience, "ANSWER_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(patience, "UNCERTAIN_S", 0.2)
+    monkeypatch.setattr(transport, "SILENCE_MAX_S", 0.3)
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    return Certificate(tmp_path / "pool.pem")
+
+
+@pytest.fixture
+def puppet():
+    made = []
+
+    def make(*script, **options):
+        made.append(Puppet(*script, **options))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.close()
