@@ -9,7 +9,7 @@ from sublet.model.units import HOUR
 from sublet.protocol.requests import LeaseRequest
 from sublet.server.control.controller import Controller
 from sublet.server.control.events import Submit
-from sublet.server.control.host_views import host_view
+from sublet.server.control.host_views import host_views
 from sublet.server.control.views import Views
 from sublet.server.settings import Settings
 
@@ -79,7 +79,7 @@ class Rig:
         return set(parse_cpus(self.part(lease)["cpus"]))
 
     def host(self, at=None):
-        return host_view(self.controller.pool, self.controller.pool.hosts[0], at, is_up=True)
+        return host_views(self.controller.pool, at)[0]
 
     def last(self, kind):
         return next(each for each in reversed(self.instructions) if isinstance(each, kind))

@@ -153,7 +153,13 @@ class Host:
             counters.update(dict(part.counters))
             kinds.update(dict(place.gpus or [(kind, min(part.gpus, n)) for kind, n in self.gpu_kinds]))
         cells = tuple(self._inside(cell, slices) for cell in self.cells)
-        return Host(self.name, cells, tuple(counters.items()), self.labels, tuple((+kinds).items()))
+        return replace(
+            self,
+            cells=cells,
+            counters=tuple(counters.items()),
+            gpu_kinds=tuple((+kinds).items()),
+            needs_spare_core=False,
+        )
 
     def _for_work(self, part: Part, place: Place) -> tuple[Slice, ...]:
         """Without the core that its helpers have to themselves, which is in its first cell."""

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from sublet.model.errors import BadInput, quoted
+from sublet.model.place import Place
 from sublet.model.plan import Plan
 from sublet.model.shape import Image, Shape
 from sublet.model.stack import Stack
@@ -79,6 +80,8 @@ class Cause(StrEnum):
     MISSED = "missed"
     """Its time came and went without a start."""
     REBOOT = "reboot"
+    LOST = "lost"
+    """Its term is over, and nothing has been heard from its host."""
     ERROR = "error"
 
 
@@ -180,6 +183,15 @@ class Lease:
     every: str | None = None
     after: tuple[int, ...] = ()
     """Leases that have yet to succeed before it joins the queue."""
+    withdrawn_from: tuple[Place, ...] = ()
+    """Where its current attempt is being taken down, after a move that may have given it other hosts."""
+    sent_to: tuple[str, ...] = ()
+    """Every host that has had an attempt of it, and so may have its output."""
+    left_out: tuple[tuple[str, str], ...] = ()
+    """Hosts on which it cannot run, each with the cause."""
+    risk: str | None = None
+    is_warned: bool = False
+    """Its owner has been told that it ends soon."""
 
     @property
     def id(self) -> int:
@@ -188,6 +200,16 @@ class Lease:
     @property
     def term(self) -> Term:
         return self.request.term
+
+    @property
+    def cells(self) -> tuple[Place, ...]:
+        """Of its current attempt, or else of its plan."""
+        return self.withdrawn_from or (self.plan.cells if self.plan else ())
+
+    @property
+    def holders(self) -> tuple[str, ...]:
+        """The hosts that have been given its current attempt, beginning with that of its first part."""
+        return tuple(dict.fromkeys(cell.host for cell in self.cells)) if self.sent else ()
 
     @property
     def leaders(self) -> tuple[int, ...]:

@@ -86,6 +86,15 @@ class Shape:
     labels: Labels = ()
     cells: tuple[Place, ...] = ()
     """The only place for each part, if there is no choice."""
+    barred: tuple[str, ...] = ()
+    """Hosts on which it cannot run."""
+    folder: str | None = None
+    """One that its hosts must declare as shared."""
+
+    @property
+    def bounds(self) -> "Shape":
+        """Only what limits its choice of hosts."""
+        return Shape((), False, self.host, self.labels, (), self.barred, self.folder)
 
     @property
     def cpus(self) -> int:

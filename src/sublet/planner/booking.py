@@ -19,6 +19,7 @@ from sublet.planner.policies import Pause
 
 def book(calendar: Calendar, entry: Entry) -> None:
     """Give a booking its term. One with a minimum gets as much as fits."""
+    explain.check_hosts_are_open(calendar, entry)
     if entry.request.term.least_ms is not None:
         _settle_duration(calendar, entry)
     with calendar.trial() as trial:
@@ -91,6 +92,16 @@ def rebook(calendar: Calendar, entry: Entry, request: Request) -> None:
             entry.request = old
             raise
         trial.keep()
+
+
+def place_again(calendar: Calendar, entry: Entry) -> bool:
+    """Keep the promise of a booking that no host has been told of, wherever there is room for it."""
+    runs = entry.planned.runs
+    with calendar.trial() as trial:
+        calendar.assign(entry, None)
+        if Admission(calendar, entry, runs).admit() if entry.is_fixed else admit_by_deadline(calendar, entry):
+            trial.keep()
+    return trial.kept
 
 
 def pauses_caused(calendar: Calendar, trial: Trial, by: Entry) -> list[Pause]:

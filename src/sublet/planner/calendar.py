@@ -16,7 +16,7 @@ from sublet.model.units import MIB
 from sublet.planner.capacity.demand import Demand
 from sublet.planner.capacity.depot import Depot
 from sublet.planner.capacity.draws import Draws, take
-from sublet.planner.capacity.ledger import Ledger
+from sublet.planner.capacity.ledger import Closed, Ledger
 from sublet.planner.capacity.storage import Disks, Storage
 from sublet.planner.entry import Entry
 from sublet.planner.policies import Policies
@@ -59,6 +59,8 @@ class Calendar:
         self.deadlines: dict[int, Entry] = {}
         self.fetching: dict[int, Entry] = {}
         self.changed: dict[int, Entry] = {}
+        self.out_of_reach: dict[str, Closed] = {}
+        """Hosts that are closed even to work inside the bookings that they run."""
         self._usage = usage
         self._accruing: tuple[int, Counter[Scope]] | None = None
         self._trial: Trial | None = None

@@ -31,7 +31,7 @@ def _in_free_room(calendar: Calendar, entry: Entry) -> bool:
 
 
 def _in_one_piece(calendar: Calendar, entry: Entry) -> bool:
-    if entry.rest.saved_on:
+    if entry.rest.saved_on or entry.demand.is_shut_out:
         return False
     start = earliest_start(calendar, entry, max(calendar.now, entry.rest.ready_ms), notice_ms=0)
     is_in_time = start + entry.request.term.duration_ms <= _by_deadline(entry)

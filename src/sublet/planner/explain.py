@@ -1,8 +1,9 @@
 """Why a request is refused, and who is in its way."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from sublet.model.errors import Refused
 from sublet.model.lease import OnPreempt
 from sublet.model.plan import Interval
 from sublet.model.times import stamp
@@ -11,6 +12,7 @@ from sublet.planner.admission import Admission
 from sublet.planner.calendar import Calendar
 from sublet.planner.capacity.draws import Draws, Resource
 from sublet.planner.capacity.ledger import CPUS
+from sublet.planner.capacity.timeline import NEVER
 from sublet.planner.entry import Entry
 from sublet.planner.holds import lift_holds
 from sublet.planner.pauses import give_way
@@ -40,12 +42,33 @@ def refusal(calendar: Calendar, admission: Admission, only: Draws | None = None)
             give_way(calendar, other, admission.start)
         placement = None if only else entry.demand.place(*window)
         if placement is None:
-            return obstacles(calendar, [only] if only else entry.demand.shortages(*window), window).reason
+            found = obstacles(calendar, [only] if only else entry.demand.shortages(*window), window)
+            return found.reason if only else with_closed_hosts(calendar, entry, window[0], found).reason
         if isinstance(ready := staging(calendar, entry, placement, admission.start), int):
             return f"its image cannot reach its hosts before {stamp(ready)}"
         leads = [calendar.lead(entry, cell) for cell in placement.cells]
         cause = obstacles(calendar, leads, admission.lead_window).reason
         return f"its steps that run ahead need memory, and {cause}"
+
+
+def with_closed_hosts(calendar: Calendar, entry: Entry, instant: int, found: Forecast) -> Forecast:
+    closed = closed_hosts(calendar, entry, instant)
+    if not closed:
+        return found
+    return replace(found, reason=f"{found.reason}; and {closed}" if found.blockers else closed)
+
+
+def closed_hosts(calendar: Calendar, entry: Entry, instant: int) -> str:
+    closed = calendar.ledger.closed
+    return listed(
+        [f"host {host} {closed[host].cause}" for host in entry.demand.closed_hosts(instant)], _NAMED_MAX
+    )
+
+
+def check_hosts_are_open(calendar: Calendar, entry: Entry) -> None:
+    if entry.demand.is_shut_out:
+        cause = closed_hosts(calendar, entry, NEVER - 1)
+        raise Refused(f"No start can be promised while {cause}. See `sublet hosts`.", code="no_host")
 
 
 def _stranded(calendar: Calendar, victim: Entry, start: int) -> str:
@@ -130,5 +153,7 @@ def _holding(entry: Entry, resources: set[Resource]) -> str:
     return holds
 
 
-def listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str], most: int | None = None) -> str:
+    if most is not None and len(names) > most:
+        names = [*names[:most], f"{len(names) - most:,} more"]
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)

@@ -33,10 +33,16 @@ def _causes(calendar: Calendar, entry: Entry) -> Iterator[str]:
     names = [host.name for host in hosts]
     if shape.host is not None and shape.host not in names:
         yield f"There is no host {quoted(shape.host)}. The pool has {listed(names) or 'none'}."
-    suited = [host for host in hosts if suits(host, shape.host, shape.labels)]
+    suited = [host for host in hosts if suits(host, shape)]
+    if not suited and (shape.barred or shape.folder):
+        yield "No host can run it."
     if not suited:
         labels = listed([f"{key}={value}" for key, value in shape.labels])
-        yield f"No such host has the label {labels}. See `sublet hosts`." if labels else "There is no host."
+        yield (
+            f"No such host has the label {labels}. See `sublet hosts`."
+            if labels
+            else "There is no host. Add one with `sublet host add`."
+        )
     for part in dict.fromkeys(shape.parts):
         yield from _of_cpus(part, suited)
         yield from _of_memory(part, suited)

@@ -8,7 +8,7 @@ from sublet.model.units import MINUTE, SECOND, format_duration
 from sublet.planner.bisection import most
 from sublet.planner.calendar import Calendar
 from sublet.planner.entry import Entry
-from sublet.planner.explain import Forecast, obstacles, too_long_for_its_booking
+from sublet.planner.explain import Forecast, obstacles, too_long_for_its_booking, with_closed_hosts
 from sublet.planner.queue import Queue
 from sublet.planner.search.arriving import first_plan, plan_now
 
@@ -45,6 +45,7 @@ class Outlook:
         now = calendar.now
         if (
             entry.request.within is not None
+            and not entry.demand.closed_hosts(now)
             and self.estimate(lease) is None
             and first_plan(calendar, entry, now) is None
         ):
@@ -55,7 +56,8 @@ class Outlook:
             # The nearest obstacle says most: what is taken now, or else what it would run into.
             for end in (now + 1, now + entry.left_ms):
                 if needs := entry.demand.shortages(now, end):
-                    return replace(obstacles(calendar, needs, (now, end)), way_out=_shorter(calendar, entry))
+                    found = with_closed_hosts(calendar, entry, now, obstacles(calendar, needs, (now, end)))
+                    return replace(found, way_out=_shorter(calendar, entry))
         return Forecast("its image has yet to reach its hosts" if entry.image else "its turn has not come")
 
     def why_paused(self, lease: int, at: int) -> Forecast:

@@ -16,8 +16,10 @@ from sublet.planner import booking, changes, restoring
 from sublet.planner.alarms import Alarms
 from sublet.planner.calendar import Calendar
 from sublet.planner.capacity.draws import take
+from sublet.planner.capacity.ledger import Closed
 from sublet.planner.capacity.timeline import FOREVER
 from sublet.planner.entry import Entry
+from sublet.planner.explain import check_hosts_are_open
 from sublet.planner.holds import holds_aside
 from sublet.planner.impossible import impossible
 from sublet.planner.offers import earliest_slots
@@ -91,6 +93,22 @@ class Planner:
         for room in self._rooms.values():
             wake = min(wake, room.next_ms)
         return wake if wake < FOREVER else None
+
+    def set_closed(self, host: str, closed: Closed | None, *, is_in_reach: bool = False) -> None:
+        """Keep new work off a host, or with None let it on again."""
+        calendar = self._calendar
+        for hosts, value in (
+            (calendar.ledger.closed, closed),
+            (calendar.out_of_reach, None if is_in_reach else closed),
+        ):
+            if value is None:
+                hosts.pop(host, None)
+            else:
+                hosts[host] = value
+        for queue in (self._queue, *self._rooms.values()):
+            queue.is_freed = True
+            for entry in [each for each in queue.calendar.holds.values() if host in each.placement.hosts]:
+                queue.calendar.assign(entry, None)
 
     # Arriving and leaving
 
@@ -215,6 +233,14 @@ class Planner:
         queue.is_freed = True
         return price - self.rent(old)
 
+    def place_again(self, lease: int) -> bool:
+        """Whether a booking that has not been sent has been given room on hosts that are open."""
+        queue, entry = self._find(lease)
+        entry.is_sent = False
+        is_placed = booking.place_again(queue.calendar, entry)
+        queue.is_freed = queue.is_freed or is_placed
+        return is_placed
+
     def pause(self, lease: int, until_ms: int) -> None:
         queue, entry = self._find(lease)
         changes.pause(queue.calendar, entry, until_ms)
@@ -275,7 +301,9 @@ class Planner:
     def when(self, request: Request) -> list[Interval]:
         """The earliest slots that a booking would get, from its start on."""
         assert request.term.start_ms is not None
-        return earliest_slots(self._calendar, self._admissible(request)[1], request.term.start_ms)
+        entry = self._admissible(request)[1]
+        check_hosts_are_open(self._calendar, entry)
+        return earliest_slots(self._calendar, entry, request.term.start_ms)
 
     def outlook(self) -> Outlook:
         """Good until the planner is next told anything."""

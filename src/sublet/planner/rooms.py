@@ -21,6 +21,7 @@ class Room(Queue):
         ]
         super().__init__(Calendar(hosts, policy, outside.policies, None))
         self.calendar.now = outside.now
+        self.calendar.ledger.closed = outside.out_of_reach
         self.is_deserted = False
         """Its booking is over, and keeps its claims only until the work inside has gone."""
         self.closes_ms = NEVER

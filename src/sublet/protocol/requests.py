@@ -204,6 +204,8 @@ class LeaseRequest(Message):
         for name, kind in _ONLY_FOR.items():
             if getattr(self, name) not in (None, False, []) and self.kind != kind:
                 raise ValueError(f"`{name}` is only for a lease of kind {kind}")
+        if self.maintenance and (self.command or self.stack):
+            raise ValueError("a maintenance window runs nothing")
         if self.command and self.stack:
             raise ValueError("a lease has a `command` or a `stack`, and not both")
         return self

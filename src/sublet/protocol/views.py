@@ -5,6 +5,7 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 Certainty = Literal["guaranteed", "estimated", "actual"]
+Fate = Literal["moves", "finishes", "is requeued", "loses"]
 HostState = Literal["up", "unknown", "lost", "skewed", "draining", "drained"]
 
 
@@ -252,7 +253,7 @@ class EffectView(TypedDict):
     lease: int
     name: str | None
     owner: str
-    fate: Literal["moves", "finishes", "is requeued", "loses"]
+    fate: Fate
     detail: str
 
 

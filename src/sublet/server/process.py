@@ -9,6 +9,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 
 import uvicorn
 import uvloop
@@ -21,6 +22,7 @@ from sublet.model.records import Snapshot
 from sublet.protocol.home import Home, socket_address
 from sublet.server.api.app import create_app
 from sublet.server.api.context import Context
+from sublet.server.control.pool import Pool
 from sublet.server.control.reshaping import check_reshaping
 from sublet.server.settings import Settings, read_settings
 from sublet.server.writer import Writer
@@ -100,14 +102,14 @@ def _this_machine(home: Home, settings: Settings, stored: Snapshot, *, force: bo
     if record is None or record.settings != this.settings.digest:
         this.check_settings()
         if record and not force:
-            check_reshaping(settings.rules, stored, this.machine().host, now_ms())
+            check_reshaping(Pool(settings.rules, stored, now_ms()), this.machine().host, "sublet server run")
     this.keep_to_overhead()
     return this
 
 
 async def _serve(home: Home, on_ready: Callable[[], None], *, force: bool) -> None:
     settings = read_settings(home.settings)
-    rules = settings.rules
+    rules = replace(settings.rules, own_account=_account())
     with ExitStack() as resources:
         store = resources.enter_context(closing(Store(home.store)))
         stored = store.snapshot()

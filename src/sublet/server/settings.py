@@ -26,6 +26,7 @@ from sublet.model.units import DAY, HOUR, MINUTE, SECOND
 from sublet.planner.policies import named
 from sublet.server.addresses import Address, parse_address, parse_loopback
 from sublet.server.control.rules import Defaults, Rules
+from sublet.server.notices import NoticesTable
 from sublet.stack.contract import Image, Site
 from sublet.stack.core.declaration import NAME, Catalogue
 from sublet.steps import installed_types
@@ -167,6 +168,7 @@ class Settings(Table):
     pool: PoolTable = PoolTable()
     people: PeopleTable = PeopleTable()
     limits: LimitsTable = LimitsTable()
+    notices: NoticesTable = NoticesTable()
     planner: PlannerTable = PlannerTable()
     defaults: DefaultsTable = DefaultsTable()
     rates: RatesTable = RatesTable()
@@ -220,6 +222,7 @@ class Settings(Table):
             live_leases_max=self.limits.live_leases if self.server.is_shared else None,
             lost_after_ms=self.pool.lost_after,
             max_skew_ms=self.pool.max_skew,
+            ending_soon_ms=self.notices.ending_soon,
         )
 
     @property

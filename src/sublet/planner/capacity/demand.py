@@ -62,6 +62,8 @@ class Demand:
         self.cpus = shape.cpus
         self._ledger = ledger
         self._host_choice = host_choice
+        # What has only one place, as maintenance has, is meant for those hosts in whatever state they are.
+        self._closed = {} if shape.cells else ledger.closed
         self._placements: dict[tuple[Place, ...], Placement] = {}
         self._kinds = list(self._kinds_of_part())
         self.least_units = self._least(lambda choice: choice.units)
@@ -123,6 +125,8 @@ class Demand:
         """The best placement that has room over an interval."""
         if only := wish.only or self._only:
             is_allowed = wish.allows is None or all(map(wish.allows, only.cells))
+            if self._closed and self._ledger.opens_ms(only.hosts) > start:
+                return None
             return only if is_allowed and free_until(only.draws, start, end) == end else None
         if free_until(self._pooled, start, end) < end:
             return None
@@ -140,9 +144,12 @@ class Demand:
         """The cells with room for a part of this kind, the best first, or none if they are too few."""
         wanted_end = max(end, start + wish.length_ms)
         horizon, kept_end = wanted_end + _LOOK_AHEAD_MS, start + wish.kept_ms
+        choices = _allowed(kind, wish)
+        if self._closed:
+            choices = (each for each in choices if self._opens_ms(each) <= start)
         found = [
             (until, choice)
-            for choice in _allowed(kind, wish)
+            for choice in choices
             if (until := free_until(choice.draws, start, horizon)) >= end
             and (until >= kept_end or is_free(choice.needs.kept, until, kept_end))
         ]
@@ -196,6 +203,7 @@ class Demand:
     def earliest(self, after: int, duration: int, wish: Wish = ANY) -> tuple[int, Placement] | None:
         """The first start from `after` on, and where."""
         if only := wish.only or self._only:
+            after = max(after, self._ledger.opens_ms(only.hosts)) if self._closed else after
             start = earliest(only.draws, after, duration)
             is_allowed = wish.allows is None or all(map(wish.allows, only.cells))
             return (start, only) if is_allowed and start < NEVER else None
@@ -210,7 +218,8 @@ class Demand:
         """The first start at which enough cells have room for a part each."""
 
         def first_start(choice: Choice) -> int:
-            kept_from = earliest(choice.needs.kept, after, wish.kept_ms) if wish.kept_ms else after
+            since = max(after, self._opens_ms(choice)) if self._closed else after
+            kept_from = earliest(choice.needs.kept, since, wish.kept_ms) if wish.kept_ms else since
             return earliest(choice.draws, kept_from, duration)
 
         starts = [(-1, choice) for choice in _allowed(kind, wish)]
@@ -222,6 +231,20 @@ class Demand:
                 break
             after = earliest(self._pooled, soonest, duration)
         return after
+
+    def _opens_ms(self, choice: Choice) -> int:
+        closed = self._closed.get(choice.cell.host)
+        return closed.until_ms if closed else 0
+
+    def closed_hosts(self, instant: int) -> list[str]:
+        """Those that suit it, and take no work then."""
+        choices = (choice for kind in self._kinds for choice in kind.choices.values()) if self._closed else ()
+        return list(dict.fromkeys(each.cell.host for each in choices if self._opens_ms(each) > instant))
+
+    @property
+    def is_shut_out(self) -> bool:
+        """It needs hosts that are closed until further notice."""
+        return bool(self._closed) and self.place(NEVER - 2, NEVER - 1) is None
 
     def nearest_hosts(self, start: int, end: int) -> list[str]:
         """Those that suit it, with the nearest to having the CPUs for a part first."""

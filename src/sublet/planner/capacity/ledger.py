@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sublet.model.host import Cell, Host, Use, slices_of
 from sublet.model.place import Place, Slice
 from sublet.model.policy import EVERYONE, Policy, Scope
-from sublet.model.shape import GPU, Labels, Part, Shape
+from sublet.model.shape import GPU, Part, Shape
 from sublet.planner.capacity.draws import Draws, Resource, earliest, merged
 from sublet.planner.capacity.places import places
 from sublet.planner.capacity.timeline import FOREVER, NEVER, Timeline
@@ -127,17 +127,26 @@ def _counter(name: str, count: int) -> Timeline:
     return Timeline("GPUs" if name == GPU else name, count)
 
 
-def suits(host: Host, name: str | None, labels: Labels) -> bool:
-    return name in (None, host.name) and set(labels) <= set(host.labels)
+def suits(host: Host, shape: Shape) -> bool:
+    is_named = shape.host in (None, host.name) and host.name not in shape.barred
+    return is_named and set(shape.labels) <= set(host.labels) and shape.folder in (None, *host.shared_folders)
+
+
+class Closed(NamedTuple):
+    """A host takes no new work before an instant. What is planned there stays until it is placed again."""
+
+    until_ms: int
+    cause: str
 
 
 class Ledger:
     def __init__(self, hosts: Iterable[Host], policy: Policy) -> None:
         self.hosts: Sequence[Host] = tuple(hosts)
         self.counters = {name: _counter(name, count) for name, count in policy.counters}
+        self.closed: dict[str, Closed] = {}
         self._quotas = dict(policy.quotas)
         self._allowances: dict[tuple[Scope, str], Timeline] = {}
-        self._choices: dict[tuple[Part, str | None, Labels], list[Choice]] = {}
+        self._choices: dict[tuple[Part, Shape], list[Choice]] = {}
         self._books = {host.name: _Books(host) for host in self.hosts}
         self.cpus = [cpus for books in self._books.values() for cpus in books.cpus.values()]
         self.is_one_cell = len(self.cpus) == 1
@@ -148,17 +157,20 @@ class Ledger:
         books = self._books.get(place.host)
         return books is not None and {place.cell, *(each.cell for each in place.split)} <= books.cells.keys()
 
+    def opens_ms(self, hosts: Iterable[str]) -> int:
+        return max((self.closed[host].until_ms for host in hosts if host in self.closed), default=0)
+
     def choice(self, part: Part, place: Place) -> Choice:
         own = ((name, count) for name, count in part.counters if name not in self.counters)
         return self._books[place.host].choice(part, place, own)
 
     def choices(self, part: Part, shape: Shape) -> list[Choice]:
         """The part in each place that could hold it when empty."""
-        key = (part, shape.host, shape.labels)
+        key = (part, shape.bounds)
         if key not in self._choices:
             if len(self._choices) >= _CHOICES_REMEMBERED:
                 self._choices.clear()
-            hosts = (host for host in self.hosts if suits(host, *key[1:]))
+            hosts = (host for host in self.hosts if suits(host, shape))
             choices = (self.choice(part, place) for host in hosts for place in places(host, part))
             self._choices[key] = [each for each in choices if earliest(each.draws, WHEN_EMPTY, 1) < FOREVER]
         return self._choices[key]

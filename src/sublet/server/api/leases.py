@@ -39,7 +39,7 @@ async def check(server: Server, asked: LeaseRequest) -> Json:
     """The steps that a lease would bring up, in order, or the error that submitting it would get."""
     async with server.writer.reading() as controller:
         pool = controller.pool
-        lease = await asyncio.to_thread(try_out, pool, asked, server.owner)
+        lease = await asyncio.to_thread(try_out, pool, Submit(asked, server.owner))
     specs = {step.id: step.spec for step in lease.stack.steps}
     return Json(move_views(plan_revision(Stack(), specs, pool.rules.catalogue)[1]))
 

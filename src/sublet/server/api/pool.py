@@ -7,15 +7,14 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from sublet import __version__
-from sublet.model.lease import Request
-from sublet.model.term import Kind, Term
 from sublet.model.times import parse_exact_time, stamp
 from sublet.protocol.errors import slot
 from sublet.protocol.requests import Time, WhenRequest
 from sublet.protocol.views import ConfigView, HostView, ServerView, Slot
 from sublet.server.api.context import Json, Server
-from sublet.server.control import rules
-from sublet.server.control.host_views import host_view
+from sublet.server.control import rules, submitting
+from sublet.server.control.events import Whence
+from sublet.server.control.host_views import host_views
 from sublet.server.settings import read_settings
 
 router = APIRouter(tags=["pool"])
@@ -25,13 +24,7 @@ router = APIRouter(tags=["pool"])
 async def when(server: Server, asked: WhenRequest) -> Json:
     """The earliest slots at which a booking would be accepted."""
     async with server.writer.reading() as controller:
-        pool = controller.pool
-        shape = pool.rules.shape_of(pool.hosts, asked.shape)
-        after = max(parse_exact_time(asked.after).resolve(pool.now), pool.now)
-        term = Term(Kind.AT, asked.duration_ms, after)
-        rules.check_term(term, pool.rules.defaults_for(shape))
-        request = Request(pool.last_id + 1, shape, term, owner=server.owner, project=asked.project or "")
-        slots = await asyncio.to_thread(pool.planner.when, request)
+        slots = await asyncio.to_thread(submitting.when, controller.pool, asked, server.owner, Whence())
     return Json([slot(*each) for each in slots])
 
 
@@ -39,9 +32,9 @@ async def when(server: Server, asked: WhenRequest) -> Json:
 async def hosts(server: Server, at: Annotated[Time | None, Query()] = None) -> Json:
     """As they are, or as they are planned for a later time."""
     async with server.writer.reading() as controller:
-        pool, links = controller.pool, server.writer.links
+        pool = controller.pool
         at_ms = None if at is None else rules.start_of(parse_exact_time(at), pool.now)
-        return Json([host_view(pool, host, at_ms, is_up=host.name in links) for host in pool.hosts])
+        return Json(host_views(pool, at_ms))
 
 
 @router.get("/config", response_model=ConfigView)

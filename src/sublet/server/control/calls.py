@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 from sublet.model.errors import BadInput, Refused, WrongState
+from sublet.model.events import SUBLET, Topic
 from sublet.model.lease import Cause, Ending, Lease, State
 from sublet.model.times import Moment, parse_exact_time, stamp
 from sublet.protocol.requests import CancelRequest, ExtendRequest, MoveRequest, PauseRequest
-from sublet.server.control import gates, rules, stack_calls, submitting
+from sublet.server.control import chronicle, draining, gates, roll, rules, stack_calls, submitting
 from sublet.server.control.driving import drive
 from sublet.server.control.endings import begun_ending
-from sublet.server.control.events import Call, Done, Resume, Submit
-from sublet.server.control.guards import require_running, require_time_left
+from sublet.server.control.events import Administer, Call, Change, Done, HostEdit, Remark, Resume, Submit
+from sublet.server.control.guards import require_reach, require_running, require_time_left
 from sublet.server.control.pool import Pool
 from sublet.stack.core.engine import Engine
 
@@ -22,12 +23,42 @@ def named_in(call: Call) -> list[int]:
     """The leases that a call may be about although they have ended."""
     if isinstance(call, Submit):
         return [*call.request.after, *filter(None, [call.request.within])]
-    return [call.lease] if isinstance(call.edit, CancelRequest) and call.edit.series else []
+    if isinstance(call, Change) and isinstance(call.edit, CancelRequest) and call.edit.series:
+        return [call.lease]
+    return []
 
 
 def perform(pool: Pool, call: Call) -> Done:
-    if isinstance(call, Submit):
-        return Done(submitting.submit(pool, call.request, call.owner))
+    pool.author = call.owner if isinstance(call, Submit) else call.author
+    try:
+        if isinstance(call, Submit):
+            return Done(submitting.submit(pool, call))
+        return _noted_change(pool, call) if isinstance(call, Change) else _administer(pool, call)
+    finally:
+        pool.author = SUBLET
+
+
+def _administer(pool: Pool, call: Administer) -> Done:
+    if isinstance(call.edit, HostEdit):
+        return draining.perform(pool, call.edit)
+    if isinstance(call.edit, Remark):
+        pool.note(Topic.SERVER, call.edit.text)
+    else:
+        roll.perform(pool, call.edit)
+    return Done()
+
+
+def _noted_change(pool: Pool, call: Change) -> Done:
+    """Its own event comes before those of its effects."""
+    place = len(pool.events)
+    done, lease = _change(pool, call), pool.find(call.lease)
+    if entry := chronicle.of_edit(call.edit, lease):
+        pool.note_lease(lease, entry)
+        pool.events.insert(place, pool.events.pop())
+    return done
+
+
+def _change(pool: Pool, call: Change) -> Done:
     if isinstance(call.edit, CancelRequest) and call.edit.series:
         _cancel_series(pool, pool.find(call.lease), force=call.edit.force)
         return Done(call.lease)
@@ -44,7 +75,7 @@ def perform(pool: Pool, call: Call) -> Done:
         case Resume():
             drive(pool, _resume(pool, lease))
         case edit:
-            return Done(lease.id, stack_calls.perform(pool, lease, edit))
+            return Done(lease.id, stack_calls.perform(pool, lease, edit, call.origin))
     return Done(lease.id)
 
 
@@ -64,7 +95,8 @@ def _cancel(pool: Pool, lease: Lease, *, force: bool) -> None:
         engine.force()
 
     if not lease.sent:
-        pool.close(lease, State.CANCELLED, "Cancelled before it started.", pool.now)
+        reason = "Cancelled before it started." if lease.started_ms is None else "Cancelled."
+        pool.close(lease, State.CANCELLED, reason, pool.now)
         return
     if lease.state is State.STUCK and lease.ending and not force:
         raise WrongState(
@@ -79,6 +111,7 @@ def _cancel(pool: Pool, lease: Lease, *, force: bool) -> None:
 
 def _extend(pool: Pool, lease: Lease, asked: ExtendRequest) -> Lease:
     require_time_left(pool, lease, "extended")
+    require_reach(pool, lease, "extended")
     old, defaults = lease.term, pool.rules.defaults_for(lease.request.shape)
     if asked.by_ms == "max":
         # If nothing more fits, asking for the least gets the refusal that names the cause.
@@ -98,6 +131,9 @@ def _extend(pool: Pool, lease: Lease, asked: ExtendRequest) -> Lease:
             f"That would leave {lease.request} no time. To end it, use `sublet cancel {lease.id}`."
         )
     rules.check_term(term, defaults)
+    drained = [host for host in lease.holders if pool.records[host].drained]
+    if drained and duration_ms > old.duration_ms and lease.request.within is None:
+        raise Refused(f"Host {drained[0]} is being drained, so {lease.request} cannot be extended.")
     if lease.state is State.QUEUED and duration_ms > max(
         old.duration_ms, gates.longest_ms(pool, lease, duration_ms)
     ):
@@ -105,7 +141,7 @@ def _extend(pool: Pool, lease: Lease, asked: ExtendRequest) -> Lease:
             f"There is no room to extend {lease.request}: lease {lease.request.within}, inside which it is "
             "queued, ends before it would finish. Extend that first."
         )
-    extended = lease.with_term(term)
+    extended = replace(lease.with_term(term), is_warned=False)
     if lease.is_gated:
         return replace(extended, price=pool.planner.try_out(replace(extended.request, max_price=None)))
     return replace(extended, price=lease.price + pool.planner.resize(lease.id, duration_ms))
@@ -127,12 +163,15 @@ def _move(pool: Pool, lease: Lease, to: Moment) -> Lease:
         raise WrongState(f"Only a booking with a set start can be moved, and {lease.request} {what}.")
     if lease.state is not State.PLANNED or promise <= pool.now + _MOVE_NOTICE_MS:
         raise WrongState(f"It is too late to move {lease.request}. Extend it, or cancel it and book again.")
+    require_reach(pool, lease, "moved")
     start = rules.start_of(to, pool.now)
     price = lease.price + pool.planner.move(lease.id, start)
     moved = replace(lease.with_term(replace(lease.term, start_ms=start)), price=price)
     # What its host has begun is taken down, and begun again when the new start calls for it.
     return (
-        replace(moved, ending=lease.ending or Ending(Cause.MOVED, pool.now, pool.now))
+        replace(
+            moved, ending=lease.ending or Ending(Cause.MOVED, pool.now, pool.now), withdrawn_from=lease.cells
+        )
         if lease.sent
         else moved
     )

@@ -1,7 +1,7 @@
 """One round: all waiting events in, one planning pass, and one transaction and its orders out."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sublet.model.errors import BadInput, SubletError
 from sublet.model.lease import Lease
@@ -9,13 +9,16 @@ from sublet.model.records import Receipt, Snapshot
 from sublet.planner.alarms import Alarms
 from sublet.planner.capacity.timeline import FOREVER
 from sublet.protocol.orders import Assignment, Desired
-from sublet.protocol.reports import Hello
+from sublet.protocol.reports import Hello, Report
 from sublet.server.control import calls, gates, news, series, timers
 from sublet.server.control.assignments import assignment
 from sublet.server.control.driving import drive
-from sublet.server.control.events import Call, Done, News, Round
+from sublet.server.control.events import Call, Done, News, Round, Silence
 from sublet.server.control.pool import Pool
 from sublet.server.control.rules import Rules
+
+# After any change that may have made room, leases at risk look for it this much later, and so no more often.
+_RETRY_MS = 500
 
 
 @dataclass(slots=True)
@@ -34,6 +37,7 @@ class Controller:
         self.pool = Pool(rules, snapshot, now)
         self.connections: dict[str, Connection] = {}
         self._alarms = Alarms()
+        self._retry_ms = FOREVER
         for lease in self.pool.leases:
             self._alarms.set(lease, now)
 
@@ -51,15 +55,20 @@ class Controller:
         pool.past = {lease.id: lease for lease in past}
         for each in heard:
             self._hear(each)
+        news.give_up_on_silent_hosts(pool)
         for lease in [*pool.take_replanned(), *self._alarms.pop_due(pool.now)]:
             if lease in pool.leases:
-                drive(pool, timers.extended_if_due(pool, pool.leases[lease]))
+                drive(pool, timers.by_the_clock(pool, pool.leases[lease]))
         for due in pool.series_alarms.pop_due(pool.now):
             series.hold_more(pool, due)
         receipts = {(each.key.owner, each.key.text): each for each in known}
         issued: list[Receipt] = []
         answers = [self._answer(call, receipts, issued) for call in asked]
         self._take_decisions()
+        if pool.uneasy and not pool.uneasy.issuperset(pool.changed):
+            self._retry_ms = min(self._retry_ms, pool.now + _RETRY_MS)
+        for host in self.connections.keys() - pool.records.keys():
+            del self.connections[host]
         return Round(pool.take_changes(tuple(issued)), answers, self._orders())
 
     def named_in(self, asked: Sequence[Call]) -> set[int]:
@@ -70,20 +79,41 @@ class Controller:
     def next_wake_ms(self) -> int | None:
         pool = self.pool
         wake = min(
-            self._alarms.next_ms(), pool.series_alarms.next_ms(), pool.planner.next_wake_ms() or FOREVER
+            self._alarms.next_ms(),
+            pool.series_alarms.next_ms(),
+            pool.planner.next_wake_ms() or FOREVER,
+            news.next_loss_ms(pool),
+            self._retry_ms,
         )
         return wake if wake < FOREVER else None
 
     def _hear(self, heard: News) -> None:
+        """A report counts only after a hello that this controller has heard."""
         if isinstance(heard, Hello):
             self.connections[heard.host.name] = Connection(heard.revision, heard.revision)
-            news.greet(self.pool, heard)
-        elif connection := self.connections.get(heard.host):
+        elif isinstance(heard, Silence):
+            self.connections.pop(heard.host, None)
+        elif isinstance(heard, Report):
+            if (connection := self.connections.get(heard.host)) is None:
+                return
             connection.carried_out = max(connection.carried_out, heard.revision)
-            if heard.reshaped is not None:
-                self.pool.register(replace(self.pool.records[heard.host], host=heard.reshaped))
-            for progress in heard.changed:
-                news.hear(self.pool, progress)
+        news.hear(self.pool, heard)
+
+    def _follow_hosts(self) -> None:
+        """Leases on a host that has closed must leave it, and those that found no room may find some now."""
+        pool = self.pool
+        has_news, shut = bool(pool.host_news), {host for host in pool.host_news if host in pool.closed}
+        pool.host_news.clear()
+        struck = {
+            lease.id
+            for lease in (pool.leases.values() if shut else ())
+            if any(cell.host in shut for cell in lease.cells)
+        }
+        if has_news or self._retry_ms <= pool.now:
+            struck, self._retry_ms = struck | pool.uneasy, FOREVER
+        for lease in sorted(struck):
+            if lease in pool.leases:
+                drive(pool, pool.leases[lease])
 
     def _answer(
         self, call: Call, receipts: dict[tuple[str, str], Receipt], issued: list[Receipt]
@@ -108,12 +138,14 @@ class Controller:
         pool = self.pool
         is_settled = False
         while not is_settled:
+            self._follow_hosts()
             gates.settle(pool)
+            pool.is_replanned = False
             for lease, _ in pool.planner.advance():
                 # A booking that has ended keeps its plan while work inside it is being stopped.
                 if lease in pool.leases:
                     drive(pool, pool.leases[lease])
-            is_settled = not pool.stirred
+            is_settled = not (pool.stirred or pool.is_replanned)
         for lease, wake_ms in pool.stack_wakes.items():
             due = [wake_ms, timers.next_due_ms(pool, pool.leases[lease])] if lease in pool.leases else []
             self._alarms.set(lease, min((each for each in due if each is not None), default=None))
@@ -123,7 +155,9 @@ class Controller:
         orders = {}
         for host in sorted(self.pool.stale_hosts & self.connections.keys()):
             connection = self.connections[host]
-            assignments = tuple(assignment(lease, host) for _, lease in sorted(self.pool.sent[host].items()))
+            assignments = tuple(
+                assignment(self.pool, lease, host) for _, lease in sorted(self.pool.sent[host].items())
+            )
             if assignments != connection.assignments:
                 connection.sent += 1
                 connection.assignments = assignments

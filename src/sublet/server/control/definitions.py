@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from sublet.model.shape import Shape
-from sublet.model.stack import MAIN, Caller, Conduct, Input, Role, Spec, Stack, Step
+from sublet.model.stack import MAIN, Caller, Conduct, Input, Role, Spec, Stack, Step, Terminal
 from sublet.protocol.requests import CallerRequest, CommandRequest, LeaseRequest
 from sublet.stack.core.checking import check
 from sublet.stack.core.declaration import Catalogue, fault
@@ -16,7 +16,8 @@ _GUEST_NAME = re.compile(r"exec-[0-9]+")
 
 def stack_of(catalogue: Catalogue, asked: LeaseRequest) -> Stack:
     if asked.command is not None:
-        step = _command_step(catalogue, MAIN, asked.command, main=True, on="all")
+        where = {} if asked.command.terminal else {"on": "all"}
+        step = _command_step(catalogue, MAIN, asked.command, main=True, **where)
         return Stack((step,), caller=_caller(asked.command))
     if asked.stack is None:
         return Stack()
@@ -45,7 +46,8 @@ def check_shares(stack: Stack, shape: Shape) -> None:
 
 def _command_step(catalogue: Catalogue, name: str, asked: CommandRequest, **more: object) -> Step:
     spec = check({name: {"type": "command", "run": asked.argv, "verbatim": True, **more}}, catalogue)[name]
-    return Step(name, spec, input=Input.OPEN if asked.input else Input.NONE)
+    terminal = Terminal(asked.terminal.rows, asked.terminal.columns) if asked.terminal else None
+    return Step(name, spec, input=Input.OPEN if asked.input else Input.NONE, terminal=terminal)
 
 
 def _caller(asked: CallerRequest) -> Caller:

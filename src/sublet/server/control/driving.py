@@ -6,34 +6,72 @@ from functools import partial
 
 from sublet.model.lease import Cause, Lease, State
 from sublet.model.stack import Goal, Spec
-from sublet.server.control.assignments import SEND_AHEAD_MS, send_ms
-from sublet.server.control.endings import concluded, ending_by_its_stack
+from sublet.server.control import gathering, risks
+from sublet.server.control.endings import concluded, ending_by_its_stack, never_sent
 from sublet.server.control.pool import Pool
+from sublet.server.control.schedule import SEND_AHEAD_MS, last_chance_ms, send_ms
 from sublet.stack.core.engine import Condition, Engine
 
 
 def drive(pool: Pool, lease: Lease, act: Callable[[Engine], None] | None = None) -> None:
     """`act` tells the lease's engine what happened. If it raises, nothing has changed."""
     lease = _with_plan(pool, lease)
-    if not lease.sent and lease.plan is not None and pool.now >= send_ms(lease):
-        lease = replace(lease, sent=True, attempt=lease.attempt + 1)
-        pool.planner.mark_sent(lease.id)
+    if lease.request.is_maintenance:
+        _keep_window(pool, lease)
+        return
+    lease = _sent_if_due(pool, risks.assessed(pool, lease))
+    if not lease.sent and lease.risk and pool.now >= last_chance_ms(lease):
+        if again := never_sent(pool, lease):
+            drive(pool, again)
+        return
+    lease = gathering.with_releases(pool, lease)
     engine = engine_of(lease)
     if act is not None:
         act(engine)
     if lease.sent:
-        engine.advance(pool.now)
+        _advance(pool, lease, engine)
     if engine.head.goal is Goal.DOWN and lease.ending is None:
         lease = _with_plan(pool, ending_by_its_stack(pool, replace(lease, stack=engine.stack)))
     if lease.ending and engine.condition is Condition.STUCK and pool.now >= lease.ending.term_end_ms:
         engine.force()
-        engine.advance(pool.now)
-    lease = replace(lease, stack=engine.stack)
+        _advance(pool, lease, engine)
+    lease = gathering.with_releases(pool, replace(lease, stack=engine.stack))
     pool.stack_wakes[lease.id] = engine.next_wake_ms()
     if not (lease.is_released and engine.condition is Condition.DOWN):
         pool.put(lease.became(_state(lease, engine.condition, pool.now)))
     elif again := concluded(pool, lease):
         drive(pool, again, Engine.rewind)
+
+
+def _sent_if_due(pool: Pool, lease: Lease) -> Lease:
+    if lease.sent or lease.plan is None or pool.now < send_ms(lease) or risks.hindrances(pool, lease):
+        return lease
+    pool.planner.mark_sent(lease.id)
+    pool.progress.pop(lease.id, None)
+    sent_to = tuple(dict.fromkeys((*lease.sent_to, *lease.plan.hosts)))
+    return replace(lease, sent=True, attempt=lease.attempt + 1, sent_to=sent_to)
+
+
+def _advance(pool: Pool, lease: Lease, engine: Engine) -> None:
+    """No host answers for one that is given up, so each operation that it is given is over at once."""
+    gathering.settle(pool, lease, engine)
+    engine.advance(pool.now)
+    while gathering.lost_holders(pool, lease) and gathering.settle(pool, lease, engine):
+        engine.advance(pool.now)
+
+
+def _keep_window(pool: Pool, window: Lease) -> None:
+    """Hosts are switched off and rebooted during maintenance, so it goes by the clock alone."""
+    assert window.plan is not None
+    start_ms, end_ms = window.plan.start_ms, window.plan.end_ms
+    pool.stack_wakes[window.id] = None
+    window = replace(window, sent=False)
+    if pool.now >= start_ms and window.started_ms is None:
+        window = replace(window.became(State.RUNNING), started_ms=start_ms)
+    if pool.now >= end_ms:
+        pool.close(window, State.DONE, None, end_ms)
+    else:
+        pool.put(window)
 
 
 def engine_of(lease: Lease) -> Engine:
@@ -73,7 +111,7 @@ def _state(lease: Lease, condition: Condition, now: int) -> State:
     if lease.plan is None:
         return State.QUEUED
     if lease.started_ms is None:
-        return State.PLANNED if now < lease.plan.start_ms else State.STARTING
+        return State.PLANNED if now < lease.plan.start_ms or not lease.sent else State.STARTING
     if lease.is_frozen:
         return State.PAUSED
     return State.RUNNING if lease.stack.has_been_up else State.STARTING

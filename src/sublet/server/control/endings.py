@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from sublet.model.errors import Refused, SubletError
 from sublet.model.lease import Cause, Ending, Lease, OnPreempt, State
-from sublet.model.stack import Exit, Role
+from sublet.model.stack import Exit, Input, Role
 from sublet.model.term import Kind
 from sublet.model.times import stamp
 from sublet.model.units import SECOND, format_duration
 from sublet.protocol.reports import out_of_memory
-from sublet.server.control.assignments import checkpoint_of
 from sublet.server.control.pool import Pool
+from sublet.server.control.schedule import checkpoint_of
+from sublet.server.control.whereabouts import OTHER_HOSTS
 from sublet.stack.core.reading import describe_errors
 
 # A host makes up for less than this by itself. More than this is planned again, and told to the owner.
@@ -74,8 +75,18 @@ def concluded(pool: Pool, lease: Lease) -> Lease | None:
         _close(pool, lease, State.FAILED, out_of_memory(lease.request.shape.parts[0].memory_bytes))
     elif ending.cause is Cause.REBOOT:
         return _rebooted(pool, lease)
+    elif ending.cause is Cause.LOST:
+        return _interrupted(pool, lease, ending.detail or "Its host was lost.")
     else:
         _close(pool, replace(lease, exit_code=None), State.FAILED, ending.detail or "Its host dropped it.")
+    return None
+
+
+def never_sent(pool: Pool, lease: Lease) -> Lease | None:
+    """Close a lease whose hosts were closed for all its term, or else return it to be planned afresh."""
+    if not lease.term.is_fixed:
+        return _again(pool, lease, lease.reason)
+    _close(pool, lease, State.FAILED, f"It never started, because {lease.risk}.")
     return None
 
 
@@ -131,6 +142,9 @@ def _timed_out(pool: Pool, lease: Lease, ending: Ending, failures: list[str]) ->
 
 def _missed(pool: Pool, lease: Lease) -> Lease | None:
     """A job too short to outlast its own start would be missed every time, so it is not tried again."""
+    if lease.started_ms is not None and len(lease.holders) > 1:
+        _close(pool, lease, State.FAILED, "Its time was over before one of its hosts could start its part.")
+        return None
     if not lease.term.is_fixed and (lease.term.duration_ms > SECOND or lease.attempt == 1):
         return _again(pool, lease, lease.reason)
     _close(pool, lease, State.FAILED, "Its time was over before the server and its host could start it.")
@@ -170,6 +184,8 @@ def _again(pool: Pool, lease: Lease, reason: str | None) -> Lease | None:
         is_released=False,
         has_claims=True,
         grants=(),
+        withdrawn_from=(),
+        is_warned=False,
         notice=None,
         started_ms=None,
         exit_code=None,
@@ -179,6 +195,8 @@ def _again(pool: Pool, lease: Lease, reason: str | None) -> Lease | None:
 def _requeued(pool: Pool, lease: Lease) -> Lease:
     if not may_start_again(lease):
         pool.without_claims(lease)
+    if len(pool.records) > 1 and any(step.input is not Input.NONE for step in lease.stack.steps):
+        lease = _beside_its_input(pool, lease)
     try:
         pool.planner.requeue(lease.request)
     except Refused:
@@ -189,6 +207,19 @@ def _requeued(pool: Pool, lease: Lease) -> Lease:
         lease = replace(lease.with_term(term), reason=note)
         pool.planner.requeue(lease.request)
     return lease
+
+
+def _beside_its_input(pool: Pool, lease: Lease) -> Lease:
+    """Only the hosts of its first attempt have what its client has sent."""
+    if not lease.sent_to:
+        return lease
+    shape = lease.request.shape
+    if len(lease.sent_to) == 1:
+        shape = replace(shape, host=lease.sent_to[0])
+    else:
+        shape = replace(shape, barred=tuple(host for host in pool.records if host not in lease.sent_to))
+    left_out = dict(lease.left_out) | {OTHER_HOSTS: "do not have its standard input"}
+    return replace(lease, request=replace(lease.request, shape=shape), left_out=tuple(left_out.items()))
 
 
 def _close(pool: Pool, lease: Lease, state: State, *reasons: str, ended_ms: int | None = None) -> None:

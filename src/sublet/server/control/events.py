@@ -1,9 +1,14 @@
 """What the controller is told, and what one round of its decisions comes to."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sublet.model.errors import SubletError
+from sublet.model.events import SUBLET
+from sublet.model.people import Token
 from sublet.model.records import Changes, Key
+from sublet.model.stack import Terminal
+from sublet.protocol.administration import DrainRequest, JoinRequest, UserRequest
 from sublet.protocol.orders import Desired
 from sublet.protocol.reports import Hello, Report
 from sublet.protocol.requests import (
@@ -16,6 +21,7 @@ from sublet.protocol.requests import (
     ReviseRequest,
     SignalRequest,
 )
+from sublet.protocol.views import EffectView
 
 
 class Resume:
@@ -43,8 +49,22 @@ class SignalStep:
     request: SignalRequest
 
 
+@dataclass(frozen=True, slots=True)
+class ResizeTerminal:
+    step: str
+    size: Terminal
+
+
 TermEdit = CancelRequest | ExtendRequest | MoveRequest | PauseRequest | Resume
-StackEdit = CommandRequest | ReviseRequest | Recover | CloseInput | StopStep | SignalStep
+StackEdit = CommandRequest | ReviseRequest | Recover | CloseInput | StopStep | SignalStep | ResizeTerminal
+
+
+@dataclass(frozen=True, slots=True)
+class Whence:
+    """The host from which a request comes, if any, and what hosts have said against running it."""
+
+    origin: str | None = None
+    objections: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +72,7 @@ class Submit:
     request: LeaseRequest
     owner: str
     key: Key | None = None
+    whence: Whence = Whence()
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,18 +80,95 @@ class Change:
     lease: int
     edit: TermEdit | StackEdit
     key: Key | None = None
+    author: str = SUBLET
+    origin: str | None = None
 
 
-Call = Submit | Change
-News = Hello | Report
+@dataclass(frozen=True, slots=True)
+class Drain:
+    host: str
+    request: DrainRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Undrain:
+    host: str
+
+
+@dataclass(frozen=True, slots=True)
+class RemoveHost:
+    host: str
+    force: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Join:
+    invitation: str
+    """The digest of its token."""
+    request: JoinRequest
+
+
+@dataclass(frozen=True, slots=True)
+class SetUser:
+    name: str
+    request: UserRequest
+
+
+@dataclass(frozen=True, slots=True)
+class RemoveUser:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Revoke:
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class Remark:
+    """Something that has happened to the server itself."""
+
+    text: str
+
+
+HostEdit = Drain | Undrain | RemoveHost
+RollEdit = SetUser | RemoveUser | Token | Revoke | Join
+
+
+@dataclass(frozen=True, slots=True)
+class Administer:
+    edit: HostEdit | RollEdit | Remark
+    key: Key | None = None
+    author: str = SUBLET
+
+
+@dataclass(frozen=True, slots=True)
+class Silence:
+    """The connection to a host is gone."""
+
+    host: str
+    since_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class Skew:
+    """How far a host's clock is ahead, or None if it is near enough."""
+
+    host: str
+    skew_ms: int | None
+
+
+Call = Submit | Change | Administer
+News = Hello | Report | Silence | Skew
 
 
 @dataclass(frozen=True, slots=True)
 class Done:
-    """A call took effect on this lease. If it added a step, this is the step's name."""
+    """A call took effect, on this lease unless that is 0. If it added a step, this is the step's name."""
 
-    lease: int
+    lease: int = 0
     step: str | None = None
+    effects: tuple[EffectView, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sublet.model.errors import BadInput, SubletError, WrongState
+from sublet.model.errors import BadInput, Forbidden, SubletError, WrongState
 from sublet.model.lease import Cause, Lease, State
 from sublet.model.units import SECOND, format_duration
 from sublet.protocol.requests import LeaseRequest
@@ -15,6 +15,10 @@ def inside(pool: Pool, lease: Lease, asked: LeaseRequest) -> Lease:
     """With what it leaves unsaid made to suit its booking."""
     assert asked.within is not None
     booking = pool.find(asked.within)
+    if booking.request.owner != lease.request.owner:
+        raise Forbidden(
+            f"Work can be queued only inside a booking of your own, and {booking.request} is not."
+        )
     if not booking.term.is_fixed:
         raise BadInput(
             f"Work can be queued only inside a booking with a set time, and {booking.request} is none."

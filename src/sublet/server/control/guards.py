@@ -2,12 +2,14 @@
 
 from sublet.model.errors import WrongState
 from sublet.model.lease import Cause, Lease
-from sublet.server.control.assignments import last_change_ms
 from sublet.server.control.pool import Pool
+from sublet.server.control.schedule import last_change_ms
 
 
 def require_running(pool: Pool, lease: Lease, verb: str, *, or_paused: bool = False) -> None:
     """It must have its cores, whether or not its stack is up."""
+    require_workload(lease, verb)
+    require_reach(pool, lease, verb)
     if lease.started_ms is None or (lease.is_frozen and not or_paused):
         raise WrongState(
             f"Only a running lease can be {verb}, and {lease.request} is {lease.state}. "
@@ -23,6 +25,22 @@ def require_time_left(pool: Pool, lease: Lease, verb: str) -> None:
         return
     if lease.ending or (lease.plan is not None and last_change_ms(lease) <= pool.now):
         raise _too_late(lease, verb)
+
+
+def require_workload(lease: Lease, verb: str) -> None:
+    if lease.request.is_maintenance:
+        raise WrongState(
+            f"A maintenance window cannot be {verb}. To run something in it, use `sublet run --in {lease.id}`."
+        )
+
+
+def require_reach(pool: Pool, lease: Lease, verb: str) -> None:
+    """A host that is cut off goes on by its old orders."""
+    for host in lease.holders:
+        if not pool.is_in_reach(host):
+            raise WrongState(
+                f"Host {host} is not answering, so {lease.request} cannot be {verb} now.", code="host_silent"
+            )
 
 
 def _too_late(lease: Lease, verb: str) -> WrongState:

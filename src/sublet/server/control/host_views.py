@@ -1,16 +1,19 @@
 """Hosts, and where a lease's parts are on them, as the API shows them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import NamedTuple, cast
 
 from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
-from sublet.model.host import Cell, Host, Inventory, slices_of
+from sublet.model.host import Cell, Host, Inventory, cpus_of, slices_of
 from sublet.model.lease import Grant, Lease
 from sublet.model.place import Place, Slice
 from sublet.model.shape import GPU, Part
-from sublet.protocol.views import CellView, CoreView, HostView, InventoryView, PartView
+from sublet.model.times import stamp
+from sublet.protocol.views import CellView, CoreView, HostState, HostView, InventoryView, PartView
 from sublet.server.control.pool import Pool
+from sublet.server.control.presence import describe_skew
 
 
 class _Present(NamedTuple):
@@ -22,9 +25,37 @@ class _Present(NamedTuple):
     """Empty until its host has chosen."""
 
 
-def host_view(pool: Pool, host: Host, at_ms: int | None, *, is_up: bool) -> HostView:
-    """As its host reports it or, at a later time, as it is planned. Waiting leases are not counted."""
-    present = [each for each in _present(pool, at_ms) if each.place.host == host.name]
+def host_views(pool: Pool, at_ms: int | None = None) -> list[HostView]:
+    """As hosts report them or, at a later time, as they are planned. Waiting leases are not counted."""
+    present, windows = defaultdict(list), dict[str, str]()
+    for each in _present(pool, at_ms):
+        present[each.place.host].append(each)
+    for lease in pool.leases.values():
+        if lease.request.is_maintenance and lease.plan and lease.plan.run_at(at_ms or pool.now):
+            windows |= dict.fromkeys(
+                lease.plan.hosts, f"{lease.request} lasts until {stamp(lease.plan.end_ms)}"
+            )
+    return [
+        _host(pool, host, present[host.name], windows.get(host.name))
+        for host in sorted(pool.hosts, key=lambda each: each.name)
+    ]
+
+
+def _state(pool: Pool, host: str, window: str | None) -> tuple[HostState, str | None]:
+    record, presence = pool.records[host], pool.presence[host]
+    drained = window or (record.drained and f"drained {record.drained}")
+    if presence.silent_since_ms is not None:
+        silence = f"silent since {stamp(presence.silent_since_ms)}" + (f"; {drained}" if drained else "")
+        return "lost" if record.is_lost else "unknown", silence
+    if presence.skew_ms is not None:
+        return "skewed", f"its clock is {describe_skew(presence.skew_ms)}"
+    if drained:
+        return "draining" if pool.sent[host] else "drained", drained
+    return "up", None
+
+
+def _host(pool: Pool, host: Host, present: list[_Present], window: str | None) -> HostView:
+    (state, reason), presence = _state(pool, host.name, window), pool.presence[host.name]
     running = [
         (each, held) for each in present if each.has_cores for held in slices_of(each.part, each.place)
     ]
@@ -33,10 +64,10 @@ def host_view(pool: Pool, host: Host, at_ms: int | None, *, is_up: bool) -> Host
     totals = (sum(cell["inventory"][name] for cell in cells) for name in Inventory._fields)  # type: ignore[literal-required]
     return {
         "name": host.name,
-        "state": "up" if is_up else "unknown",
-        "reason": None,
-        "clock_skew_ms": None,
-        "trouble": None,
+        "state": state,
+        "reason": reason,
+        "clock_skew_ms": presence.skew_ms,
+        "trouble": presence.trouble,
         "shared_folders": list(host.shared_folders),
         "cpus": host.cpus,
         "cores": sum(cell.cores for cell in host.cells),
@@ -123,7 +154,8 @@ def part_view(pool: Pool, lease: Lease, number: int) -> PartView:
             grant.is_isolated if grant else part.dedicated and all(cell.isolates for cell, _ in held)
         )
     charged = sum(cell.cores_for(each.dedicated) * cell.threads_per_core + each.shared for cell, each in held)
-    grant = grant or Grant(number, "")
+    is_whole_host = lease.request.is_maintenance and lease.started_ms is not None
+    grant = grant or Grant(number, format_cpus(cpus_of(cell for cell, _ in held)) if is_whole_host else "")
     return {
         "host": place.host if place else None,
         "cpus": grant.cpus or None,

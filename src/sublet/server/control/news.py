@@ -2,68 +2,157 @@
 
 from dataclasses import replace
 
-from sublet.model.lease import Cause, Ending, Lease
+from sublet.model.events import Topic
+from sublet.model.lease import Cause, Ending, Grant, Lease
 from sublet.model.records import HostRecord
-from sublet.model.units import format_duration
+from sublet.model.times import stamp
+from sublet.model.units import counted, format_duration
+from sublet.planner.capacity.timeline import FOREVER
 from sublet.protocol.orders import Attempt
-from sublet.protocol.reports import Hello, Phase, Progress
+from sublet.protocol.reports import Hello, Phase, Progress, Report
 from sublet.server.control.driving import drive
-from sublet.server.control.endings import DRIFT_MAX_MS, begun_ending, may_start_again
+from sublet.server.control.endings import DRIFT_MAX_MS, begun_ending
+from sublet.server.control.events import News, Skew
 from sublet.server.control.pool import Pool
-from sublet.stack.core.engine import Engine
+from sublet.server.control.presence import Presence, describe_skew
+
+# One host's word cannot use up the ids.
+_IDS_SKIPPED_MAX = 1_000_000
 
 
-def greet(pool: Pool, hello: Hello) -> None:
+def hear(pool: Pool, heard: News) -> None:
+    if isinstance(heard, Hello):
+        _greet(pool, heard)
+    elif heard.host not in pool.records:
+        return
+    elif isinstance(heard, Report):
+        _hear_report(pool, heard)
+    elif isinstance(heard, Skew):
+        _hear_skew(pool, heard)
+    elif pool.is_in_reach(heard.host):
+        pool.set_presence(heard.host, replace(pool.presence[heard.host], silent_since_ms=heard.since_ms))
+        pool.note(Topic.HOST, f"Host {heard.host} is not answering.", host=heard.host)
+
+
+def next_loss_ms(pool: Pool) -> int:
+    return min(_silent(pool).values(), default=FOREVER)
+
+
+def give_up_on_silent_hosts(pool: Pool) -> None:
+    for host in [host for host, lost_ms in _silent(pool).items() if lost_ms <= pool.now]:
+        pool.register(replace(pool.records[host], is_lost=True))
+        silence = format_duration(pool.rules.lost_after_ms)
+        pool.note(Topic.HOST, f"Host {host} is lost, after {silence} of silence.", host=host)
+
+
+def _silent(pool: Pool) -> dict[str, int]:
+    """Those that are not lost yet, each with the instant at which it will be."""
+    since = ((host, pool.presence[host].silent_since_ms) for host in pool.closed if not pool.is_lost(host))
+    return {host: since_ms + pool.rules.lost_after_ms for host, since_ms in since if since_ms is not None}
+
+
+def _hear_skew(pool: Pool, heard: Skew) -> None:
+    host, presence = heard.host, pool.presence[heard.host]
+    if (presence.skew_ms is None) != (heard.skew_ms is None):
+        state = (
+            "right again"
+            if heard.skew_ms is None
+            else f"{describe_skew(heard.skew_ms)}, so it takes no new work"
+        )
+        pool.note(Topic.HOST, f"The clock of host {host} is {state}.", host=host)
+        pool.set_presence(host, replace(presence, skew_ms=heard.skew_ms))
+
+
+def _hear_report(pool: Pool, report: Report) -> None:
+    host = report.host
+    if report.reshaped is not None:
+        pool.register(replace(pool.records[host], host=report.reshaped))
+        pool.note(Topic.HOST, f"Host {host} now has {counted(report.reshaped.cpus, 'CPU')}.", host=host)
+    if report.trouble is not None:
+        pool.set_presence(host, replace(pool.presence[host], trouble=f"{stamp(pool.now)}: {report.trouble}"))
+        pool.note(Topic.HOST, f"Host {host} met a fault. {report.trouble}", host=host)
+    for progress in report.changed:
+        _hear_progress(pool, host, progress)
+
+
+def _greet(pool: Pool, hello: Hello) -> None:
     """A host lists all that it has been given, so what it leaves out never reached it, or is lost."""
-    name = hello.host.name
-    has_rebooted = name in pool.records and pool.records[name].boot_id != hello.boot_id
-    pool.register(HostRecord(hello.host, hello.boot_id, hello.settings))
-    listed = {progress.attempt for progress in hello.attempts}
+    name, old = hello.host.name, pool.records.get(hello.host.name)
+    has_rebooted = old is not None and old.boot_id != hello.boot_id
+    presence = pool.presence.get(name, Presence())
+    if old is None or old.is_lost or (presence.silent_since_ms or pool.up_since_ms) != pool.up_since_ms:
+        pool.note(Topic.HOST, f"Host {name} is up{', after a reboot' * has_rebooted}.", host=name)
+    pool.register(HostRecord(hello.host, hello.boot_id, hello.settings, old.drained if old else None))
+    pool.set_presence(name, replace(presence, silent_since_ms=None))
+    pool.last_id = max(pool.last_id, min(hello.last_lease, pool.last_id + _IDS_SKIPPED_MAX))
+    given = {Attempt(lease.id, lease.attempt) for lease in pool.sent[name].values()}
+    missing = given - {progress.attempt for progress in hello.attempts}
+    for attempt in missing:
+        pool.progress.get(attempt.lease, {}).pop(name, None)
     # Releases first: the room that they leave may be needed to plan the others again.
     for progress in sorted(hello.attempts, key=lambda each: each.phase is not Phase.RELEASED):
-        hear(pool, progress)
-    for lease in list(pool.sent[name].values()):
-        is_missing = Attempt(lease.id, lease.attempt) not in listed and lease.id not in pool.changed
-        drive(pool, _after_outage(pool, lease, is_missing=is_missing, has_rebooted=has_rebooted))
+        _hear_progress(pool, name, progress)
+    for attempt in sorted(given):
+        if (lease := pool.sent[name].get(attempt.lease)) and lease.attempt == attempt.number:
+            drive(
+                pool,
+                _after_outage(pool, lease, hello, is_missing=attempt in missing, has_rebooted=has_rebooted),
+            )
     pool.stale_hosts.add(name)
 
 
-def _after_outage(pool: Pool, lease: Lease, *, is_missing: bool, has_rebooted: bool) -> Lease:
+def _after_outage(pool: Pool, lease: Lease, hello: Hello, *, is_missing: bool, has_rebooted: bool) -> Lease:
     assert lease.plan is not None
     if lease.ending:
         return lease
     if is_missing and has_rebooted:
         return replace(lease, ending=Ending(Cause.REBOOT, pool.now, pool.now))
-    if is_missing and lease.started_ms is not None:
+    if is_missing and any(lease.cells[grant.part].host == hello.host.name for grant in lease.grants):
         return begun_ending(pool, lease, Cause.ERROR, "Its host has no record of it any more.")
+    # An agent that still has its orders may be starting it at this moment, and so may its other hosts.
+    cannot_start = (is_missing or not hello.revision) and len(lease.holders) == 1
     is_late = lease.started_ms is None and pool.now - lease.plan.start_ms > DRIFT_MAX_MS
-    return begun_ending(pool, lease, Cause.MISSED) if is_late and not lease.term.is_fixed else lease
+    return (
+        begun_ending(pool, lease, Cause.MISSED)
+        if cannot_start and is_late and not lease.term.is_fixed
+        else lease
+    )
 
 
-def hear(pool: Pool, progress: Progress) -> None:
-    lease = pool.leases.get(progress.attempt.lease)
-    if lease is None or not lease.sent or lease.attempt != progress.attempt.number:
+def _hear_progress(pool: Pool, host: str, progress: Progress) -> None:
+    lease = pool.sent[host].get(progress.attempt.lease)
+    if lease is None or lease.attempt != progress.attempt.number:
         return
+    heard = pool.progress.setdefault(lease.id, {})
+    heard[host] = progress
+    if any(result.error is not None for result in progress.results):
+        pool.stale_hosts.update(lease.holders)
     if lease.started_ms is None and progress.started_ms is not None:
         lease = _started(pool, lease, progress.started_ms)
+    current = [each for name, each in heard.items() if not pool.is_lost(name)]
     lease = replace(
-        lease, grants=progress.grants, notice=progress.notice, is_frozen=progress.phase is Phase.PAUSED
+        lease,
+        grants=_grants(lease, host, progress),
+        notice=next((each.notice for each in current if each.notice), None),
+        is_frozen=any(each.phase is Phase.PAUSED for each in current),
     )
     if progress.cause is not None and lease.ending is None:
         assert lease.plan is not None
         term_end_ms = progress.at_ms if progress.cause is not Cause.MEMORY else lease.plan.end_ms
         ending = Ending(progress.cause, progress.at_ms, term_end_ms, progress.worked_ms, progress.detail)
         lease = replace(lease, ending=ending)
-    if progress.phase is Phase.RELEASED:
-        lease = replace(lease if may_start_again(lease) else pool.without_claims(lease), is_released=True)
-    elif progress.started_ms is not None and not lease.ending and not lease.term.is_fixed:
+    keeps_time = host == lease.holders[0] and progress.started_ms is not None
+    if keeps_time and not lease.ending and not lease.term.is_fixed:
         lease = _without_drift(pool, lease, progress)
+    drive(pool, lease)
 
-    def settle(engine: Engine) -> None:
-        for result in progress.results:
-            engine.settle(result, pool.now)
 
-    drive(pool, lease, settle)
+def _grants(lease: Lease, host: str, progress: Progress) -> tuple[Grant, ...]:
+    """A host speaks only for its own parts."""
+    own = {number for number, cell in enumerate(lease.cells) if cell.host == host}
+    grants = [each for each in lease.grants if each.part not in own]
+    grants += [each for each in progress.grants if each.part in own]
+    return tuple(sorted(grants, key=lambda each: each.part))
 
 
 def _started(pool: Pool, lease: Lease, started_ms: int) -> Lease:

@@ -1,19 +1,24 @@
 """The controller's memory: the hosts, the live leases and the planner that holds their claims."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
+from sublet.model.cpuset import CpuSet
 from sublet.model.errors import NotFound, SubletError
-from sublet.model.host import Host
+from sublet.model.events import SUBLET, Event, Topic
 from sublet.model.lease import Cause, Ending, Lease, OnPreempt, State
+from sublet.model.people import Token, User
 from sublet.model.records import Changes, HostRecord, Receipt, Series, Snapshot
 from sublet.model.units import DAY
-from sublet.planner import Planner
+from sublet.planner import Closed, Planner
 from sublet.planner.alarms import Alarms
 from sublet.planner.usage import Usage
+from sublet.protocol.reports import Progress
+from sublet.server.control import chronicle
 from sublet.server.control.losses import Loss
+from sublet.server.control.presence import Presence, closure
 from sublet.server.control.rules import Rules
-from sublet.server.control.shapes import whole_hosts
+from sublet.server.control.shapes import half_a_share, whole_hosts
 
 HELD_AHEAD_MS = 60 * DAY
 """How far ahead an endless series is booked."""
@@ -27,7 +32,24 @@ class Pool:
         self.now = self.up_since_ms = now
         self.last_id = snapshot.last_id
         self.records = {record.host.name: record for record in snapshot.hosts}
+        self.presence = dict.fromkeys(self.records, Presence(silent_since_ms=now))
+        self.closed: dict[str, Closed] = {}
+        self.host_news: set[str] = set()
+        """Hosts that have opened or closed since their leases were last looked at."""
+        self.users = {user.name: user for user in snapshot.users}
+        self.tokens = {token.digest: token for token in snapshot.tokens}
         self.leases: dict[int, Lease] = {}
+        self.live_of: Counter[str] = Counter()
+        """How many of them each owner has."""
+        self.progress: dict[int, dict[str, Progress]] = {}
+        """What each of its hosts last said of a lease's current attempt."""
+        self.uneasy: set[int] = set()
+        """Leases that wait for a host to come back, or for room on another."""
+        self.is_replanned = False
+        """The planner has been told something since it was last asked for its decisions."""
+        self.author = SUBLET
+        self.events: list[Event] = []
+        self._last_event_id = snapshot.last_event_id
         self.sent: defaultdict[str, dict[int, Lease]] = defaultdict(dict)
         """For each host, the leases whose current attempt it has been given."""
         self.followers: dict[int, set[int]] = {}
@@ -38,7 +60,9 @@ class Pool:
         self.past: dict[int, Lease] = {}
         """The finished leases that this round's calls name."""
         self.changed: dict[int, Lease] = {}
-        self._changed_hosts: dict[str, HostRecord] = {}
+        self._changed_hosts: dict[str, HostRecord | None] = {}
+        self._changed_users: dict[str, User] = {}
+        self._changed_tokens: dict[str, Token | None] = {}
         self._changed_series: dict[int, Series | None] = {}
         self._replanned: list[int] = []
         self._usage = Usage(rules.policy.half_life_ms, snapshot.usage)
@@ -50,12 +74,18 @@ class Pool:
             self.put(lease)
         for series in snapshot.series:
             self.put_series(series.template.id, series)
+        self.events.clear()
         self.take_changes()
         self._plan_afresh()
 
-    @property
-    def hosts(self) -> list[Host]:
-        return [record.host for record in self.records.values()]
+    def copy(self) -> "Pool":
+        """One on which a change can be tried."""
+        live, records = tuple(self.leases.values()), tuple(self.records.values())
+        copy = Pool(self.rules, Snapshot(live, records, self.last_id), self.now)
+        copy.progress = {lease: dict(heard) for lease, heard in self.progress.items()}
+        for host, presence in self.presence.items():
+            copy.set_presence(host, presence)
+        return copy
 
     def at(self, now: int) -> None:
         """Time never runs backwards here, even if the clock does."""
@@ -72,11 +102,43 @@ class Pool:
         return self.changed.get(lease) or self.past.get(lease) or self.get(lease)
 
     def take_changes(self, receipts: tuple[Receipt, ...] = ()) -> Changes:
-        leases, hosts = tuple(self.changed.values()), tuple(self._changed_hosts.values())
-        series, usage = tuple(self._changed_series.items()), tuple(self._usage.changed.values())
+        changes = Changes(
+            tuple(self.changed.values()),
+            tuple(filter(None, self._changed_hosts.values())),
+            receipts,
+            tuple(self._changed_series.items()),
+            tuple(self._usage.changed.values()),
+            tuple(host for host, record in self._changed_hosts.items() if record is None),
+            tuple(self._changed_users.values()),
+            tuple(self._changed_tokens.items()),
+            tuple(replace(each, id=self._last_event_id + n) for n, each in enumerate(self.events, 1)),
+        )
+        self._last_event_id += len(self.events)
         self.changed, self._changed_hosts, self._changed_series, self._usage.changed = {}, {}, {}, {}
-        self.past = {}
-        return Changes(leases, hosts, receipts, series, usage)
+        self._changed_users, self._changed_tokens, self.events, self.past = {}, {}, [], {}
+        return changes
+
+    def note(self, topic: Topic, text: str, *, host: str | None = None, owner: str | None = None) -> None:
+        self.events.append(Event(0, self.now, self.author, topic, text, host=host, owner=owner))
+
+    def note_lease(self, lease: Lease, entry: chronicle.Entry) -> None:
+        name, hosts = str(lease.request), {cell.host for cell in lease.cells}
+        text, host = f"{name[0].upper()}{name[1:]} {entry.text}.", hosts.pop() if len(hosts) == 1 else None
+        self.events.append(
+            Event(
+                0, self.now, self.author, entry.topic, text, lease.id, host, lease.request.owner, entry.detail
+            )
+        )
+
+    def put_user(self, user: User) -> None:
+        self.users[user.name] = self._changed_users[user.name] = user
+
+    def put_token(self, digest: str, token: Token | None) -> None:
+        self._changed_tokens[digest] = token
+        if token is None:
+            del self.tokens[digest]
+        else:
+            self.tokens[digest] = token
 
     def put_series(self, series: int, record: Series | None) -> None:
         self._changed_series[series] = record
@@ -90,14 +152,20 @@ class Pool:
         old = self.leases.get(lease.id)
         if lease == old:
             return
-        for host in _hosts_holding(old):
+        for host in old.holders if old else ():
             del self.sent[host][lease.id]
-        for host in _hosts_holding(lease):
+            self.stale_hosts.add(host)
+        for host in lease.holders:
             self.sent[host][lease.id] = lease
-        self.stale_hosts |= _hosts_holding(old) | _hosts_holding(lease)
+            self.stale_hosts.add(host)
+        for entry in chronicle.of_lease(old, lease):
+            self.note_lease(lease, entry)
         self.changed[lease.id] = self.leases[lease.id] = lease
+        self.live_of[lease.request.owner] += (old is None) - lease.state.is_final
         if lease.state.is_final:
             del self.leases[lease.id]
+            self.progress.pop(lease.id, None)
+            self.uneasy.discard(lease.id)
         if lease.id in self.followers:
             self.stirred.add(lease.id)
         self._follow(
@@ -117,7 +185,9 @@ class Pool:
         lease = self.without_claims(lease)
         steps = tuple(replace(step, caller=None) if step.caller else step for step in lease.stack.steps)
         stack = replace(lease.stack, steps=steps, caller=replace(lease.stack.caller, environment={}))
-        self.put(replace(lease.became(state), stack=stack, sent=False, reason=reason, ended_ms=ended_ms))
+        self.put(
+            replace(lease.became(state), stack=stack, sent=False, risk=None, reason=reason, ended_ms=ended_ms)
+        )
 
     def without_claims(self, lease: Lease) -> Lease:
         if lease.id in self.planner:
@@ -131,6 +201,36 @@ class Pool:
         if old is None or record.host != old.host:
             self._plan_afresh(Loss.between(old.host if old else record.host, record.host))
             self._replanned = list(self.leases)
+        self.set_presence(record.host.name, self.presence.get(record.host.name, Presence()))
+
+    def unregister(self, host: str) -> None:
+        self._changed_hosts[host] = None
+        for table in (self.records, self.presence, self.closed):
+            table.pop(host, None)
+        self._plan_afresh(Loss(host, frozenset(), CpuSet()))
+        self._replanned = list(self.leases)
+
+    def set_presence(self, host: str, presence: Presence) -> None:
+        old = self.closed.get(host), self.is_in_reach(host)
+        self.presence[host] = presence
+        if old != (self._close(host), presence.is_in_reach):
+            self.host_news.add(host)
+
+    def is_in_reach(self, host: str) -> bool:
+        return host in self.presence and self.presence[host].is_in_reach
+
+    def is_lost(self, host: str) -> bool:
+        """One that was removed may have a part of a lease that is still ending on others."""
+        return host not in self.records or self.records[host].is_lost
+
+    def _close(self, host: str) -> Closed | None:
+        presence = self.presence.setdefault(host, Presence())
+        closed = closure(self.records[host], presence, self.rules.lost_after_ms)
+        if closed or host in self.closed:
+            self.closed.pop(host, None)
+            self.closed |= {host: closed} if closed else {}
+            self.planner.set_closed(host, closed, is_in_reach=presence.is_in_reach)
+        return closed
 
     def take_replanned(self) -> list[int]:
         """Those whose plan a change of host may have touched."""
@@ -143,6 +243,8 @@ class Pool:
         Among equals, those that a host's loss has struck come last, so that they push nobody else out.
         """
         has_host_changed = loss is not None
+        self.hosts = [record.host for record in self.records.values()]
+        self.half_a_share = half_a_share(self.hosts)
         self.planner = Planner(self.hosts, self.rules.policy, self._usage)
         self.planner.at(self.now)
 
@@ -174,12 +276,15 @@ class Pool:
                     )
             except SubletError as error:
                 self._evict(lease, f"The pool has changed. {error.message}")
+        for host in self.records:
+            self._close(host)
 
     def _covering_its_hosts(self, window: Lease) -> Lease:
         assert window.plan is not None
         old, names = window.request.shape, window.plan.hosts
-        shape = whole_hosts([self.records[name].host for name in names], old.host, ())
-        plan = window.plan._replace(cells=shape.cells or window.plan.cells)
+        shape = whole_hosts([self.records[name].host for name in names if name in self.records], old.host, ())
+        shape = shape if shape.cells else old
+        plan = window.plan._replace(cells=shape.cells)
         return replace(window, request=replace(window.request, shape=shape), plan=plan)
 
     def _evict(self, lease: Lease, reason: str) -> None:
@@ -187,10 +292,8 @@ class Pool:
         if not lease.sent:
             self.close(lease, State.FAILED, reason, self.now)
             return
-        is_over_anyway = lease.request.within is not None and lease.ending
+        is_over_anyway = lease.ending and (
+            lease.request.within is not None or lease.ending.cause is Cause.LOST
+        )
         ending = lease.ending if is_over_anyway else Ending(Cause.ERROR, self.now, self.now, detail=reason)
         self.put(replace(lease, has_claims=False, ending=ending))
-
-
-def _hosts_holding(lease: Lease | None) -> set[str]:
-    return set(lease.plan.hosts) if lease and lease.sent and lease.plan else set()

@@ -4,28 +4,26 @@ from sublet.model.cpuset import parse_cpus
 from sublet.model.errors import Refused
 from sublet.model.host import Host, cpus_of, slices_of
 from sublet.model.lease import Lease
-from sublet.model.records import HostRecord, Snapshot
+from sublet.model.records import HostRecord
 from sublet.planner.explain import listed
 from sublet.server.control.pool import Pool
-from sublet.server.control.rules import Rules
 
 _NAMED_MAX = 10
 
 
-def check_reshaping(rules: Rules, snapshot: Snapshot, host: Host, now: int) -> None:
-    """It is tried on a pool that is then thrown away."""
-    pool = Pool(rules, snapshot, now)
+def check_reshaping(real: Pool, host: Host, command: str) -> None:
+    """It is tried on a copy. `command` is what runs the host's agent."""
+    pool, now = real.copy(), real.now
     before = [
         each for each in pool.leases.values() if not each.ending and (not each.plan or each.plan.end_ms > now)
     ]
     pool.register(HostRecord(host, ""))
     broken = [str(old.request) for old in before if _is_harmed(pool, old, host)]
     if broken:
-        more = [f"{len(broken) - _NAMED_MAX:,} more"] if len(broken) > _NAMED_MAX else []
         raise Refused(
-            f"The new settings for host {host.name} would break {listed(broken[:_NAMED_MAX] + more)}. "
+            f"The new settings for host {host.name} would break {listed(broken, _NAMED_MAX)}. "
             "Put them back and move or cancel those first, "
-            "or accept the loss with `sublet server run --force`.",
+            f"or accept the loss with `{command} --force`.",
             code="would_break",
         )
 

@@ -1,11 +1,9 @@
 """A site's defaults and limits, and the lease that they make of a request."""
 
 import signal
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from sublet.model.errors import BadInput
-from sublet.model.host import Host
 from sublet.model.lease import Checkpoint, Lease, OnPreempt, Request, State, parse_on_preempt
 from sublet.model.policy import Policy
 from sublet.model.shape import Shape
@@ -49,17 +47,13 @@ class Rules:
     def defaults_for(self, shape: Shape) -> Defaults:
         return self.gpu_defaults if any(part.gpus for part in shape.parts) else self.defaults
 
-    def shape_of(self, hosts: Collection[Host], asked: ShapeRequest) -> Shape:
+    def shape_of(self, asked: ShapeRequest, share: int) -> Shape:
+        """`share` is the memory for each CPU where the site sets none."""
         plain, with_gpus = self.defaults.memory_per_cpu_bytes, self.gpu_defaults.memory_per_cpu_bytes
-        share = shapes.half_a_share(hosts)
         return shapes.shape_of(asked, (plain or share, with_gpus or share))
 
 
-def new_lease(
-    rules: Rules, hosts: Collection[Host], asked: LeaseRequest, lease: int, owner: str, now: int
-) -> Lease:
-    shape = rules.shape_of(hosts, asked.shape)
-    shape = shapes.whole_hosts(hosts, shape.host, shape.labels) if asked.maintenance else shape
+def new_lease(rules: Rules, shape: Shape, asked: LeaseRequest, lease: int, owner: str, now: int) -> Lease:
     defaults = rules.defaults_for(shape)
     term = _term(asked, defaults, now)
     stack = stack_of(rules.catalogue, asked)

@@ -8,9 +8,10 @@ from sublet.model.stack import Input, Revision, Role, Signal, Stack, Step
 from sublet.protocol.requests import CommandRequest, ReviseRequest, SignalRequest
 from sublet.server.control.definitions import check_shares, guest_of, specs_of
 from sublet.server.control.driving import drive, engine_of
-from sublet.server.control.events import CloseInput, Recover, SignalStep, StackEdit, StopStep
-from sublet.server.control.guards import require_running, require_time_left
+from sublet.server.control.events import CloseInput, Recover, ResizeTerminal, SignalStep, StackEdit, StopStep
+from sublet.server.control.guards import require_running, require_time_left, require_workload
 from sublet.server.control.pool import Pool
+from sublet.server.control.whereabouts import folder_inside
 from sublet.stack.contract import StepFailed
 from sublet.stack.core.engine import Engine
 from sublet.stack.core.revising import Move, plan_revision
@@ -21,11 +22,11 @@ _GUESTS_MAX = 256
 _ENDED_GUESTS_KEPT = 32
 
 
-def perform(pool: Pool, lease: Lease, edit: StackEdit) -> str | None:
+def perform(pool: Pool, lease: Lease, edit: StackEdit, origin: str | None) -> str | None:
     """Returns the name of the step that was added, if one was."""
     match edit:
         case CommandRequest():
-            return _exec(pool, lease, edit)
+            return _exec(pool, lease, edit, origin)
         case ReviseRequest():
             _revise(pool, lease, edit)
         case Recover():
@@ -39,6 +40,8 @@ def perform(pool: Pool, lease: Lease, edit: StackEdit) -> str | None:
         case StopStep():
             step = known_step(lease, edit.step)
             drive(pool, lease, lambda engine: engine.amend(step.id, kill_with=edit.number))
+        case ResizeTerminal() if (step := known_step(lease, edit.step)).terminal:
+            drive(pool, lease, lambda engine: engine.amend(step.id, terminal=edit.size))
         case SignalStep():
             signal = _signal(pool, known_step(lease, edit.step), edit.request)
             drive(pool, lease, lambda engine: engine.signal(edit.step, edit.request.attempt, signal))
@@ -62,13 +65,14 @@ def _signal(pool: Pool, step: Step, asked: SignalRequest) -> Signal:
         raise BadInput(f"Step {step.spec.name} cannot take this signal. {failure}") from None
 
 
-def _exec(pool: Pool, lease: Lease, asked: CommandRequest) -> str:
+def _exec(pool: Pool, lease: Lease, asked: CommandRequest, origin: str | None) -> str:
     require_running(pool, lease, "entered")
     guests = [step for step in lease.stack.steps if step.spec.role is Role.GUEST]
     ended = [step.id for step in guests if step.exit or step.error]
     if len(guests) - len(ended) >= _GUESTS_MAX:
         raise Refused(f"A lease runs at most {_GUESTS_MAX} commands at once.", code="too_many_steps")
     number = lease.stack.guests + 1
+    asked = asked.model_copy(update={"folder": folder_inside(pool, lease, asked, origin)})
     guest = guest_of(pool.rules.catalogue, asked, number)
 
     def add(engine: Engine) -> None:
@@ -80,6 +84,7 @@ def _exec(pool: Pool, lease: Lease, asked: CommandRequest) -> str:
 
 
 def planned_revision(pool: Pool, lease: Lease, asked: ReviseRequest) -> tuple[Revision, list[Move]]:
+    require_workload(lease, "changed")
     specs = specs_of(pool.rules.catalogue, asked.steps)
     wanted = Stack(tuple(Step(name, spec) for name, spec in specs.items()))
     check_shares(wanted, lease.request.shape)

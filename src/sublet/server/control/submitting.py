@@ -1,19 +1,30 @@
 """Taking a new lease. If that raises, nothing has changed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from sublet.model.errors import Refused
+from sublet.model.errors import Refused, SubletError
 from sublet.model.lease import Lease
+from sublet.model.plan import Interval
+from sublet.model.times import parse_exact_time
 from sublet.model.units import format_duration
-from sublet.protocol.requests import LeaseRequest
-from sublet.server.control import gates, rules, series
+from sublet.protocol.requests import LeaseRequest, WhenRequest
+from sublet.server.control import gates, rules, series, whereabouts
 from sublet.server.control.driving import drive
+from sublet.server.control.events import Submit, Whence
 from sublet.server.control.pool import Pool
+from sublet.server.control.shapes import whole_hosts
 
 
-def submit(pool: Pool, asked: LeaseRequest, owner: str) -> int:
+def submit(pool: Pool, call: Submit) -> int:
     """Returns its id, or that of the first of its series."""
-    lease = _drafted(pool, asked, owner)
+    lease = _drafted(pool, call)
+    with _naming_hosts_left_out(lease):
+        return _take(pool, lease, call.request)
+
+
+def _take(pool: Pool, lease: Lease, asked: LeaseRequest) -> int:
     if asked.every is not None:
         series.begin(pool, lease, asked)
         return lease.id
@@ -30,17 +41,48 @@ def submit(pool: Pool, asked: LeaseRequest, owner: str) -> int:
     return lease.id
 
 
-def try_out(pool: Pool, asked: LeaseRequest, owner: str) -> Lease:
+def try_out(pool: Pool, call: Submit) -> Lease:
     """Raise what `submit` would, whatever becomes of the leases that it comes after."""
-    lease = _drafted(pool, asked, owner)
-    leases = [lease] if asked.every is None else series.drafted(lease, asked)[0]
-    pool.planner.try_out(*(each.request for each in leases))
+    lease = _drafted(pool, call)
+    leases = [lease] if call.request.every is None else series.drafted(lease, call.request)[0]
+    with _naming_hosts_left_out(lease):
+        pool.planner.try_out(*(each.request for each in leases))
     return lease
 
 
-def _drafted(pool: Pool, asked: LeaseRequest, owner: str) -> Lease:
-    lease = rules.new_lease(pool.rules, pool.hosts, asked, pool.last_id + 1, owner, pool.now)
+def when(pool: Pool, asked: WhenRequest, owner: str, whence: Whence) -> list[Interval]:
+    booking = LeaseRequest(
+        kind="at", at="now", duration_ms=asked.duration_ms, shape=asked.shape, project=asked.project
+    )
+    lease = _drafted(pool, Submit(booking, owner, whence=whence))
+    after_ms = max(parse_exact_time(asked.after).resolve(pool.now), pool.now)
+    with _naming_hosts_left_out(lease):
+        return pool.planner.when(lease.with_term(replace(lease.term, start_ms=after_ms)).request)
+
+
+def _drafted(pool: Pool, call: Submit) -> Lease:
+    asked, most = call.request, pool.rules.live_leases_max
+    if most is not None and pool.live_of[call.owner] >= most:
+        raise Refused(
+            f"You have {most:,} live leases, which is limits.live_leases in sublet.toml. "
+            "Wait for some to end.",
+            code="too_many_leases",
+        )
+    shape = pool.rules.shape_of(asked.shape, pool.half_a_share)
+    shape = whole_hosts(pool.hosts, shape.host, shape.labels) if asked.maintenance else shape
+    lease = rules.new_lease(pool.rules, shape, asked, pool.last_id + 1, call.owner, pool.now)
+    lease = whereabouts.confined(pool, lease, asked, call.whence)
     return lease if asked.within is None else gates.inside(pool, lease, asked)
+
+
+@contextmanager
+def _naming_hosts_left_out(lease: Lease) -> Iterator[None]:
+    try:
+        yield
+    except SubletError as error:
+        if lease.left_out and error.code in ("impossible", "no_room", "no_host"):
+            error.message += f" {whereabouts.describe_left_out(lease)}"
+        raise
 
 
 def _what_fits(pool: Pool, lease: Lease, asked: LeaseRequest, refusal: Refused) -> Lease:

@@ -1,22 +1,48 @@
-"""What the controller does for a lease by the clock: when it is next due, and extending it."""
+"""What the controller does for a lease by the clock: extending it, and warning of its end."""
 
 from contextlib import suppress
 from dataclasses import replace
 
 from sublet.model.errors import Refused
+from sublet.model.events import Topic
 from sublet.model.lease import Lease, State
+from sublet.model.times import stamp
 from sublet.model.units import MINUTE, SECOND
-from sublet.server.control.assignments import last_change_ms, send_ms
+from sublet.server.control.chronicle import Entry
 from sublet.server.control.pool import Pool
+from sublet.server.control.schedule import last_chance_ms, last_change_ms, send_ms, stop_ms
 
 _EXTEND_AHEAD_MS = 5 * MINUTE
 _LAST_CHANCE_MS = SECOND // 5
 
 
-def extended_if_due(pool: Pool, lease: Lease) -> Lease:
+def by_the_clock(pool: Pool, lease: Lease) -> Lease:
+    lease = _extended_if_due(pool, lease)
+    due = _warning_ms(pool, lease)
+    if due is None or pool.now < due:
+        return lease
+    pool.note_lease(lease, Entry(Topic.ENDING_SOON, f"ends at {stamp(stop_ms(lease))}"))
+    return replace(lease, is_warned=True)
+
+
+def _warning_ms(pool: Pool, lease: Lease) -> int | None:
+    """One that extends itself is warned only once that has failed."""
+    if lease.is_warned or lease.started_ms is None or lease.ending or lease.request.is_maintenance:
+        return None
+    if lease.plan is None or lease.plan.cut_ms or lease.term.duration_ms <= pool.rules.ending_soon_ms:
+        return None
+    return max(stop_ms(lease) - pool.rules.ending_soon_ms, _extension_ms(pool, lease) or 0)
+
+
+def _extended_if_due(pool: Pool, lease: Lease) -> Lease:
     """A lease with no stated duration gets the default one again, or as much of it as breaks no promise."""
     due = _extension_ms(pool, lease)
     if due is None or pool.now < due or last_change_ms(lease) <= pool.now:
+        return lease
+    if any(
+        host in pool.closed and not (lease.request.within and pool.is_in_reach(host))
+        for host in lease.holders
+    ):
         return lease
     defaults = pool.rules.defaults_for(lease.request.shape)
     duration_ms = pool.planner.longest(
@@ -25,15 +51,34 @@ def extended_if_due(pool: Pool, lease: Lease) -> Lease:
     if duration_ms > lease.term.duration_ms:
         with suppress(Refused):
             price = lease.price + pool.planner.resize(lease.id, duration_ms)
-            return replace(lease.with_term(replace(lease.term, duration_ms=duration_ms)), price=price)
+            return replace(
+                lease.with_term(replace(lease.term, duration_ms=duration_ms)), price=price, is_warned=False
+            )
     return lease
 
 
 def next_due_ms(pool: Pool, lease: Lease) -> int | None:
+    plan = lease.plan
+    if plan is None:
+        return None
+    if not lease.sent:
+        milestones = (
+            send_ms(lease),
+            plan.start_ms,
+            plan.end_ms if lease.started_ms else last_chance_ms(lease),
+        )
+        return min((each for each in milestones if each > pool.now), default=None)
+    give_up_ms = plan.end_ms if lease.risk and pool.now < plan.end_ms else None
+    return min(
+        filter(None, (_next_change_ms(pool, lease), _warning_ms(pool, lease), give_up_ms)), default=None
+    )
+
+
+def _next_change_ms(pool: Pool, lease: Lease) -> int | None:
     if lease.ending:
         return lease.ending.term_end_ms if lease.state is State.STUCK else None
     if lease.plan is not None and pool.now < lease.plan.start_ms:
-        return lease.plan.start_ms if lease.sent else send_ms(lease)
+        return lease.plan.start_ms
     due = _extension_ms(pool, lease)
     if due is None or due > pool.now:
         return due

@@ -1,6 +1,7 @@
 """Leases and hosts as the API shows them."""
 
 from itertools import groupby, pairwise
+from typing import cast
 
 from sublet.model.lease import Lease, OnPreempt, State
 from sublet.model.plan import Plan
@@ -17,13 +18,15 @@ from sublet.protocol.views import (
     PartsView,
     ShapeView,
     Slot,
+    StackView,
     WhyView,
 )
-from sublet.server.control.assignments import stop_ms
 from sublet.server.control.endings import errors_of, is_lone_command
 from sublet.server.control.host_views import part_view
 from sublet.server.control.pool import Pool
+from sublet.server.control.schedule import stop_ms
 from sublet.server.control.stack_views import stack_view, step_views, working
+from sublet.server.control.whereabouts import describe_left_out
 
 _MISSED_NAMED = 3
 
@@ -79,8 +82,8 @@ class Views:
             "priority": request.priority,
             "price": round(lease.price, 4),
             "is_maintenance": request.is_maintenance,
-            "risk": None,
-            "left_out": {},
+            "risk": lease.risk,
+            "left_out": dict(lease.left_out),
             "is_private": False,
         }
 
@@ -97,17 +100,22 @@ class Views:
         if lease.state.is_final:
             return []
         troubles, deadline = [lease.notice] if lease.notice else [], lease.term.deadline_ms
+        if lease.risk:
+            troubles.append(f"It is at risk, because {lease.risk}.")
         if change := lease.stack.revision_error:
             troubles.append(f"A change was rolled back. {change}")
         if deadline is not None and (_end_ms(lease, lease.plan) or 0) > deadline and not lease.ending:
             troubles.append(f"After an outage it may not finish by its deadline of {stamp(deadline)}.")
         series = self._pool.series.get(lease.series or 0)
         if missed := [stamp(each) for each in (series.missed if series else ()) if each > self._pool.now]:
-            more = [f"{len(missed) - _MISSED_NAMED} more"] if len(missed) > _MISSED_NAMED else []
-            troubles.append(f"Its series has no room at {listed(missed[:_MISSED_NAMED] + more)}.")
+            troubles.append(f"Its series has no room at {listed(missed, _MISSED_NAMED)}.")
         return troubles + errors_of(lease)
 
     def _no_estimate(self, lease: Lease) -> str:
+        if self._outlook.ahead_of(lease.id) < FORECAST_DEPTH and (
+            self._pool.closed or not lease.request.within
+        ):
+            return "There is no estimate of its start until hosts that can run it take work again."
         if self._outlook.ahead_of(lease.id) < FORECAST_DEPTH:
             return (
                 f"It starts only if lease {lease.request.within} is extended, or work inside it ends early."
@@ -130,11 +138,14 @@ class Views:
         plan = self._plan(lease)
         forecast = self._forecast(lease, plan)
         start, certainty = _start(lease, plan)
+        left_out = None if lease.state.is_final else describe_left_out(lease)
         return {
             "id": lease.id,
             "state": lease.state.value,
             "reason": " ".join(
-                filter(None, (lease.reason, *self._troubles(lease), forecast.reason, self._cut(lease)))
+                filter(
+                    None, (lease.reason, *self._troubles(lease), forecast.reason, self._cut(lease), left_out)
+                )
             )
             or "It ran to its end.",
             "start": start,
@@ -147,6 +158,14 @@ class Views:
             return Forecast("")
         if lease.state is State.QUEUED or plan is None:
             return _gate(lease) if lease.is_gated else self._wait(lease, plan)
+        if lease.risk and lease.sent:
+            way_out = f"`sublet cancel --force {lease.id}` gives it up."
+            waits = (
+                "Its teardown waits for the host."
+                if lease.is_released
+                else f"It is kept until {stamp(plan.end_ms)}."
+            )
+            return Forecast(f"{waits} {way_out}")
         if lease.state is State.STUCK:
             kept_until = lease.ending.term_end_ms if lease.ending else stop_ms(lease)
             return Forecast(
@@ -201,6 +220,20 @@ class Views:
         return Forecast(f"{tense} until {stamp(resume)}, because {cause.reason}.", cause.blockers)
 
 
+def private(view: LeaseView) -> LeaseView:
+    """What others may know: that it takes capacity, but nothing that it was given or has put out."""
+    stack: StackView = {"graph": [], "is_busy": False, "is_changing": False, "change_error": None}
+    hidden: dict[str, object] = {
+        "command": None,
+        "steps": {},
+        "stack": stack,
+        "reason": None,
+        "exit_code": None,
+        "left_out": {},
+    }
+    return cast("LeaseView", {**view, **hidden, "is_private": True})
+
+
 def _gate(lease: Lease) -> Forecast:
     if not lease.after:
         return Forecast(
@@ -213,6 +246,8 @@ def _gate(lease: Lease) -> Forecast:
 
 def _promise(lease: Lease, plan: Plan) -> str:
     start, deadline = stamp(plan.start_ms), lease.term.deadline_ms
+    if lease.risk:
+        return f"It is planned for {start}, and starts if a host has room for it in time."
     if deadline is None:
         return f"It is booked, and its start at {start} is guaranteed."
     return f"It is planned for {start}, which may change. Its deadline of {stamp(deadline)} is guaranteed."
@@ -251,7 +286,9 @@ def _stamp(instant_ms: int | None) -> str | None:
 def _start(lease: Lease, plan: Plan | None) -> tuple[str | None, Certainty | None]:
     """A booking's start is always its promise."""
     if lease.term.start_ms is not None:
-        return stamp(lease.term.start_ms), "guaranteed"
+        return stamp(
+            lease.term.start_ms
+        ), "estimated" if lease.risk and not lease.started_ms else "guaranteed"
     if lease.started_ms is not None:
         return stamp(lease.started_ms), "actual"
     if plan is None or lease.state.is_final:

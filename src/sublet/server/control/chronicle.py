@@ -1,0 +1,82 @@
+"""The events that a lease's change comes to, and those of the calls that change it."""
+
+import shlex
+import signal
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sublet.model.events import Topic
+from sublet.model.lease import Lease, State
+from sublet.model.times import stamp
+from sublet.model.units import format_duration
+from sublet.planner.explain import listed
+from sublet.protocol import requests
+from sublet.server.control import events
+
+_HOSTS_NAMED = 8
+_DETAIL_MAX = 2000
+
+
+class Entry(NamedTuple):
+    topic: Topic
+    text: str
+    """What follows the lease's name. Anyone may read it."""
+    detail: str | None = None
+
+
+def of_lease(old: Lease | None, new: Lease) -> Iterator[Entry]:
+    if old is None:
+        start = new.term.start_ms
+        yield Entry(Topic.SUBMITTED, "was submitted" if start is None else f"was booked for {stamp(start)}")
+        old = new if not new.state.is_final else Lease(new.request, new.stack, State.QUEUED)
+    if old.started_ms is None and new.started_ms is not None:
+        yield Entry(Topic.STARTED, f"has started on {hosts_of(new)}")
+    if new.state is not old.state:
+        yield from _of_state(old, new)
+    if new.risk and new.risk != old.risk and not new.state.is_final:
+        yield Entry(Topic.AT_RISK, f"is at risk, because {new.risk}")
+    elif old.risk and not new.risk and not (new.ending or new.state.is_final):
+        yield Entry(Topic.REPAIRED, "is no longer at risk")
+
+
+def _of_state(old: Lease, new: Lease) -> Iterator[Entry]:
+    if new.state in (State.FAILED, State.EXPIRED, State.STUCK):
+        yield Entry(
+            Topic.FAILED, "has failed" if new.state is State.FAILED else f"is {new.state}", new.reason
+        )
+    elif new.state is State.RUNNING and old.state is not State.STARTING and old.started_ms is not None:
+        yield Entry(Topic.STATE, "is running again")
+    elif new.state not in (State.STARTING, State.RUNNING, State.ENDING):
+        yield Entry(Topic.STATE, f"is {new.state}", new.reason)
+
+
+def hosts_of(lease: Lease) -> str:
+    return listed(list(dict.fromkeys(lease.plan.hosts if lease.plan else ())), _HOSTS_NAMED)
+
+
+def of_edit(edit: events.TermEdit | events.StackEdit, lease: Lease) -> Entry | None:
+    """With the lease as the edit has left it. The end of an input and the size of a terminal are no news."""
+    match edit:
+        case requests.CancelRequest():
+            how = " with its series" * edit.series + " by force" * edit.force
+            return Entry(Topic.CHANGED, f"was cancelled{how}")
+        case requests.ExtendRequest():
+            return Entry(Topic.CHANGED, f"was given a time of {format_duration(lease.term.duration_ms)}")
+        case requests.MoveRequest():
+            return Entry(Topic.CHANGED, f"was moved to {stamp(lease.term.start_ms or 0)}")
+        case requests.CommandRequest():
+            return Entry(Topic.CHANGED, "was entered", shlex.join(edit.argv)[:_DETAIL_MAX])
+        case events.StopStep():
+            return Entry(Topic.CHANGED, f"had a step sent {signal.Signals(edit.number).name}", edit.step)
+        case events.SignalStep():
+            return Entry(Topic.CHANGED, "had a signal from a step", edit.step)
+    text = _PLAIN_EDITS.get(type(edit))
+    return None if text is None else Entry(Topic.CHANGED, text)
+
+
+_PLAIN_EDITS: dict[type, str] = {
+    requests.PauseRequest: "was paused",
+    events.Resume: "was resumed",
+    requests.ReviseRequest: "was given other steps",
+    events.Recover: "was told to recover",
+}

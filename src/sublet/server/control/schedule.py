@@ -1,0 +1,48 @@
+"""The instants at which things are due for a lease that has a plan."""
+
+from sublet.model.lease import Lease
+from sublet.model.units import SECOND
+
+# A booking goes to its host this far ahead, so that neither a commit nor a process start makes it late.
+SEND_AHEAD_MS = 10 * SECOND
+
+# One with a deadline goes later, since from then on it cannot be planned afresh.
+_SEND_DEADLINE_AHEAD_MS = SECOND
+
+
+def send_ms(lease: Lease) -> int:
+    assert lease.plan is not None
+    if not lease.term.is_fixed:
+        return lease.plan.start_ms - _SEND_DEADLINE_AHEAD_MS
+    return lease.plan.start_ms - max(SEND_AHEAD_MS, lease.request.ahead_ms)
+
+
+def checkpoint_of(lease: Lease) -> tuple[int, int] | None:
+    """When its signal is due, and which, if its plan ends in a requeue."""
+    request, plan = lease.request, lease.plan
+    assert plan is not None
+    if request.checkpoint is None or not (plan.cut_ms or request.term.open_ended):
+        return None
+    return plan.stop_ms(request.notice_ms), request.checkpoint.signal
+
+
+def last_change_ms(lease: Lease) -> int:
+    """When its command is first told to stop. What it does from then on cannot be taken back."""
+    checkpoint = checkpoint_of(lease)
+    return min(stop_ms(lease), checkpoint[0]) if checkpoint else stop_ms(lease)
+
+
+def stop_ms(lease: Lease) -> int:
+    """When TERM is due. A booking with nothing to stop is held to its very end."""
+    plan = lease.plan
+    assert plan is not None
+    planned = (
+        plan.end_ms if lease.term.is_fixed and not lease.stack.steps else plan.stop_ms(lease.term.grace_ms)
+    )
+    return min(planned, lease.ending.at_ms) if lease.ending else planned
+
+
+def last_chance_ms(lease: Lease) -> int:
+    """When a plan that could not be sent is given up. A fixed booking takes whatever is left of its term."""
+    assert lease.plan is not None
+    return stop_ms(lease) if lease.term.is_fixed else lease.plan.start_ms

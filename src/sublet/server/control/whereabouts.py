@@ -1,0 +1,103 @@
+"""The hosts on which a lease can run, given that Sublet copies no files and makes no accounts."""
+
+from collections import defaultdict
+from dataclasses import replace
+from posixpath import commonpath
+
+from sublet.model.errors import BadInput, quoted
+from sublet.model.host import Host
+from sublet.model.lease import Lease
+from sublet.planner.capacity.ledger import suits
+from sublet.planner.explain import listed
+from sublet.protocol.requests import CallerRequest, CommandRequest, LeaseRequest
+from sublet.server.control.events import Whence
+from sublet.server.control.pool import Pool
+
+OTHER_HOSTS = "other hosts"
+
+_NAMED_MAX = 5
+_WAY_OUT = "Give --chdir, or work in a folder that hosts declare in host.shared_folders."
+
+
+def confined(pool: Pool, lease: Lease, asked: LeaseRequest, whence: Whence) -> Lease:
+    """With the hosts left out that lack its owner's account, or its folder."""
+    if lease.request.is_maintenance:
+        return lease
+    caller = asked.command or asked.stack
+    if pool.rules.is_shared and caller and caller.is_here:
+        lease = _near_its_folder(pool, lease, caller, whence.origin)
+    shape = lease.request.shape
+    objections = {
+        host: cause
+        for host, cause in sorted(whence.objections.items())
+        if host in pool.records and suits(pool.records[host].host, shape)
+    }
+    if not objections:
+        return lease
+    request = replace(lease.request, shape=replace(shape, barred=tuple(objections)))
+    return replace(lease, request=request, left_out=(*objections.items(), *lease.left_out))
+
+
+def _near_its_folder(pool: Pool, lease: Lease, caller: CallerRequest, origin: str | None) -> Lease:
+    shape, folder = lease.request.shape, quoted(caller.folder, 200)
+    home = pool.records.get(origin or "")
+    if root := _shared_root(caller.folder, [home.host] if home else pool.hosts):
+        shape, lacking = (
+            replace(shape, folder=root),
+            any(root not in each.shared_folders for each in pool.hosts),
+        )
+        cause = f"do not declare {root} as shared" if lacking else None
+    elif home and shape.host in (None, origin):
+        is_news = shape.host is None and len(pool.records) > 1
+        cause = (
+            f"do not have the folder {folder} of {origin}, which is not shared. {_WAY_OUT[:-1]}"
+            if is_news
+            else None
+        )
+        shape = replace(shape, host=origin)
+    elif _is_a_shell(caller):
+        return replace(lease, stack=replace(lease.stack, caller=replace(lease.stack.caller, folder="")))
+    else:
+        where = f"on host {shape.host}" if shape.host else "on any host of the pool"
+        raise BadInput(
+            f"The folder {folder} is not shared, so it is not {where}. {_WAY_OUT}", code="not_shared"
+        )
+    left_out = ((OTHER_HOSTS, cause),) if cause else ()
+    return replace(lease, request=replace(lease.request, shape=shape), left_out=left_out)
+
+
+def folder_inside(pool: Pool, lease: Lease, asked: CommandRequest, origin: str | None) -> str:
+    """A shell can begin at home, but any other command must not run in the wrong place."""
+    host = pool.records[lease.cells[0].host].host
+    if not (pool.rules.is_shared and asked.is_here) or origin == host.name:
+        return asked.folder
+    home = pool.records.get(origin or "")
+    if _shared_root(asked.folder, [host]) and (home is None or _shared_root(asked.folder, [home.host])):
+        return asked.folder
+    if _is_a_shell(asked):
+        return ""
+    raise BadInput(
+        f"The folder {quoted(asked.folder, 200)} is not shared with host {host.name}, "
+        f"where {lease.request} runs. {_WAY_OUT}",
+        code="not_shared",
+    )
+
+
+def describe_left_out(lease: Lease) -> str:
+    by_cause = defaultdict(list)
+    for host, cause in lease.left_out:
+        by_cause[cause, host == OTHER_HOSTS].append(host)
+    sentences = []
+    for (cause, are_others), hosts in by_cause.items():
+        each = f"Host {hosts[0]}" if len(hosts) == 1 else f"Each of {listed(hosts, _NAMED_MAX)}"
+        sentences.append(f"Other hosts {cause}." if are_others else f"{each} is left out, as it {cause}.")
+    return " ".join(sentences)
+
+
+def _is_a_shell(caller: CallerRequest) -> bool:
+    return isinstance(caller, CommandRequest) and caller.terminal is not None
+
+
+def _shared_root(folder: str, hosts: list[Host]) -> str | None:
+    roots = {root for host in hosts for root in host.shared_folders}
+    return min((root for root in roots if commonpath([root, folder]) == root), key=len, default=None)
