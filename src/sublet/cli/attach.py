@@ -11,7 +11,7 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from queue import Queue
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from sublet.client import Client
 from sublet.model.errors import SubletError, WrongState
 
 if TYPE_CHECKING:
+    from sublet.cli.terminal import Terminal
     from sublet.protocol.views import LeaseView, OutputEvent
 
 TIME_LIMIT, CANCELLED = 124, 130
@@ -60,16 +61,20 @@ class Interrupts:
                 self._actions.pop(0)()
 
 
-def attach(client: Client, lease: LeaseView, step: str, *, forward_input: bool) -> LeaseView:
+def attach(
+    client: Client, lease: LeaseView, step: str, terminal: Terminal | None, *, forward_input: bool
+) -> LeaseView:
     """Relay a step until it is over, and return its lease as it stands then."""
     if forward_input:
         # A job in the background that reads its terminal then gets an error, instead of being stopped.
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)
         threading.Thread(target=_forward_input, args=(client, lease["id"], step), daemon=True).start()
+    events = client.output(lease["id"], step, follow=True, attach=forward_input)
     try:
-        for news in relay(client.output(lease["id"], step, follow=True, attach=forward_input)):
-            _tell_change(lease, news)
-            lease = news
+        with terminal.lent_to(client, lease["id"], step) if terminal else nullcontext():
+            for news in relay(terminal.following(events) if terminal else events):
+                _tell_change(lease, news)
+                lease = news
     except BrokenPipeError:
         # In a pipeline the command would get SIGPIPE. Left alone, it might write to its log for ever.
         with suppress(WrongState):

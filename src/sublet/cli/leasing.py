@@ -1,5 +1,7 @@
 """Commands that get resources: run, book, maintenance, when and exec."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,6 +11,7 @@ from sublet.cli.options import DURATION, TIME
 from sublet.client import Client
 
 if TYPE_CHECKING:
+    from sublet.cli.terminal import Terminal
     from sublet.protocol.views import LeaseView
 
 _COMMAND_LAST = {"allow_interspersed_args": False}
@@ -39,14 +42,18 @@ def run(command: tuple[str, ...], detach: bool, chdir: str | None, key: str | No
         "command": options.command_request(command, chdir, has_input=has_input)
     }
     client = options.connect()
-    if detach:
-        return _announce(client, asked, key)
+    return _announce(client, asked, key) if detach else run_attached(client, asked, key)
+
+
+def run_attached(
+    client: Client, asked: dict[str, Any], key: str | None, terminal: Terminal | None = None
+) -> int:
     client.server(start=True)
     interrupts = attach.Interrupts()
     lease = client.submit(asked, key)
     interrupts.use(lambda: _cancel(client, lease["id"]))
     output.note(wording.submitted(lease))
-    ended = attach.attach(client, lease, "main", forward_input=has_input)
+    ended = attach.attach(client, lease, "main", terminal, forward_input=asked["command"]["input"])
     output.result(ended)
     return attach.exit_code(ended)
 
@@ -106,7 +113,7 @@ def _announce(client: Client, asked: dict[str, Any], key: str | None) -> int:
     return 0
 
 
-def note_submitted(client: Client, lease: "LeaseView") -> None:
+def note_submitted(client: Client, lease: LeaseView) -> None:
     output.note(wording.submitted(lease))
     if lease["series"] and (members := client.leases(series=lease["series"])):
         output.note(wording.series(members))
@@ -142,9 +149,11 @@ def execute(lease: int, command: tuple[str, ...], chdir: str | None) -> int:
     \b
       sublet exec 7 -- nproc
     """
-    has_input = attach.has_input()
-    asked = options.command_request(command, chdir, has_input=has_input)
-    client = options.connect()
+    asked = options.command_request(command, chdir, has_input=attach.has_input())
+    return run_inside(options.connect(), lease, asked)
+
+
+def run_inside(client: Client, lease: int, asked: dict[str, Any], terminal: Terminal | None = None) -> int:
     client.server(start=True)
     interrupts = attach.Interrupts()
     added = client.add_step(lease, asked)
@@ -152,7 +161,7 @@ def execute(lease: int, command: tuple[str, ...], chdir: str | None) -> int:
     interrupts.use(
         lambda: client.stop_step(lease, step, "TERM"), lambda: client.stop_step(lease, step, "KILL")
     )
-    after = attach.attach(client, added["lease"], step, forward_input=has_input)
+    after = attach.attach(client, added["lease"], step, terminal, forward_input=asked["input"])
     code = attach.step_exit_code(after, step)
     output.result({"step": step, "exit_code": code, "lease": after})
     return code

@@ -20,6 +20,8 @@ OWN_ERROR = 125
 AT_RISK = " (at risk)"
 
 wants_json = False
+is_raw = False
+"""Notes go to a terminal on which a line feed only moves down, and a program may be in mid-line."""
 
 _STYLES = {
     "running": "green",
@@ -75,8 +77,9 @@ def verbatim(text: str) -> None:
 
 
 def note(text: str, *, exact: bool = False) -> None:
+    line = f"sublet: {readable(text, exact=exact)}"
     with suppress(OSError):
-        click.echo(f"sublet: {readable(text, exact=exact)}", err=True)
+        click.echo(f"\r\n{line}\r" if is_raw else line, err=True)
 
 
 def error(failure: SubletError) -> None:

@@ -1,0 +1,52 @@
+"""`sublet shell`."""
+
+import os
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from sublet.cli import asking, attach, leasing, options, output
+from sublet.cli.terminal import Terminal
+from sublet.client import Client
+
+# Only the host can tell whether it has the user's shell.
+_START = ("/bin/sh", "-c", '[ -x "$(command -v "$SHELL")" ] || export SHELL=/bin/sh; exec "$SHELL"')
+
+
+@click.command()
+@asking.shape_options
+@click.option("-t", "--time", "duration_ms", type=options.DURATION, help="How long, for a lease of its own.")
+@asking.queue_options
+@asking.lease_options
+@output.json_option
+@click.argument("lease", metavar="[ID]", type=options.NUMBER, required=False)
+def shell(lease: int | None, chdir: str | None, key: str | None, **asked: Any) -> int:
+    """Open your shell in a running lease, or in a new one.
+
+    A new lease ends with its shell, and Ctrl-C cancels it while it waits. Losing this client hangs the
+    shell up.
+
+    \b
+      sublet shell 7
+      sublet shell -c 4 -G 1 -t 2h --now
+    """
+    if lease is None and asked["duration_ms"] is None:
+        raise click.UsageError("Give the ID of a running lease, or -t to take a new one.")
+    if lease is not None:
+        _refuse_options_of_a_new_lease(click.get_current_context())
+    terminal = Terminal() if os.isatty(0) else None
+    client = Client(notify=terminal.note_trouble if terminal else output.note)
+    command = options.command_request(_START, chdir, has_input=attach.has_input())
+    command["terminal"] = terminal.first_size if terminal else None
+    if lease is not None:
+        return leasing.run_inside(client, lease, command, terminal)
+    request = asking.with_kind(asked) | {"name": asked["name"] or "shell", "command": command}
+    return leasing.run_attached(client, request, key, terminal)
+
+
+def _refuse_options_of_a_new_lease(context: click.Context) -> None:
+    for param in context.command.params:
+        is_given = context.get_parameter_source(param.name or "") is ParameterSource.COMMANDLINE
+        if is_given and param.name not in ("lease", "chdir", "json"):
+            raise click.UsageError(f"{param.opts[-1]} is for a new lease, so leave out either it or the ID.")
