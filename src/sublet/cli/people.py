@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from typing import TYPE_CHECKING
@@ -135,14 +136,17 @@ def add_token(**asked: object) -> None:
 
 
 def _hand_over(issued: IssuedView) -> None:
-    """The token stays off standard error, which often goes to a log."""
+    """The token stays off a standard error that may be a log."""
     end = f"until {issued['expires']}" if issued["expires"] else "until it is revoked"
     output.note(f"Token {issued['id']} acts as {issued['user']} {end}. Where it is to be used, set:")
-    settings = {"SERVER": ",".join(issued["servers"]), "FINGERPRINT": issued["fingerprint"]}
+    settings = {
+        "SERVER": ",".join(issued["servers"]),
+        "FINGERPRINT": issued["fingerprint"],
+        "TOKEN": issued["token"] if os.isatty(2) else "the token",
+    }
     for name, value in settings.items():
         if value:
             click.echo(printable(f"export SUBLET_{name}={shlex.quote(value)}"), err=True)
-    click.echo("export SUBLET_TOKEN=<the token>", err=True)
     output.verbatim(issued["token"])
 
 
