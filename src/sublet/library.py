@@ -178,7 +178,7 @@ class Provisioner:
     def _stage(self, operation: Operation, is_resumed: bool) -> Performance:
         operation = replace(operation, caller=self._caller)
         programs, host = StepPrograms(self._sandbox, operation), self._sandbox.premises.host
-        return Performance(operation, self._catalogue, host, programs, owner="stack", is_resumed=is_resumed)
+        return Performance(operation, self._catalogue, host, programs, stack="stack", is_resumed=is_resumed)
 
     def _open_sandbox(self, resources: AsyncExitStack) -> Sandbox:
         folder = self._path.with_name(f"{self._path.name}.d")

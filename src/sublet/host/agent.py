@@ -34,13 +34,16 @@ _WATCH_S = 1.0
 class Agent:
     """Adopts the work that it finds in its folder. It is the Link of a host inside the server."""
 
-    def __init__(self, folder: Path, this: ThisMachine, catalogue: Catalogue) -> None:
+    def __init__(
+        self, folder: Path, this: ThisMachine, catalogue: Catalogue, *, socket: Path | None = None
+    ) -> None:
+        """`socket` is where programs that run under an account reach the pool."""
         self._this = this
         self._machine = this.machine()
         self._catalogue = catalogue
         self._send: Tell = lambda _: None
         self._boot_id = boot_id()
-        self._premises = Premises(folder, catalogue.site)
+        self._premises = Premises(folder, catalogue.site, this.settings.allow_accounts, socket)
         self._streams = self._premises.streams
         self._journal = Journal(self._premises.journal)
         self._events: deque[events.Event] = deque()
@@ -80,7 +83,7 @@ class Agent:
         self._tell(events.CutOff())
 
     async def objection(self, account: str, folder: str) -> str | None:
-        return None
+        return await self._premises.owners.objection(account, folder)
 
     def desire(self, desired: Desired) -> None:
         if any(share.part.gpus for each in desired.assignments for share in each.shares):

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from sublet.host.devices import may_load_programs
@@ -27,11 +27,15 @@ class Roots:
     devices: Path | None = None
 
     def under(self, name: str) -> "Roots":
-        return Roots(*(root and root / name for root in astuple(self)))
+        return Roots(*(root and root / name for root in self._all))
 
     @property
     def folders(self) -> list[Path]:
-        return list(dict.fromkeys(filter(None, astuple(self))))
+        return list(dict.fromkeys(filter(None, self._all)))
+
+    @property
+    def _all(self) -> tuple[Path | None, ...]:
+        return self.tree, self.cpuset, self.memory, self.cpu, self.hugetlb, self.devices
 
 
 def find_roots(delegated: Path | None = None) -> Roots:
@@ -90,6 +94,12 @@ def _may_use(root: Path | None, proof: str) -> bool:
         return any(probe.glob(proof))
     finally:
         probe.rmdir()
+
+
+def make_cgroup(folder: Path) -> None:
+    """Readable whatever the umask, since runtimes size their heaps and thread pools by its files."""
+    folder.mkdir(exist_ok=True)
+    folder.chmod(0o755)
 
 
 def hand_down(cgroup: Path) -> None:

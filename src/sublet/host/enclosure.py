@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from sublet.host import devices
-from sublet.host.cgroups import Roots
+from sublet.host.cgroups import Roots, make_cgroup
 from sublet.host.processes import send
 from sublet.model.cpuset import parse_cpus
 from sublet.model.units import exact_size
@@ -53,7 +53,7 @@ class Enclosure:
         """It is safe to repeat."""
         cpuset, allowance = self.cgroup.cpuset, self.allowance
         for folder in self.cgroup.folders:
-            folder.mkdir(exist_ok=True)
+            make_cgroup(folder)
         if cpuset is not None and cpuset != self.cgroup.tree:
             # Nothing can join a version 1 cpuset while either list is empty.
             for name in ("cpuset.mems", "cpuset.cpus"):

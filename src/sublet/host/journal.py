@@ -46,6 +46,7 @@ class Journal:
         folder = self.folder(page.workload.attempt)
         folder.mkdir(exist_ok=True)
         draft = folder / "page.draft"
+        draft.touch(0o600)
         draft.write_text(_PAGE.dump(page))
         draft.replace(folder / "page.json")
 

@@ -48,8 +48,9 @@ class ThisMachine:
         self._limits = replace(limits, cpus=allowed | (self.partition.cpus if self.partition else CpuSet()))
 
     def take_over(self) -> None:
-        self.power.set(CpuSet())
-        self._look()
+        if self.power.asleep:
+            self.power.set(CpuSet())
+            self._look()
         if self.settings.power == "offline" and not (
             self.roots.tree and self.roots.cpuset == self.roots.tree
         ):

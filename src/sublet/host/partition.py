@@ -9,7 +9,7 @@ import errno
 import os
 from contextlib import suppress
 
-from sublet.host.cgroups import Roots, hand_down
+from sublet.host.cgroups import Roots, hand_down, make_cgroup
 from sublet.host.topology import text_of
 from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
 
@@ -53,8 +53,7 @@ class Partition:
 
     def build(self) -> None:
         for folder in filter(None, (self.inside.tree, self.outside.tree)):
-            if not folder.exists():
-                folder.mkdir()
+            make_cgroup(folder)
             hand_down(folder)
 
     def remove_if_empty(self) -> None:

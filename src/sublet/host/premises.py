@@ -3,9 +3,10 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
+from sublet.host.owners import Owners
 from sublet.host.streams import Streams
 from sublet.stack.contract import Host, Site
 from sublet.stack.keyed import KeyedOperations
@@ -17,17 +18,20 @@ def cgroup_prefix(folder: Path) -> str:
 
 
 class Premises:
-    def __init__(self, folder: Path, site: Site) -> None:
+    def __init__(
+        self, folder: Path, site: Site, allowed: Collection[str] = (), socket: Path | None = None
+    ) -> None:
         self.journal = folder / "journal"
         self.journal.mkdir(parents=True, exist_ok=True)
         self.streams = Streams(folder / "logs")
         self.cgroup_prefix = cgroup_prefix(folder)
         self.host = Host(str(folder), KeyedOperations(), site)
+        self.owners = Owners(folder, allowed, socket)
         self.bell = folder / "bell"
         self.listeners: dict[str, Callable[[], object]] = {}
         """By the last two names of a supervisor's folder, which is what it rings with."""
         if not self.bell.is_fifo():
-            os.mkfifo(self.bell)
+            os.mkfifo(self.bell, 0o600)
         # Open for writing too, so that it never reads as closed.
         self._bell = os.open(self.bell, os.O_RDWR | os.O_NONBLOCK)
         asyncio.get_running_loop().add_reader(self._bell, self._answer)

@@ -7,11 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from sublet.host.accounts import Account
 from sublet.host.child import LEFTOVERS_GRACE_S, Child, ChildId, Outcome
+from sublet.host.owners import LeaseOwner
 from sublet.host.processes import send
 from sublet.host.sandbox import Sandbox
 from sublet.model.clock import now_ms
-from sublet.model.stack import Input, Operation, Role, Steering
+from sublet.model.stack import Caller, Input, Operation, Role, Steering
 from sublet.model.units import SECOND
 from sublet.protocol.reports import out_of_memory
 from sublet.stack.contract import Ended, StepFailed
@@ -35,6 +37,10 @@ class StepPrograms:
         self._lease = sandbox.attempt.lease
         self._steering = Steering(input=operation.steering.input)
         self._log_offset = 0
+        self.owner = LeaseOwner(sandbox.premises.owners, operation.caller)
+
+    async def check_account(self) -> None:
+        await self.owner.look_up()
 
     async def prepare(self, label: str) -> None:
         self._create(label)
@@ -53,8 +59,10 @@ class StepPrograms:
             self._log_offset = self._streams.log_size(self._lease, self._spec.name)
         waits = []
         for child in [child for child in self._children(label) if child.started_ms is None]:
+            account, caller = await self.owner.look_up()
+            caller = replace(caller, environment={**caller.environment, **variables})
             launched = asyncio.Event()
-            child.on_ready = partial(self._launch, child, argv, variables, launched)
+            child.on_ready = partial(self._launch, child, argv, caller, account, launched)
             child.on_ready()
             waits.append((launched, child.has_ended))
         for either in waits:
@@ -141,15 +149,22 @@ class StepPrograms:
                 raise StepFailed(host_failure(error)) from error
 
     def _launch(
-        self, child: Child, argv: Sequence[str], variables: Mapping[str, str], launched: asyncio.Event
+        self,
+        child: Child,
+        argv: Sequence[str],
+        caller: Caller,
+        account: Account | None,
+        launched: asyncio.Event,
     ) -> None:
         """Called whenever it may have become possible, also for a supervisor that replaces a killed one."""
-        sandbox, caller = self._sandbox, self._operation.caller
+        sandbox = self._sandbox
         if not child.supervisor.awaits_command or (sandbox.is_frozen and not child.id.is_aside):
             return
         try:
             with suppress(FileNotFoundError, ProcessLookupError):
                 sandbox.settle(child, self._spec.cpus)
+            if account:
+                sandbox.premises.owners.open_way_to(child.folder)
         except OSError as error:
             sandbox.on_fault(error)
             return
@@ -170,7 +185,8 @@ class StepPrograms:
         has_input = self._steering.input is not Input.NONE
         child.supervisor.launch(
             argv,
-            replace(caller, environment={**caller.environment, **variables, **told}),
+            replace(caller, environment=caller.environment | told),
+            account,
             has_input=has_input,
         )
         launched.set()

@@ -25,7 +25,8 @@ class Streams:
         return max((int(each.name) for each in self._folder.glob("*") if each.name.isdigit()), default=0)
 
     def create_log(self, lease: int, step: str) -> None:
-        self.log(lease, step).parent.mkdir(parents=True, exist_ok=True)
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        self.log(lease, step).parent.mkdir(exist_ok=True)
         self.log(lease, step).touch()
 
     def read_output(self, lease: int, step: str, offset: int) -> list[Output]:

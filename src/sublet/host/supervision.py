@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sublet.host import supervisor
+from sublet.host.accounts import Account
 from sublet.host.processes import Process
 from sublet.model.stack import Caller
 
@@ -68,10 +69,11 @@ class Supervisor:
         """Start the supervisor. If this agent dies before `launch`, it ends by itself."""
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir()
+        for name in ("status", "output"):
+            (self._folder / name).touch(0o600)
         (self._folder / "status").write_bytes(bytes(supervisor.STATUS_BYTES))
-        (self._folder / "output").touch()
         for stream in "12":
-            os.mkfifo(self._folder / stream)
+            os.mkfifo(self._folder / stream, 0o600)
         # The command and its environment are passed in memory, and never touch the host's disk.
         self._spec = os.memfd_create("command")
         self._spawn([str(self._spec), *map(str, cgroups)], keep=[self._spec])
@@ -80,7 +82,9 @@ class Supervisor:
     def awaits_command(self) -> bool:
         return self._spec is not None and self.status().is_ready
 
-    def launch(self, argv: Sequence[str], caller: Caller, *, has_input: bool) -> None:
+    def launch(
+        self, argv: Sequence[str], caller: Caller, account: Account | None, *, has_input: bool
+    ) -> None:
         assert self._spec is not None
         assert self._child is not None
         assert self._child.stdin is not None
@@ -89,6 +93,7 @@ class Supervisor:
             caller.folder,
             caller.environment,
             has_input,
+            (account.uid, account.gid, account.groups) if account and os.geteuid() == 0 else None,
             caller.umask,
             caller.nice,
             caller.limits,

@@ -3,8 +3,9 @@
     python -S -I supervisor.py FOLDER LOG BELL SPEC_FD [CGROUP_PROCS...]
 
 It is started ahead of time. Its child joins the cgroups and waits for a byte on standard input, then
-reads the command from SPEC_FD and executes it. Without a SPEC_FD it takes over from a supervisor that
-was killed. It imports little, and nothing of Sublet's, so that it starts quickly and stays small.
+reads the command from SPEC_FD, becomes its owner and executes it. Without a SPEC_FD it takes over from
+a supervisor that was killed. It imports little, and nothing of Sublet's, so that it starts quickly and
+stays small.
 
 FOLDER holds `status`, whose slots are below, and the FIFOs `1` and `2`, for the two output streams.
 """
@@ -20,6 +21,7 @@ import signal
 import struct
 import sys
 import time
+import warnings  # noqa: F401 (os.execvpe imports it, when an owner may no longer be able to)
 
 # The agent makes `status` at its full size, so writing to it needs no free disk.
 STATUS_BYTES = 512
@@ -109,10 +111,15 @@ def _become_command(status: Status, folder: str, spec: int, cgroups: list[str], 
         status.ring()
         if not os.read(0, 1):
             return 0
-        argv, cwd, environment, has_input, *manners = marshal.loads(os.pread(spec, os.fstat(spec).st_size, 0))
+        argv, cwd, environment, has_input, ids, *manners = marshal.loads(
+            os.pread(spec, os.fstat(spec).st_size, 0)
+        )
         os.dup2(stdin if has_input else os.open(os.devnull, os.O_RDONLY), 0)
-        _behave_as_caller(*manners)
         status.write(STARTED, _now_ms())
+        doing = "take its owner's account and limits"
+        if ids:
+            _become_owner([f"{folder}/output", 1, 2, stdin], *ids)
+        _behave_as_caller(*manners)
         doing = f"enter the folder {cwd!r}"
         os.chdir(cwd)
         doing = f"run {argv[0]!r}"
@@ -123,6 +130,15 @@ def _become_command(status: Status, folder: str, spec: int, cgroups: list[str], 
         os.write(2, f"sublet: {message}\n".encode(errors="replace"))
         return 127 if error.errno == errno.ENOENT else 126
     return 126
+
+
+def _become_owner(belongings: list[str | int], uid: int, gid: int, groups: tuple[int, ...]) -> None:
+    """Its streams become its own, since /dev/stdout opens one anew."""
+    for each in belongings:
+        os.chown(each, uid, gid)
+    os.setgroups(groups)
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
 
 
 def _behave_as_caller(umask: int, nice: int, limits: list[tuple[int, int]]) -> None:

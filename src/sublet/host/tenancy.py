@@ -154,7 +154,7 @@ class Tenancy:
     def _prepare(self, operation: Operation, *, is_resumed: bool) -> None:
         programs, host = StepPrograms(self.sandbox, operation), self.sandbox.premises.host
         performance = Performance(
-            operation, self._catalogue, host, programs, owner=str(self._attempt), is_resumed=is_resumed
+            operation, self._catalogue, host, programs, stack=str(self._attempt), is_resumed=is_resumed
         )
         performance.hold(self.sandbox.is_frozen and operation.needs_cores)
         cue = asyncio.Event()

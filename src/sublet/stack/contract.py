@@ -1,6 +1,7 @@
 """What a step type is, and what it is given to work with."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
@@ -83,6 +84,25 @@ class Programs(Protocol):
     def terminate(self) -> None: ...
 
 
+class Owner(Protocol):
+    """The lease's owner. Hooks have the agent's rights, so they touch what a lease names through this."""
+
+    async def path(self, name: str) -> str:
+        """Relative to the folder in which its programs run. Nothing is opened."""
+
+    async def run(self, *argv: str) -> str:
+        """Run a brief program as the owner, and return what it writes. If it fails, so does the step."""
+
+    async def finds(self, path: str) -> bool:
+        """Whether a file exists, as far as the owner can see."""
+
+    def entered(self, folder: str) -> AbstractAsyncContextManager[str]:
+        """A name for the very folder that the owner has reached, which no renaming can redirect."""
+
+    async def admit(self, folder: str) -> None:
+        """Let the owner, and nobody else, pass through a folder below `Host.folder`."""
+
+
 class Keyed(Protocol):
     async def run(
         self,
@@ -119,6 +139,7 @@ class Run(Protocol):
     outputs: Values
     """What `up` yielded. An `up` that may yet fail can set this, so that `down` finds what it has made."""
     caller: Caller
+    owner: Owner
     host: Host
     programs: Programs
     is_forced: bool

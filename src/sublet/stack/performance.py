@@ -3,18 +3,17 @@
 import asyncio
 import inspect
 import logging
-import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from sublet.model.clock import now_ms
 from sublet.model.stack import Action, Approach, Exit, Operation, Result, Role, Steering, Values
 from sublet.model.units import SECOND, format_duration
-from sublet.stack.contract import Ended, Host, Later, Programs, StepFailed, StepType
+from sublet.stack.contract import Ended, Host, Later, Owner, Programs, StepFailed, StepType
 from sublet.stack.core.declaration import Catalogue
 from sublet.stack.core.values import checked
+from sublet.stack.errands import in_own_thread
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,13 @@ _Result = TypeVar("_Result")
 
 
 class Supervised(Programs, Protocol):
-    """Programs as their owner sees them."""
+    """Programs as their performance sees them."""
+
+    @property
+    def owner(self) -> Owner: ...
+
+    async def check_account(self) -> None:
+        """Fail unless this host runs leases under the caller's account."""
 
     def steer(self, steering: Steering) -> None: ...
 
@@ -53,17 +58,18 @@ class Performance:
         host: Host,
         programs: Supervised,
         *,
-        owner: str,
+        stack: str,
         is_resumed: bool = False,
     ) -> None:
         self.operation = operation
         self.name = operation.spec.name
-        self.identity = f"{owner}.{operation.id.step}"
+        self.identity = f"{stack}.{operation.id.step}"
         self.action = operation.id.action
         self.attempt = operation.id.attempt
         self.inputs = operation.inputs
         self.outputs = operation.outputs
         self.caller = operation.caller
+        self.owner = programs.owner
         self.host = host
         self.programs: Programs = programs
         self.is_forced = False
@@ -235,6 +241,8 @@ class Performance:
         if self._steering.is_called_off and not self._is_resumed:
             raise _CalledOff
         step = self._catalogue.step_for(operation.spec)
+        if operation.caller.account is not None and operation.builds and not self._is_resumed:
+            await self.unless_called_off(self._supervised.check_account())
         if cue is not None:
             if self.action is Action.UP and step.has("prepare") and not self._is_resumed:
                 await self.unless_called_off(self._call(step, "prepare"))
@@ -292,28 +300,10 @@ class Performance:
         hook = getattr(step, name)
         if inspect.iscoroutinefunction(hook):
             return await hook(self, *more)
-        return await _in_own_thread(lambda: hook(self, *more))
+        return await in_own_thread(lambda: hook(self, *more))
 
 
 def _values(returned: object, hook: str) -> Values:
     if returned is not None and not isinstance(returned, dict):
         raise StepFailed(f"Its {hook} returned {type(returned).__name__}, and must return a dict or None.")
     return returned or {}
-
-
-def _in_own_thread(work: Callable[[], _Result]) -> "asyncio.Future[_Result]":
-    """A pool of threads could be filled by hooks that hang, and would then hold up the others."""
-    outcome: Future[_Result] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except StopIteration:
-            # No future can carry this one.
-            outcome.set_exception(StepFailed("It raised StopIteration."))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(outcome)

@@ -1,7 +1,6 @@
 """What `script` and `command` share: writing a program, passing it values, and waiting until it is ready."""
 
 import asyncio
-import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Self
@@ -122,7 +121,7 @@ class ProgramStep(StepType):
         if ready.tcp:
             return await _accepts_connections(ready.tcp)
         if ready.file:
-            return os.path.exists(os.path.join(run.caller.folder, filled(ready.file, run.inputs)))  # noqa: ASYNC240
+            return await run.owner.finds(await run.owner.path(filled(ready.file, run.inputs)))
         return await run.unless_called_off(run.programs.succeeds(*self.invocation(run, ready.command)))
 
 

@@ -2,13 +2,12 @@
 
 All of its state is on disk, so it carries on after a crash::
 
-    volumes/KEY/attached      the image's file system, or a link to the folder
-    volumes/KEY/users/USER    a bind mount of that, or for a writable folder a link to it
+    volumes/KEY/image/attached        the image's file system
+    volumes/KEY/users[.ACCOUNT]/USER  a bind mount of that or of the folder, or a link to a writable folder
 
 It removes only links and empty folders, and so can never delete anything through a mount.
 """
 
-import asyncio
 import hashlib
 import os
 from collections.abc import Awaitable, Callable
@@ -23,8 +22,10 @@ from sublet.model.fields import Text
 from sublet.model.mounts import mounts
 from sublet.model.stack import Values
 from sublet.stack.contract import Run, Settings, Site, StepFailed, StepType
+from sublet.stack.errands import in_own_thread, output_of
 
 _BUSY_TRIES = 5
+_IS_LINKED = '[ "$(readlink -- "$1")" = "$2" ]'
 
 
 class VolumeSettings(Settings):
@@ -58,20 +59,20 @@ class Volume(StepType):
         use = _Use(self.settings, run)
         keyed = run.host.keyed
         # Signing in first keeps the last user before this one from detaching the volume.
-        use.sign_in()
-        if keyed.is_busy(use.key, run.identity) or not use.is_attached():
+        await use.sign_in()
+        if self.settings.image and (keyed.is_busy(use.key, run.identity) or not use.is_attached()):
             await keyed.run(use.key, "attach", use.attach)
         await keyed.run(use.key, "mount", use.mount, sub_key=run.identity)
-        return {"path": str(use.link())}
+        return {"path": await use.link()}
 
     async def down(self, run: Run) -> None:
         use = _Use(self.settings, run)
-        use.unlink()
-        await _until_not_busy(
-            lambda: run.host.keyed.run(use.key, "unmount", use.unmount, sub_key=run.identity)
-        )
+        keyed = run.host.keyed
+        await _until_not_busy(lambda: keyed.run(use.key, "unmount", use.unmount, sub_key=run.identity))
         if not use.has_users():
-            await _until_not_busy(lambda: run.host.keyed.run(use.key, "detach", use.detach))
+            await _until_not_busy(lambda: keyed.run(use.key, "detach", use.detach))
+        # Last, since it needs an account that may be gone.
+        await use.unlink()
 
 
 async def _until_not_busy(attempt: Callable[[], Awaitable[None]]) -> None:
@@ -88,77 +89,78 @@ class _Use:
     def __init__(self, settings: VolumeSettings, run: Run) -> None:
         self._settings = settings
         self._run = run
-        self._folder = Path(os.path.normpath(Path(run.caller.folder, settings.folder or "")))
-        self._at = Path(run.caller.folder, settings.at) if settings.at else None
-        self.key = settings.image or f"folder.{hashlib.sha256(bytes(self._folder)).hexdigest()[:16]}"
+        self._owner, account = run.owner, run.caller.account
+        source = os.fsencode(f"{account}:{os.path.join(run.caller.folder, settings.folder or '')}")
+        self.key = settings.image or f"folder.{hashlib.sha256(source).hexdigest()[:16]}"
         self._home = Path(run.host.folder, "volumes", self.key).resolve()
-        self._attached = self._home / "attached"
-        self._mine = self._home / "users" / run.identity
+        self._attached = self._home / "image" / "attached"
+        self._mine = self._home / (f"users.{account}" if account else "users") / run.identity
 
-    def sign_in(self) -> None:
+    async def sign_in(self) -> None:
         if os.geteuid() != 0 and (self._settings.image or self._settings.read_only):
             raise StepFailed("Only a server that runs as root can mount an image, or a folder read-only.")
         if not self._mine.is_symlink():
             self._mine.mkdir(parents=True, exist_ok=True)
+        await self._owner.admit(str(self._mine.parent))
 
     def has_users(self) -> bool:
-        return any(self._mine.parent.glob("*"))
+        return any(self._home.glob("users*/*"))
 
     def is_attached(self) -> bool:
-        return _is_mounted(self._attached) if self._settings.image else self._attached.is_dir()
+        return _is_mounted(self._attached)
 
     async def attach(self) -> None:
-        if self.is_attached():
-            return
-        if self._settings.image:
-            image = self._run.host.site.images[self._settings.image]
+        if not self.is_attached():
+            image = self._run.host.site.images[self.key]
+            self._attached.parent.mkdir(0o700, exist_ok=True)
             self._attached.mkdir(exist_ok=True)
-            await _do(
-                "mount",
-                "-o",
-                f"loop,nosuid,nodev,{'ro' if image.read_only else 'rw'}",
-                "--",
-                image.path,
-                self._attached,
-            )
-        elif self._folder.is_dir():
-            self._attached.unlink(missing_ok=True)
-            self._attached.symlink_to(self._folder)
-        else:
-            raise StepFailed(f"There is no folder {self._folder}.")
+            await _mount(image.path, self._attached, "loop", "ro" if image.read_only else "rw")
 
     async def mount(self) -> None:
-        if self._settings.image or self._settings.read_only:
-            if not _is_mounted(self._mine):
-                await _do(
-                    "mount",
-                    "-o",
-                    "bind,ro" if self._settings.read_only else "bind",
-                    "--",
-                    self._attached,
-                    self._mine,
-                )
-        elif not self._mine.is_symlink():
+        if self._mine.is_symlink() or _is_mounted(self._mine):
+            return
+        if not self._settings.folder:
+            await self._bind(self._attached)
+            return
+        folder = await self._owner.path(self._settings.folder)
+        if not await self._owner.finds(f"{folder}/."):
+            raise StepFailed(f"There is no folder {folder} that its owner can enter.")
+        if self._settings.read_only:
+            async with self._owner.entered(folder) as reached:
+                if self._run.caller.account and (inner := _mount_below(Path(os.readlink(reached)))):
+                    raise StepFailed(
+                        f"A mount of {folder} would uncover what {inner} hides. Name a folder in it."
+                    )
+                await self._bind(reached)
+        else:
             self._mine.rmdir()
-            self._mine.symlink_to(self._folder)
+            self._mine.symlink_to(folder)
 
-    def link(self) -> Path:
+    async def _bind(self, source: Path | str) -> None:
+        """`mount` replaces all of the source's restrictions with those that it is given."""
+        flags = (await in_own_thread(lambda: os.statvfs(source))).f_flag
+        is_read_only = self._settings.read_only or flags & os.ST_RDONLY
+        execution = "noexec" if flags & os.ST_NOEXEC else "exec"
+        await _mount(source, self._mine, "bind", "ro" if is_read_only else "rw", execution)
+
+    async def link(self) -> str:
         """Where the lease finds it."""
-        if self._at is None:
-            return self._mine
-        if not self._is_linked():
-            try:
-                self._at.symlink_to(self._mine)
-            except OSError as error:
-                raise StepFailed(f"Cannot put the volume at {self._at}: {error.strerror}.") from None
-        return self._at
+        if not self._settings.at:
+            return str(self._mine)
+        at = await self._owner.path(self._settings.at)
+        try:
+            await self._owner.run(
+                "sh", "-c", f'{_IS_LINKED} || ln -sT -- "$2" "$1"', "sh", at, str(self._mine)
+            )
+        except StepFailed as failure:
+            cause = str(failure).rpartition(": ")[2]
+            raise StepFailed(f"Cannot put the volume at {at}: {cause}.") from None
+        return at
 
-    def unlink(self) -> None:
-        if self._at is not None and self._is_linked():
-            self._at.unlink()
-
-    def _is_linked(self) -> bool:
-        return self._at is not None and self._at.is_symlink() and self._at.readlink() == self._mine
+    async def unlink(self) -> None:
+        if self._settings.at:
+            at = await self._owner.path(self._settings.at)
+            await self._owner.run("sh", "-c", f'! {_IS_LINKED} || rm -- "$1"', "sh", at, str(self._mine))
 
     async def unmount(self) -> None:
         await self._remove(self._mine)
@@ -167,14 +169,14 @@ class _Use:
         if self.has_users():
             return
         await self._remove(self._attached)
-        for folder in (self._mine.parent, self._home):
+        for folder in (*self._home.glob("*"), self._home):
             # Another lease may have signed in meanwhile.
             with suppress(OSError):
                 folder.rmdir()
 
     async def _remove(self, place: Path) -> None:
         if _is_mounted(place):
-            await _do("umount", *(["--lazy"] if self._run.is_forced else []), "--", place)
+            await output_of(["umount", *(["--lazy"] if self._run.is_forced else []), "--", place])
         _remove_link_or_empty_folder(place)
 
 
@@ -188,14 +190,11 @@ def _is_mounted(place: Path) -> bool:
     return any(mount.place == place for mount in mounts())
 
 
-async def _do(*argv: str | Path) -> None:
-    process = await asyncio.create_subprocess_exec(
-        *argv, stdin=asyncio.subprocess.DEVNULL, stderr=asyncio.subprocess.PIPE
-    )
-    try:
-        _, complaint = await process.communicate()
-    finally:
-        if process.returncode is None:
-            process.kill()
-    if process.returncode:
-        raise StepFailed(" ".join(complaint.decode(errors="replace").split()) or f"{argv[0]} failed.")
+def _mount_below(folder: Path) -> Path | None:
+    return next((mount.place for mount in mounts() if folder in mount.place.parents), None)
+
+
+async def _mount(source: Path | str, place: Path, *options: str) -> None:
+    """Left to itself, `mount` would turn a descriptor back into a path, and follow that as root."""
+    listed = ",".join([*options, "nosuid", "nodev"])
+    await output_of(["mount", "--no-canonicalize", "-o", listed, "--", source, place])
