@@ -56,6 +56,7 @@ def wait_for(file):
 class Pool:
     def __init__(self, settings="", *, prefix=(), owner=None):
         self.folder = Path(tempfile.mkdtemp(prefix="sublet-test-"))
+        self.cwd = self.folder
         self.home = Home(self.folder / "home")
         self.home.folder.mkdir()
         self.home.settings.write_text(settings)
@@ -82,7 +83,7 @@ class Pool:
                 "sublet",
                 *(a if isinstance(a, bytes) else str(a) for a in arguments),
             ],
-            cwd=self.folder,
+            cwd=self.cwd,
             env=self.environment | (env or {}),
             **streams,
         )
@@ -118,7 +119,7 @@ class Pool:
 
     def apply(self, steps, *options, code=0, **top):
         """JSON is YAML too."""
-        (self.folder / "stack.yaml").write_text(json.dumps(top | {"steps": steps}))
+        (self.cwd / "stack.yaml").write_text(json.dumps(top | {"steps": steps}))
         return self.json("apply", "stack.yaml", *options, code=code)
 
     def enter(self, holder):
@@ -155,14 +156,14 @@ class Pool:
 
     def read(self, name):
         """A file that a workload writes, once it holds a whole line."""
-        file = self.folder / name
+        file = self.cwd / name
         return until(lambda: file.exists() and (text := file.read_text()).endswith("\n") and text.strip())
 
     def pid(self, name="pid"):
         return int(self.read(name))
 
     def touch(self, name):
-        (self.folder / name).touch()
+        (self.cwd / name).touch()
 
     def ensure_server(self):
         """Through the command, so that the server gets the pool's own account."""
@@ -187,6 +188,10 @@ class Pool:
                 if process.environ().get("SUBLET_HOME") == str(self.home.folder):
                     found.append(process)
         return found
+
+    def kill_processes(self):
+        for process in self.processes():
+            Process(process.pid, start_ticks(process.pid)).send(signal.SIGKILL)
 
     def cgroups(self):
         pattern = f"{cgroup_prefix(self.home.agent)}-*"
@@ -213,8 +218,7 @@ class Pool:
             if self.home.store.exists():
                 self._wind_down()
         finally:
-            for process in self.processes():
-                Process(process.pid, start_ticks(process.pid)).send(signal.SIGKILL)
+            self.kill_processes()
             self.remove_cgroups()
             shutil.rmtree(self.folder)
 

@@ -38,11 +38,11 @@ def serve_until(home, environment, fatal_point, ready, fragile_calls):
 
     def fragile(function):
         @wraps(function)
-        def between_points(self, argument):
+        def between_points(self, argument, *more):
             if isinstance(argument, Record):
                 return function(self, argument)
             pass_point()
-            function(self, argument)
+            function(self, argument, *more)
             return pass_point()
 
         return between_points

@@ -34,7 +34,7 @@ _MODULE_OF = {
 }
 
 # These pass on their command's exit code, so Sublet's own errors need a code that commands rarely use.
-_PASSING_ON = ("run", "exec", "wait")
+_PASSING_ON = ("run", "exec", "shell", "wait")
 
 
 class _Commands(click.Group):

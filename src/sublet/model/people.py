@@ -34,6 +34,7 @@ class Token:
     issued_ms: int
     expires_ms: int | None = None
     label: str = ""
+    """A user's own note. For a machine, the admin who invited it."""
     is_trusted: bool = False
     """A user's carries that user's rights as an admin. A host's may say who is calling on its socket."""
 

@@ -1,14 +1,21 @@
 """The bodies of requests about hosts, users and tokens."""
 
+import re
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from sublet.protocol.requests import Duration, Message, Time, Word
 
+_USER_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.@$-]{0,63}$"
+
 HostName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}$")]
-UserName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.@$-]{0,63}$")]
+UserName = Annotated[str, Field(pattern=_USER_NAME)]
 _Projects = Annotated[list[Word], Field(max_length=256)]
+
+
+def is_user_name(text: str) -> bool:
+    return re.fullmatch(_USER_NAME, text) is not None
 
 
 class InviteRequest(Message):

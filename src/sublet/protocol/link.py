@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from sublet.protocol.orders import Desired
-from sublet.protocol.reports import Hello, Report
+from sublet.protocol.reports import Hello, Report, Skew
 
-Tell = Callable[[Hello | Report], None]
+Tell = Callable[[Hello | Report | Skew], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,8 +18,8 @@ class Output:
 
 
 class Link(Protocol):
-    def greet(self) -> None:
-        """Have it say hello again."""
+    def report_to(self, send: Tell) -> None:
+        """It begins with a hello, whatever it has said before."""
 
     def desire(self, desired: Desired) -> None: ...
 

@@ -61,3 +61,11 @@ class Hello:
     settings: str = ""
     last_lease: int = 0
     """The highest id of which it keeps anything. A pool that was restored must not use that again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Skew:
+    """How far a host's clock is ahead, or None if it is near enough."""
+
+    host: str
+    skew_ms: int | None

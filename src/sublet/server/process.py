@@ -1,52 +1,49 @@
-"""A personal server's life: taking its home, adopting its work, serving, and stopping."""
+"""A server's life: taking its home, adopting its work, serving, and stopping."""
 
 import asyncio
-import fcntl
 import logging
 import os
-import pwd
+import secrets
 import signal
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+import ssl
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
-import uvicorn
 import uvloop
 
-from sublet.host.agent import Agent
-from sublet.host.machine import ThisMachine, host_name
+from sublet.host.machine import host_name
 from sublet.model.clock import now_ms
-from sublet.model.errors import Refused, Unavailable
-from sublet.model.records import Snapshot
-from sublet.protocol.home import Home, socket_address
+from sublet.model.errors import Refused, SubletError
+from sublet.net.addresses import Address
+from sublet.net.listening import Http, occupying, on_a_port, on_its_socket, own_account
+from sublet.protocol.home import Home
 from sublet.server.api.app import create_app
-from sublet.server.api.context import Context
-from sublet.server.control.pool import Pool
-from sublet.server.control.reshaping import check_reshaping
-from sublet.server.settings import Settings, read_settings
-from sublet.server.writer import Writer
+from sublet.server.api.context import Service
+from sublet.server.embedded import Embedded
+from sublet.server.identity import Identity, serving_context
+from sublet.server.office import Office
+from sublet.server.settings import ServerTable, Settings, read_settings
 from sublet.store.store import Store
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 1024
-_SHUTDOWN_PATIENCE_S = 3
 
-
-def serve(home: Home, on_ready: Callable[[], None], *, force: bool = False) -> None:
-    """Runs until it is told to stop, by a request, TERM or INT."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("alembic").setLevel(logging.WARNING)
-    os.umask(0o077)
-    home.create()
-    try:
-        with _only_server(home):
-            uvloop.run(_serve(home, on_ready, force=force))
-    except OSError as error:
-        raise Unavailable(
-            f"The server cannot use {error.filename or home.folder}: {error.strerror}."
-        ) from None
+def serve(
+    home: Home, on_ready: Callable[[], None], *, force: bool = False, options: Mapping[str, object] = {}
+) -> None:
+    """Runs until it is told to stop, by a request, TERM or INT. `options` override the `[server]` table."""
+    if home.membership.exists():
+        raise Refused(
+            f"{home.folder} is an agent's home. Give the server another in SUBLET_HOME.", code="joined"
+        )
+    settings = read_settings(home.settings).with_options(options)
+    with occupying(home, is_shared=settings.server.is_shared):
+        try:
+            uvloop.run(_serve(home, settings, options, on_ready, force=force))
+        except* SubletError as errors:
+            raise errors.exceptions[0] from None
 
 
 def shed_inheritance() -> None:
@@ -61,101 +58,96 @@ def shed_inheritance() -> None:
         os.setpriority(os.PRIO_PROCESS, 0, 0)
 
 
-@contextmanager
-def _only_server(home: Home) -> Iterator[None]:
-    with home.server_lock.open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            message = f"A server already runs in {home.folder}. `sublet server stop` stops it."
-            raise Refused(message, code="already_running") from None
-        yield
-
-
-@contextmanager
-def _listening(home: Home) -> Iterator[socket.socket]:
-    home.socket.unlink(missing_ok=True)
-    with socket.socket(socket.AF_UNIX) as listener:
-        with socket_address(home.socket) as address:
-            listener.bind(address)
-        home.socket.chmod(0o600)
-        listener.listen(_BACKLOG)
-        try:
-            yield listener
-        finally:
-            home.socket.unlink(missing_ok=True)
-
-
-class _Http(uvicorn.Server):
-    def capture_signals(self) -> "nullcontext[None]":  # type: ignore[override]
-        """Signals are handled in `_serve`, which must send waiting clients away first."""
-        return nullcontext()
-
-
-def _this_machine(home: Home, settings: Settings, stored: Snapshot, *, force: bool) -> ThisMachine:
-    """New settings must suit the machine and its leases. Old ones make do with what is left of it."""
-    # The host keeps its first name, so that renaming the machine does not strand its bookings.
-    record = next(iter(stored.hosts), None)
-    name = record.host.name if record else host_name()
-    this = ThisMachine(name, settings.for_host(name), home.agent)
-    this.take_over()
-    if record is None or record.settings != this.settings.digest:
-        this.check_settings()
-        if record and not force:
-            check_reshaping(Pool(settings.rules, stored, now_ms()), this.machine().host, "sublet server run")
-    this.keep_to_overhead()
-    return this
-
-
-async def _serve(home: Home, on_ready: Callable[[], None], *, force: bool) -> None:
-    settings = read_settings(home.settings)
-    rules = replace(settings.rules, own_account=_account())
+async def _serve(
+    home: Home,
+    settings: Settings,
+    options: Mapping[str, object],
+    on_ready: Callable[[], None],
+    *,
+    force: bool,
+) -> None:
+    table = settings.server
     with ExitStack() as resources:
-        store = resources.enter_context(closing(Store(home.store)))
-        stored = store.snapshot()
-        this = resources.enter_context(closing(_this_machine(home, settings, stored, force=force)))
-        writer = Writer(store, rules, stored)
-        del stored
-        agent = Agent(home.agent, this, rules.catalogue)
-        agent.report_to(writer.hear)
-        resources.callback(agent.close)
-        writer.connect(this.name, agent)
-        await writer.round()
+        store = resources.enter_context(closing(Store(table.database or home.store)))
+        ports = {
+            each: resources.enter_context(on_a_port(each)) for each in (table.listen, table.http) if each
+        }
+        address = _advertised(table, ports[table.listen]) if table.listen else None
+        embedded = Embedded(home, settings, store.snapshot(), resources, force=force) if table.agent else None
+        rules = replace(settings.rules, own_account=None if table.is_shared else own_account())
+        office = Office(store, settings, rules, _name(home), address, embedded)
 
         def stop() -> None:
             # A socket that is gone, unlike one that is dead, tells waiting clients not to start a server.
             home.socket.unlink(missing_ok=True)
-            writer.stop()
-            http.should_exit = True
+            office.stop()
+            for http in listeners:
+                http.should_exit = True
 
-        app = create_app(Context(writer, home, settings, _account(), now_ms(), stop))
-        http = _Http(
-            uvicorn.Config(
-                app,
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                backlog=_BACKLOG,
-                timeout_graceful_shutdown=_SHUTDOWN_PATIENCE_S,
-            )
+        service = Service(
+            office, home, settings, options, embedded.name if embedded else host_name(), now_ms(), stop
         )
-        loop = asyncio.get_running_loop()
+        app, loop = create_app(service), asyncio.get_running_loop()
+        listeners = {
+            Http(app, _keep_identity(service) if each is table.listen else None): port
+            for each, port in ports.items()
+        }
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, stop)
-        listener = resources.enter_context(_listening(home))
-        log.info("Serving %s as process %d.", home.socket, os.getpid())
-        on_ready()
         async with asyncio.TaskGroup() as tasks:
-            loop.add_signal_handler(signal.SIGUSR2, lambda: tasks.create_task(writer.log_stacks()))
-            tasks.create_task(writer.run())
-            tasks.create_task(http.serve([listener]))
+            loop.add_signal_handler(signal.SIGUSR2, lambda: tasks.create_task(_log_stacks(office)))
+            duties = [tasks.create_task(office.switchboard.beat())] if address else []
+            if embedded and service.identity:
+                duties.append(tasks.create_task(embedded.follow_others(service.identity, office.hear_of)))
+            contending = tasks.create_task(office.run())
+            for http, port in listeners.items():
+                tasks.create_task(http.serve([port]))
+            await office.is_settled.wait()
+            local = resources.enter_context(on_its_socket(home, is_shared=table.is_shared))
+            listeners[http := Http(app)] = local
+            tasks.create_task(http.serve([local]))
+            log.info(
+                "Serving %s as process %d.",
+                " and ".join(filter(None, (str(home.socket), address))),
+                os.getpid(),
+            )
+            on_ready()
+            await contending
+            stop()
+            for duty in duties:
+                duty.cancel()
     log.info("Stopped. Workloads keep running.")
 
 
-def _account() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return str(os.getuid())
+def _advertised(table: ServerTable, listener: socket.socket) -> str:
+    assert table.listen is not None
+    host = socket.gethostname() if table.listen.is_wildcard else table.listen.host
+    return f"https://{table.advertise or Address(host, listener.getsockname()[1])}"
+
+
+def _name(home: Home) -> str:
+    """One that a restarted server keeps, so that it need not wait out its own term."""
+    file = home.folder / "server.name"
+    if not (file.exists() and file.read_text()):
+        file.write_text(secrets.token_hex(8))
+    # Machines that were cloned from one image have the same file.
+    return f"{host_name()}-{file.read_text()}"
+
+
+def _keep_identity(service: Service) -> ssl.SSLContext:
+    """A restore begins a new epoch, and brings the identity of the pool that was backed up."""
+    service.identity = Identity.of(service.office.store)
+    context = serving_context(service.identity)
+
+    def refresh() -> None:
+        if (identity := Identity.of(service.office.store)) != service.identity:
+            identity.load_into(context)
+            service.identity = identity
+
+    service.office.on_new_epoch = refresh
+    return context
+
+
+async def _log_stacks(office: Office) -> None:
+    with suppress(SubletError):
+        await office.writer.log_stacks()

@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,8 +24,8 @@ from sublet.model.lease import OnPreempt, parse_on_preempt
 from sublet.model.policy import EASY, Backfill, Policy, Quota, Rates, Scope, parse_backfill
 from sublet.model.text import read_text
 from sublet.model.units import DAY, HOUR, MINUTE, SECOND
+from sublet.net.addresses import Address, parse_address, parse_loopback
 from sublet.planner.policies import named
-from sublet.server.addresses import Address, parse_address, parse_loopback
 from sublet.server.control.rules import Defaults, Rules
 from sublet.server.notices import NoticesTable
 from sublet.stack.contract import Image, Site
@@ -177,6 +178,9 @@ class Settings(Table):
     host: HostTable = HostTable()
     hosts: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,63}$")], NamedHostTable] = {}
     volumes: dict[Annotated[str, Field(pattern=NAME)], VolumeTable] = {}
+
+    def with_options(self, options: Mapping[str, object]) -> "Settings":
+        return self.model_copy(update={"server": self.server.model_copy(update=options)})
 
     def for_host(self, name: str) -> HostTable:
         """What a host's own table leaves out is as `[host]` has it."""

@@ -2,21 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 from sublet.host.alarm import Alarm
 from sublet.model.clock import now_ms
-from sublet.model.errors import NotFound, SubletError, Unavailable, WrongState
+from sublet.model.errors import NotFound, NotLeader, SubletError, Unavailable, WrongState
+from sublet.model.events import Event
 from sublet.model.lease import Lease
-from sublet.model.records import Snapshot
+from sublet.model.records import Changes, Snapshot
 from sublet.model.stack import Input
 from sublet.model.text import printable
 from sublet.model.units import SECOND, counted
 from sublet.protocol.link import Link
+from sublet.protocol.reports import Hello
 from sublet.server.control.controller import Controller
-from sublet.server.control.events import Call, Change, Done, News, Round
+from sublet.server.control.events import Call, Change, Done, News, Objections, Round, Silence
 from sublet.server.control.rules import Rules
 from sublet.server.control.views import Views
 from sublet.stack.core.reading import summary
@@ -25,7 +27,9 @@ from sublet.store.store import Store
 log = logging.getLogger(__name__)
 
 _RETRY_MS = SECOND
-_HOST_PATIENCE_S = 5.0
+_HOST_PATIENCE_S = 3.0
+_GREETING_PATIENCE_S = 1.0
+_EVENTS_AT_ONCE = 1000
 
 _Shown = TypeVar("_Shown")
 
@@ -36,12 +40,18 @@ class Stopping(Unavailable):
 
 
 class Writer:
-    def __init__(self, store: Store, rules: Rules, stored: Snapshot) -> None:
-        self._store = store
+    """For one term as the leader."""
+
+    def __init__(self, store: Store, rules: Rules, stored: Snapshot, epoch: int) -> None:
+        self.store = store
+        self.epoch = epoch
+        self.is_shared = rules.is_shared
         self._rules = rules
-        self._controller: Controller | None = Controller(rules, stored, now_ms())
+        self._controller: Controller | None = self._built(stored)
         self._views: Views | None = None
         self.links: dict[str, Link] = {}
+        self._awaited: set[str] = set()
+        self._is_greeted = asyncio.Event()
         self._heard: list[News] = []
         self._calls: list[tuple[Call, asyncio.Future[Done]]] = []
         self._work = asyncio.Event()
@@ -51,13 +61,42 @@ class Writer:
         self._watchers: dict[int | None, set[asyncio.Event]] = {}
         self.is_stopping = False
 
+    def _built(self, stored: Snapshot) -> Controller:
+        # Every request looks at these, so they are kept as of the last commit and need no lock.
+        self.users = {user.name: user for user in stored.users}
+        self.tokens = {token.digest: token for token in stored.tokens}
+        self.last_event_id = stored.last_event_id
+        return Controller(self._rules, stored, now_ms())
+
+    # Hosts
+
     def connect(self, host: str, link: Link) -> None:
         self.links[host] = link
-        self._work.set()
+        link.report_to(self.hear)
 
-    def hear(self, report: News) -> None:
-        self._heard.append(report)
+    def disconnect(self, host: str, link: Link, since_ms: int) -> None:
+        if self.links.get(host) is link:
+            del self.links[host]
+            self.hear(Silence(host, since_ms))
+
+    def hear(self, news: News) -> None:
+        if self.is_stopping:
+            return
+        self._heard.append(news)
         self._work.set()
+        if isinstance(news, Hello | Silence):
+            self._awaited.discard(news.host if isinstance(news, Silence) else news.host.name)
+            if not self._awaited:
+                self._is_greeted.set()
+
+    async def until_greeted(self, hosts: Collection[str], patience_s: float) -> None:
+        """To a new controller every host is silent, so it would refuse and move leases for no reason."""
+        self._awaited = set(hosts) - {each.host.name for each in self._heard if isinstance(each, Hello)}
+        self._is_greeted.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience_s):
+                if self._awaited:
+                    await self._is_greeted.wait()
 
     async def run(self) -> None:
         while not (self.is_stopping and not self._calls):
@@ -90,7 +129,7 @@ class Writer:
                 ) from None
             raise
         if isinstance(call, Change):
-            await self._until_hosts_follow()
+            await self._until_hosts_follow(call.lease)
         return done
 
     async def round(self) -> None:
@@ -109,18 +148,16 @@ class Writer:
     async def _decide_and_commit(self, calls: list[Call]) -> Round:
         keys = [call.key for call in calls if call.key]
         controller = await self._current()
-        for host in self.links.keys() - controller.connections.keys():
-            self.links[host].greet()
         heard, self._heard = self._heard, []
         self._work.clear()
         self._views = None
 
         def decide_and_commit() -> Round:
-            known = self._store.receipts(keys) if keys else []
-            past = filter(None, map(self._store.lease, controller.named_in(calls)))
+            known = self.store.receipts(keys) if keys else []
+            past = filter(None, map(self.store.lease, controller.named_in(calls)))
             outcome = controller.step(now_ms(), heard, calls, known, past)
             if outcome.changes:
-                self._store.commit(outcome.changes)
+                self.store.commit(outcome.changes, self.epoch)
             return outcome
 
         # The loop also runs the embedded agent's timer, which neither a long plan nor a slow disk may delay.
@@ -132,7 +169,9 @@ class Writer:
         """Forget all that was not committed. Hosts say hello to the next controller, so no report is lost."""
         self._controller = self._views = None
         self._alarm.set(now_ms() + _RETRY_MS)
-        if isinstance(error, SubletError):
+        if isinstance(error, NotLeader):
+            self.stop()
+        elif isinstance(error, SubletError):
             log.error("%s", error.message)
         else:
             log.error("A round failed.", exc_info=error)
@@ -144,33 +183,56 @@ class Writer:
 
     def _publish(self, outcome: Round) -> None:
         for host, desired in outcome.orders.items():
-            self.links[host].desire(desired)
+            if host in self.links and not self._has_gone(host):
+                self.links[host].desire(desired)
+        self._take_note(outcome.changes)
         for lease in outcome.changes.leases:
             self._wake(lease.id)
             if lease.state.is_final and any(step.input is not Input.NONE for step in lease.stack.steps):
-                for link in self.links.values():
-                    link.discard_input(lease.id)
+                for host in self.links.keys() & (lease.sent_to or self.links):
+                    self.links[host].discard_input(lease.id)
         self._wake(None)
+
+    def _has_gone(self, host: str) -> bool:
+        """Since the round began. Its next connection must not get orders that were made before its hello."""
+        return any(isinstance(each, Silence) and each.host == host for each in self._heard)
+
+    def _take_note(self, changes: Changes) -> None:
+        self.users |= {user.name: user for user in changes.users}
+        for digest, token in changes.tokens:
+            if token is None:
+                self.tokens.pop(digest, None)
+            else:
+                self.tokens[digest] = token
+        self.last_event_id = changes.events[-1].id if changes.events else self.last_event_id
 
     async def _current(self) -> Controller:
         if self._controller is None:
-            self._controller = Controller(
-                self._rules, await asyncio.to_thread(self._store.snapshot), now_ms()
-            )
+            controller = self._built(await asyncio.to_thread(self.store.snapshot))
+            self._heard = [each for each in self._heard if isinstance(each, Objections)]
+            for link in self.links.values():
+                link.report_to(self.hear)
+            await self.until_greeted(self.links, _GREETING_PATIENCE_S)
+            self._controller = controller
         return self._controller
 
-    async def _until_hosts_follow(self) -> None:
+    async def _until_hosts_follow(self, lease: int) -> None:
         """The change is durable already, so a silent host delays the answer but does not undo it."""
         async with self.reading() as controller:
-            sent = {host: connection.sent for host, connection in controller.connections.items()}
+            found, connections = controller.pool.leases.get(lease), controller.connections
+            sent = {
+                host: connections[host].sent
+                for host in (found.holders if found else ())
+                if host in connections
+            }
         with suppress(TimeoutError):
             async with asyncio.timeout(_HOST_PATIENCE_S), self.watching(None) as changed:
                 while not self.is_stopping:
                     changed.clear()
                     async with self.reading() as controller:
+                        connections = controller.connections
                         if all(
-                            each.carried_out >= sent.get(host, 0)
-                            for host, each in controller.connections.items()
+                            connections[host].carried_out >= sent[host] for host in sent.keys() & connections
                         ):
                             return
                     await changed.wait()
@@ -194,7 +256,7 @@ class Writer:
             views = self.views(controller)
             if lease_id in controller.pool.leases:
                 return show(views, controller.pool.leases[lease_id])
-        lease = await asyncio.to_thread(self._store.lease, lease_id)
+        lease = await asyncio.to_thread(self.store.lease, lease_id)
         if lease is None or not lease.state.is_final:
             raise NotFound.of_lease(lease_id)
         return show(views, lease)
@@ -210,7 +272,24 @@ class Writer:
                 log.info("%s", printable(f"{lease.request} is {lease.state}. {summary(lease.stack.steps)}"))
 
     async def history(self, after_id: int, count: int) -> list[Lease]:
-        return await asyncio.to_thread(self._store.leases, after_id, count)
+        return await asyncio.to_thread(self.store.leases, after_id, count)
+
+    async def events(
+        self, after_id: int, lease: int | None = None, host: str | None = None
+    ) -> AsyncIterator[Event]:
+        """Each one after an id, as it is committed, until this writer stops."""
+        async with self.watching(None) as changed:
+            while not self.is_stopping:
+                changed.clear()
+                if after_id >= (last_id := self.last_event_id):
+                    await changed.wait()
+                    continue
+                page = await asyncio.to_thread(
+                    self.store.events, after_id, _EVENTS_AT_ONCE, lease=lease, host=host
+                )
+                for event in page:
+                    yield event
+                after_id = max(page[-1].id if page else 0, last_id if len(page) < _EVENTS_AT_ONCE else 0)
 
     async def until(self, lease_id: int, condition: Callable[[Lease], bool]) -> Lease:
         async with self.watching(lease_id) as changed:

@@ -13,14 +13,15 @@ from sublet.model.units import format_size
 from sublet.protocol.errors import error_view, status_of
 from sublet.protocol.requests import BODY_MAX_BYTES
 from sublet.protocol.views import ErrorView
-from sublet.server.api import leases, pool, stacks, steps
-from sublet.server.api.context import Context, Json
+from sublet.server.api import events, hosts, leases, people, pool, stacks, steps
+from sublet.server.api.context import Json, Service
+from sublet.server.api.guard import Guard
 
 _TOO_LARGE = f"A request is at most {format_size(BODY_MAX_BYTES)}, with its command and environment."
 _CODES = {404: "not_found", 413: "too_large"}
 
 
-def create_app(context: Context) -> FastAPI:
+def create_app(service: Service) -> FastAPI:
     app = FastAPI(
         title="Sublet",
         version=__version__,
@@ -31,12 +32,13 @@ def create_app(context: Context) -> FastAPI:
         responses={"4XX": {"model": ErrorView}, "5XX": {"model": ErrorView}},
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.context = context
-    for routes in (leases, stacks, steps, pool):
+    app.state.service = service
+    for routes in (leases, stacks, steps, hosts, people, events, pool):
         app.include_router(routes.router, prefix="/v1")
     for kind in (SubletError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
     app.add_middleware(_BodyLimit)
+    app.add_middleware(Guard, service=service)
     return app
 
 
@@ -64,10 +66,11 @@ class _BodyLimit:
 
         async def receive_within_limit() -> Message:
             nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if max(announced, received) > BODY_MAX_BYTES:
-                raise HTTPException(413, _TOO_LARGE)
-            return message
+            if announced <= BODY_MAX_BYTES:
+                message = await receive()
+                received += len(message.get("body", b""))
+                if received <= BODY_MAX_BYTES:
+                    return message
+            raise HTTPException(413, _TOO_LARGE)
 
         await self._app(scope, receive_within_limit, send)

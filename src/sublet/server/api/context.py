@@ -1,8 +1,8 @@
-"""What every route needs."""
+"""What every route needs: the leader's writer, and who is asking."""
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -11,8 +11,25 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from pydantic.main import IncEx
 
+from sublet.model.errors import Forbidden
+from sublet.model.lease import Lease
+from sublet.model.people import Bearer, Token
 from sublet.model.records import Key
 from sublet.protocol.home import Home
+from sublet.protocol.views import LeaseView
+from sublet.server.control.events import (
+    Administer,
+    Change,
+    Done,
+    HostEdit,
+    RollEdit,
+    StackEdit,
+    TermEdit,
+    Whence,
+)
+from sublet.server.control.views import Views, private
+from sublet.server.identity import Identity
+from sublet.server.office import Office
 from sublet.server.settings import Settings
 from sublet.server.writer import Writer
 
@@ -23,15 +40,51 @@ _ENVIRONMENTS: dict[str, IncEx | bool] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Context:
-    writer: Writer
+@dataclass(slots=True)
+class Service:
+    """This server, whether or not it leads."""
+
+    office: Office
     home: Home
     settings: Settings
-    owner: str
-    """Only the server's own account can open its socket."""
+    options: Mapping[str, object]
+    """Those of its settings that came from the command line."""
+    host: str
+    """The name that its machine has, or would have, in the pool."""
     started_ms: int
     stop: Callable[[], None]
+    identity: Identity | None = None
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self.identity.fingerprint if self.identity else None
+
+
+@dataclass(frozen=True, slots=True)
+class Principal:
+    name: str
+    bearer: Bearer = Bearer.USER
+    is_admin: bool = False
+    origin: str | None = None
+    """The host on which they are, if that is known."""
+    token: Token | None = None
+    """Their own, or that of the host which vouches for them."""
+
+    def may_see(self, owner: str | None) -> bool:
+        return self.is_admin or self.name == owner
+
+    def require_admin(self, doing: str) -> None:
+        if not self.is_admin:
+            is_relayed = self.token is not None and self.token.bearer is Bearer.HOST
+            hint = " On an agent's socket, an admin needs their token in SUBLET_TOKEN." if is_relayed else ""
+            raise Forbidden(f"Only an admin can {doing}, and you are {self.name}.{hint}")
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    service: Service
+    writer: Writer
+    caller: Principal
 
     def key(self, text: str | None, *request: object) -> Key | None:
         """A shell's environment differs from one retry to the next, so it is no part of the fingerprint."""
@@ -41,15 +94,90 @@ class Context:
             each.model_dump(exclude=_ENVIRONMENTS) if isinstance(each, BaseModel) else each
             for each in request
         ]
-        return Key(self.owner, text, hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest())
+        return Key(
+            self.caller.name, text, hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+        )
+
+    async def change(self, lease: int, edit: TermEdit | StackEdit, key: Key | None = None) -> Done:
+        return await self.writer.call(Change(lease, edit, key, self.caller.name, self.caller.origin))
+
+    async def administer(self, edit: HostEdit | RollEdit, key: Key | None = None) -> Done:
+        return await self.writer.call(Administer(edit, key, self.caller.name))
+
+    def seen(self, views: Views, lease: Lease) -> LeaseView:
+        view = views.lease(lease)
+        return view if self.caller.may_see(lease.request.owner) else private(view)
+
+    async def show(self, lease: int) -> LeaseView:
+        return await self.writer.show(lease, self.seen)
+
+    def check_project(self, project: str | None) -> None:
+        user = self.writer.users.get(self.caller.name)
+        if project and not self.caller.is_admin and project not in (user.projects if user else ()):
+            raise Forbidden(
+                f"You are not in project {project}. An admin can add you, with `sublet user set NAME --join`."
+            )
+
+    async def whence(self, folder: str = "") -> Whence:
+        if not self.service.settings.server.is_shared:
+            return Whence()
+        inquiries = self.service.office.switchboard.inquiries
+        return Whence(
+            self.caller.origin, await inquiries.of_all(self.writer.links, (self.caller.name, folder))
+        )
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+async def _person(request: Request) -> Principal:
+    caller: Principal = request.state.caller
+    if caller.bearer is not Bearer.USER:
+        raise Forbidden("That token is a machine's. People get theirs from `sublet token add`.")
+    return caller
 
 
 async def _context(request: Request) -> Context:
-    context: Context = request.app.state.context
+    service = await _service(request)
+    return Context(service, service.office.writer, await _person(request))
+
+
+async def _as_admin(request: Request) -> Context:
+    context = await _context(request)
+    context.caller.require_admin("do that")
     return context
 
 
+async def _as_keeper(request: Request, lease: int) -> Context:
+    context = await _context(request)
+    if not context.caller.is_admin:
+        await _check_owner(context, lease, "its owner or an admin")
+    return context
+
+
+async def _as_owner(request: Request, lease: int) -> Context:
+    context = await _context(request)
+    await _check_owner(context, lease, "its owner")
+    return context
+
+
+async def _check_owner(context: Context, lease: int, who: str) -> None:
+    request = (await context.writer.lease(lease)).request
+    if request.owner != context.caller.name:
+        raise Forbidden(f"Lease {lease} belongs to {request.owner}, and only {who} can do that.")
+
+
+ThisService = Annotated[Service, Depends(_service)]
+Person = Annotated[Principal, Depends(_person)]
 Server = Annotated[Context, Depends(_context)]
+"""For any person."""
+AsAdmin = Annotated[Context, Depends(_as_admin)]
+AsKeeper = Annotated[Context, Depends(_as_keeper)]
+"""For a lease's owner, or an admin."""
+AsOwner = Annotated[Context, Depends(_as_owner)]
+"""For its owner alone, since what it leads to runs under their account."""
 IdempotencyKey = Annotated[
     str | None,
     Header(

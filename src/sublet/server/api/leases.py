@@ -9,12 +9,13 @@ from fastapi import APIRouter, Query, Request
 
 from sublet.model.errors import WrongState
 from sublet.model.lease import Lease, State
+from sublet.model.records import Key
 from sublet.model.stack import Stack
 from sublet.protocol.requests import CancelRequest, ExtendRequest, LeaseRequest, MoveRequest, PauseRequest
 from sublet.protocol.views import LeaseView, MoveView, WhyView
-from sublet.server.api.context import Context, IdempotencyKey, Json, Server
+from sublet.server.api.context import AsKeeper, Context, IdempotencyKey, Json, Server
 from sublet.server.api.waiting import while_connected
-from sublet.server.control.events import Change, Resume, Submit
+from sublet.server.control.events import Resume, Submit
 from sublet.server.control.stack_views import move_views
 from sublet.server.control.submitting import try_out
 from sublet.server.control.views import Views
@@ -30,16 +31,29 @@ router = APIRouter(prefix="/leases", tags=["leases"])
 @router.post("", response_model=LeaseView, status_code=201)
 async def submit(server: Server, asked: LeaseRequest, idempotency_key: IdempotencyKey = None) -> Json:
     """Queue a lease, or book it. A refusal lists slots that would be accepted."""
-    done = await server.writer.call(Submit(asked, server.owner, server.key(idempotency_key, "submit", asked)))
-    return Json(await server.writer.show(done.lease, Views.lease), status_code=201)
+    done = await server.writer.call(
+        await _submission(server, asked, server.key(idempotency_key, "submit", asked))
+    )
+    return Json(await server.show(done.lease), status_code=201)
+
+
+async def _submission(server: Context, asked: LeaseRequest, key: Key | None = None) -> Submit:
+    server.check_project(asked.project)
+    if asked.maintenance:
+        server.caller.require_admin("book maintenance")
+    if asked.priority > 0:
+        server.caller.require_admin("raise a priority")
+    caller = asked.command or asked.stack
+    return Submit(asked, server.caller.name, key, await server.whence(caller.folder if caller else ""))
 
 
 @router.post("/check", response_model=list[MoveView])
 async def check(server: Server, asked: LeaseRequest) -> Json:
     """The steps that a lease would bring up, in order, or the error that submitting it would get."""
+    submission = await _submission(server, asked)
     async with server.writer.reading() as controller:
         pool = controller.pool
-        lease = await asyncio.to_thread(try_out, pool, Submit(asked, server.owner))
+        lease = await asyncio.to_thread(try_out, pool, submission)
     specs = {step.id: step.spec for step in lease.stack.steps}
     return Json(move_views(plan_revision(Stack(), specs, pool.rules.catalogue)[1]))
 
@@ -61,18 +75,27 @@ async def list_leases(
             leases = await server.writer.history(after, limit)
         else:
             leases = [live[lease] for lease in sorted(lease for lease in live if lease > after)[:limit]]
-        return Json([server.writer.views(controller).lease(lease) for lease in leases])
+        return Json([server.seen(server.writer.views(controller), lease) for lease in leases])
 
 
 @router.get("/{lease}", response_model=LeaseView)
 async def show(server: Server, lease: int) -> Json:
-    return Json(await server.writer.show(lease, Views.lease))
+    return Json(await server.show(lease))
 
 
 @router.get("/{lease}/why", response_model=WhyView)
 async def why(server: Server, lease: int) -> Json:
     """Why the lease is in its state, and what comes next."""
-    return Json(await server.writer.show(lease, Views.why))
+
+    def explain(views: Views, found: Lease) -> WhyView:
+        view, owner = views.why(found), found.request.owner
+        return (
+            view
+            if server.caller.may_see(owner)
+            else view | {"reason": f"It belongs to {owner}, who can see more."}
+        )
+
+    return Json(await server.writer.show(lease, explain))
 
 
 @router.get("/{lease}/wait", response_model=LeaseView)
@@ -83,10 +106,10 @@ async def wait(server: Server, request: Request, lease: int) -> Json:
 
 
 @router.post("/{lease}/cancel", response_model=LeaseView)
-async def cancel(server: Server, lease: int, asked: CancelRequest | None = None) -> Json:
+async def cancel(server: AsKeeper, lease: int, asked: CancelRequest | None = None) -> Json:
     """Most work stops at once. Work that uses its grace period is still `ending` in the answer."""
     try:
-        await server.writer.call(Change(lease, asked or CancelRequest()))
+        await server.change(lease, asked or CancelRequest())
     except WrongState:
         if (await server.writer.lease(lease)).state is not State.CANCELLED:
             raise
@@ -96,11 +119,11 @@ async def cancel(server: Server, lease: int, asked: CancelRequest | None = None)
 
 @router.post("/{lease}/extend", response_model=LeaseView)
 async def extend(
-    server: Server, lease: int, asked: ExtendRequest, idempotency_key: IdempotencyKey = None
+    server: AsKeeper, lease: int, asked: ExtendRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
     """Make the lease longer or shorter. A running lease's host has the change before this answers."""
-    await server.writer.call(Change(lease, asked, server.key(idempotency_key, "extend", lease, asked)))
-    view = await server.writer.show(lease, Views.lease)
+    await server.change(lease, asked, server.key(idempotency_key, "extend", lease, asked))
+    view = await server.show(lease)
     if view["state"] in (State.ENDING, State.EXPIRED):
         raise WrongState(f"It is too late: lease {lease} began to end before its host had the change.")
     return Json(view)
@@ -108,25 +131,25 @@ async def extend(
 
 @router.post("/{lease}/move", response_model=LeaseView)
 async def move(
-    server: Server, lease: int, asked: MoveRequest, idempotency_key: IdempotencyKey = None
+    server: AsKeeper, lease: int, asked: MoveRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
-    await server.writer.call(Change(lease, asked, server.key(idempotency_key, "move", lease, asked)))
+    await server.change(lease, asked, server.key(idempotency_key, "move", lease, asked))
     return await show(server, lease)
 
 
 @router.post("/{lease}/pause", response_model=LeaseView)
 async def pause(
-    server: Server, lease: int, asked: PauseRequest, idempotency_key: IdempotencyKey = None
+    server: AsKeeper, lease: int, asked: PauseRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
     await until_started(server, lease)
-    await server.writer.call(Change(lease, asked, server.key(idempotency_key, "pause", lease, asked)))
+    await server.change(lease, asked, server.key(idempotency_key, "pause", lease, asked))
     return await show(server, lease)
 
 
 @router.post("/{lease}/resume", response_model=LeaseView)
-async def resume(server: Server, lease: int) -> Json:
+async def resume(server: AsKeeper, lease: int) -> Json:
     """End the owner's pause. If its cores are in use, the lease resumes as soon as they are free."""
-    await server.writer.call(Change(lease, Resume()))
+    await server.change(lease, Resume())
     return await show(server, lease)
 
 

@@ -1,6 +1,5 @@
 """Routes for a lease's stack as a whole: changing it, recovering it and following it."""
 
-import json
 from collections.abc import AsyncIterator
 
 from fastapi import APIRouter, Response
@@ -9,21 +8,19 @@ from fastapi.responses import StreamingResponse
 from sublet.model.errors import WrongState
 from sublet.protocol.requests import ReviseRequest
 from sublet.protocol.views import LeaseView, OutputEvent, RevisionView
-from sublet.server.api.context import IdempotencyKey, Json, Server
-from sublet.server.control.events import Change, Recover
+from sublet.server.api.context import AsKeeper, AsOwner, IdempotencyKey, Json, Server
+from sublet.server.api.waiting import stream
+from sublet.server.control.events import Recover
 from sublet.server.control.stack_calls import planned_revision
 from sublet.server.control.stack_views import move_views
-from sublet.server.control.views import Views
 from sublet.stack.core.revising import Move
-
-LINES = "application/x-ndjson"
 
 router = APIRouter(prefix="/leases/{lease}", tags=["stacks"])
 
 
 @router.put("/stack", response_model=RevisionView)
 async def revise(
-    server: Server, lease: int, asked: ReviseRequest, idempotency_key: IdempotencyKey = None
+    server: AsOwner, lease: int, asked: ReviseRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
     """Give the lease other steps. The change goes on after this answers, and is rolled back if it fails."""
     moves: list[Move] = []
@@ -37,15 +34,15 @@ async def revise(
         if asked.dry_run:
             raise
     if not asked.dry_run:
-        await server.writer.call(Change(lease, asked, server.key(idempotency_key, "revise", lease, asked)))
-    return Json({"plan": move_views(moves), "lease": await server.writer.show(lease, Views.lease)})
+        await server.change(lease, asked, server.key(idempotency_key, "revise", lease, asked))
+    return Json({"plan": move_views(moves), "lease": await server.show(lease)})
 
 
 @router.post("/recover", response_model=LeaseView)
-async def recover(server: Server, lease: int, idempotency_key: IdempotencyKey = None) -> Json:
+async def recover(server: AsKeeper, lease: int, idempotency_key: IdempotencyKey = None) -> Json:
     """Try a stuck lease's failed steps again, in whichever direction they were going."""
-    await server.writer.call(Change(lease, Recover(), server.key(idempotency_key, "recover", lease)))
-    return Json(await server.writer.show(lease, Views.lease))
+    await server.change(lease, Recover(), server.key(idempotency_key, "recover", lease))
+    return Json(await server.show(lease))
 
 
 @router.get("/watch", response_class=Response, responses={200: {"model": OutputEvent}})
@@ -59,7 +56,7 @@ async def watch(server: Server, lease: int) -> StreamingResponse:
             while not writer.is_stopping:
                 changed.clear()
                 is_over, view = await writer.show(
-                    lease, lambda views, each: (each.state.is_final, views.lease(each))
+                    lease, lambda views, each: (each.state.is_final, server.seen(views, each))
                 )
                 yield {"lease": view}
                 if is_over:
@@ -67,4 +64,4 @@ async def watch(server: Server, lease: int) -> StreamingResponse:
                     return
                 await changed.wait()
 
-    return StreamingResponse((json.dumps(event) + "\n" async for event in events()), media_type=LINES)
+    return stream(server, events())

@@ -1,23 +1,22 @@
-"""Waiting for the first of several things."""
+"""Keeping a client waiting: for an answer, or for the lines of a stream."""
 
 import asyncio
-from collections.abc import Awaitable
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from contextlib import suppress
 
 from fastapi import Request
+from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
+from sublet.model.clock import now_ms
+from sublet.model.errors import SubletError
+from sublet.net.waiting import first_of
+from sublet.server.api.context import Context
 
-async def first_of(*waits: Awaitable[object]) -> int:
-    """The index of the first to finish. The others are cancelled."""
-    tasks = [asyncio.ensure_future(each) for each in waits]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-    first = min(done, key=tasks.index)
-    first.result()
-    return tasks.index(first)
+LINES = "application/x-ndjson"
+
+_HEARTBEAT_S = 10.0
 
 
 async def while_connected(request: Request, wait: Awaitable[object]) -> None:
@@ -29,3 +28,41 @@ async def while_connected(request: Request, wait: Awaitable[object]) -> None:
 async def _disconnected(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
+
+
+def stream(server: Context, values: AsyncIterator[object]) -> StreamingResponse:
+    """Lines of JSON, with blank ones as heartbeats. At an error it breaks off, so its client asks again."""
+    return StreamingResponse(_lines(server, values), media_type=LINES)
+
+
+async def _lines(server: Context, values: AsyncIterator[object]) -> AsyncGenerator[bytes]:
+    lines = asyncio.Queue[bytes | None](maxsize=1)
+
+    async def produce() -> None:
+        with suppress(SubletError):
+            async for value in values:
+                await lines.put(json.dumps(value).encode() + b"\n")
+        await lines.put(None)
+
+    producing = asyncio.create_task(produce())
+    try:
+        while (line := await _next(lines)) is not None and _is_still_welcome(server):
+            yield line
+            if producing.done():
+                producing.result()
+    finally:
+        producing.cancel()
+
+
+async def _next(lines: asyncio.Queue[bytes | None]) -> bytes | None:
+    try:
+        async with asyncio.timeout(_HEARTBEAT_S):
+            return await lines.get()
+    except TimeoutError:
+        return b"\n"
+
+
+def _is_still_welcome(server: Context) -> bool:
+    token, user = server.caller.token, server.writer.users.get(server.caller.name)
+    has_token = token is None or (token.digest in server.writer.tokens and token.is_valid(now_ms()))
+    return has_token and (server.caller.is_admin or not (user and user.is_removed))

@@ -10,7 +10,7 @@ from sublet.model.records import Changes, Key
 from sublet.model.stack import Terminal
 from sublet.protocol.administration import DrainRequest, JoinRequest, UserRequest
 from sublet.protocol.orders import Desired
-from sublet.protocol.reports import Hello, Report
+from sublet.protocol.reports import Hello, Report, Skew
 from sublet.protocol.requests import (
     CancelRequest,
     CommandRequest,
@@ -151,15 +151,15 @@ class Silence:
 
 
 @dataclass(frozen=True, slots=True)
-class Skew:
-    """How far a host's clock is ahead, or None if it is near enough."""
+class Objections:
+    """What a host that is about to say hello has against each account and folder, if anything."""
 
     host: str
-    skew_ms: int | None
+    causes: Mapping[tuple[str, str], str | None]
 
 
 Call = Submit | Change | Administer
-News = Hello | Report | Silence | Skew
+News = Hello | Report | Silence | Skew | Objections
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,8 @@ def require_time_left(pool: Pool, lease: Lease, verb: str) -> None:
 def require_workload(lease: Lease, verb: str) -> None:
     if lease.request.is_maintenance:
         raise WrongState(
-            f"A maintenance window cannot be {verb}. To run something in it, use `sublet run --in {lease.id}`."
+            f"A maintenance window cannot be {verb}. "
+            f"To run something in it, use `sublet run --in {lease.id}`."
         )
 
 

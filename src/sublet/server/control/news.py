@@ -9,10 +9,11 @@ from sublet.model.times import stamp
 from sublet.model.units import counted, format_duration
 from sublet.planner.capacity.timeline import FOREVER
 from sublet.protocol.orders import Attempt
-from sublet.protocol.reports import Hello, Phase, Progress, Report
+from sublet.protocol.reports import Hello, Phase, Progress, Report, Skew
+from sublet.server.control import whereabouts
 from sublet.server.control.driving import drive
 from sublet.server.control.endings import DRIFT_MAX_MS, begun_ending
-from sublet.server.control.events import News, Skew
+from sublet.server.control.events import News, Objections
 from sublet.server.control.pool import Pool
 from sublet.server.control.presence import Presence, describe_skew
 
@@ -23,6 +24,8 @@ _IDS_SKIPPED_MAX = 1_000_000
 def hear(pool: Pool, heard: News) -> None:
     if isinstance(heard, Hello):
         _greet(pool, heard)
+    elif isinstance(heard, Objections):
+        whereabouts.reconsider(pool, heard)
     elif heard.host not in pool.records:
         return
     elif isinstance(heard, Report):

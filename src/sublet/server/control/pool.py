@@ -199,15 +199,17 @@ class Pool:
         if record != old:
             self.records[record.host.name] = self._changed_hosts[record.host.name] = record
         if old is None or record.host != old.host:
-            self._plan_afresh(Loss.between(old.host if old else record.host, record.host))
-            self._replanned = list(self.leases)
+            self.replan(Loss.between(old.host if old else record.host, record.host))
         self.set_presence(record.host.name, self.presence.get(record.host.name, Presence()))
 
     def unregister(self, host: str) -> None:
         self._changed_hosts[host] = None
         for table in (self.records, self.presence, self.closed):
             table.pop(host, None)
-        self._plan_afresh(Loss(host, frozenset(), CpuSet()))
+        self.replan(Loss(host, frozenset(), CpuSet()))
+
+    def replan(self, loss: Loss | None = None) -> None:
+        self._plan_afresh(loss)
         self._replanned = list(self.leases)
 
     def set_presence(self, host: str, presence: Presence) -> None:

@@ -79,7 +79,7 @@ def new_lease(rules: Rules, shape: Shape, asked: LeaseRequest, lease: int, owner
         is_maintenance=asked.maintenance,
     )
     state = State.PLANNED if term.is_booking else State.QUEUED
-    return Lease(request, stack, state, limits_memory=all(asked.shape.memory_is_given))
+    return Lease(request, stack, state, limits_memory=rules.is_shared or all(asked.shape.memory_is_given))
 
 
 def _term(asked: LeaseRequest, defaults: Defaults, now: int) -> Term:

@@ -6,11 +6,11 @@ from posixpath import commonpath
 
 from sublet.model.errors import BadInput, quoted
 from sublet.model.host import Host
-from sublet.model.lease import Lease
+from sublet.model.lease import Lease, State
 from sublet.planner.capacity.ledger import suits
 from sublet.planner.explain import listed
 from sublet.protocol.requests import CallerRequest, CommandRequest, LeaseRequest
-from sublet.server.control.events import Whence
+from sublet.server.control.events import Objections, Whence
 from sublet.server.control.pool import Pool
 
 OTHER_HOSTS = "other hosts"
@@ -64,6 +64,38 @@ def _near_its_folder(pool: Pool, lease: Lease, caller: CallerRequest, origin: st
         )
     left_out = ((OTHER_HOSTS, cause),) if cause else ()
     return replace(lease, request=replace(lease.request, shape=shape), left_out=left_out)
+
+
+def needs_of_waiting(pool: Pool) -> set[tuple[str, str]]:
+    return {_need(lease) for lease in pool.leases.values() if _may_be_placed(lease)}
+
+
+def reconsider(pool: Pool, heard: Objections) -> None:
+    host, changed = heard.host, []
+    for lease in filter(_may_be_placed, list(pool.leases.values()) if heard.causes else ()):
+        left_out = dict(lease.left_out)
+        cause = heard.causes.get(_need(lease), left_out.get(host))
+        if cause == left_out.get(host) or lease.request.shape.host not in (None, host):
+            continue
+        barred = tuple(sorted(set(lease.request.shape.barred) - {host} | ({host} if cause else set())))
+        request = replace(lease.request, shape=replace(lease.request.shape, barred=barred))
+        causes = tuple((name, each) for name, each in (left_out | {host: cause or ""}).items() if each)
+        pool.put(lease := replace(lease, request=request, left_out=causes))
+        changed.append(lease)
+    if changed:
+        pool.replan()
+    for lease in filter(None, (pool.leases.get(each.id) for each in changed)):
+        is_misplaced = lease.plan and host in lease.plan.hosts and host in lease.request.shape.barred
+        if is_misplaced and not pool.planner.place_again(lease.id):
+            pool.close(lease, State.FAILED, f"{describe_left_out(lease)} No other host has room.", pool.now)
+
+
+def _may_be_placed(lease: Lease) -> bool:
+    return not (lease.sent or lease.request.is_maintenance)
+
+
+def _need(lease: Lease) -> tuple[str, str]:
+    return lease.request.owner, lease.stack.caller.folder if lease.stack.steps else ""
 
 
 def folder_inside(pool: Pool, lease: Lease, asked: CommandRequest, origin: str | None) -> str:

@@ -1,0 +1,1 @@
+"""An agent in a process of its own, or beside a server that stands by."""

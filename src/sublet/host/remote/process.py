@@ -1,0 +1,105 @@
+"""An agent's life: adopting its work, following the leader, offering the local socket, and stopping."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from functools import partial
+
+import uvloop
+from starlette.types import Receive, Scope, Send
+
+from sublet.host.agent import Agent
+from sublet.host.machine import ThisMachine
+from sublet.host.remote.membership import Membership, write_membership
+from sublet.host.remote.uplink import Uplink
+from sublet.host.settings import HostTable
+from sublet.model.errors import Unauthenticated
+from sublet.net.listening import Http, on_its_socket
+from sublet.net.relay import relay
+from sublet.net.waiting import first_of
+from sublet.protocol.home import Home
+from sublet.protocol.orders import Desired
+from sublet.protocol.wire import Introduction
+from sublet.stack.core.declaration import Catalogue
+
+log = logging.getLogger(__name__)
+
+ALONE_AFTER_S = 3.0
+
+_LAST_REVISION = 2**62
+_CLEARING_PATIENCE_S = 30.0
+
+
+def run_agent(
+    home: Home,
+    membership: Membership,
+    settings: HostTable,
+    catalogue: Catalogue,
+    *,
+    force: bool = False,
+) -> None:
+    """In a home that this process occupies, until TERM or INT."""
+    uvloop.run(_run(home, membership, settings, catalogue, force=force))
+
+
+def introducer(this: ThisMachine, *, force: bool) -> Callable[[], Introduction]:
+    return lambda: Introduction(this.machine().host, this.settings.digest, force)
+
+
+async def _run(
+    home: Home, membership: Membership, settings: HostTable, catalogue: Catalogue, *, force: bool
+) -> None:
+    with ExitStack() as resources:
+        this = resources.enter_context(closing(ThisMachine(membership.name, settings, home.agent)))
+        this.take_over()
+        if membership.settings != settings.digest:
+            this.check_settings()
+        this.keep_to_overhead()
+        agent = resources.enter_context(closing(Agent(home.agent, this, catalogue, socket=home.socket)))
+        membership = replace(membership, settings=settings.digest)
+        uplink = Uplink(agent, membership, introducer(this, force=force), partial(_remember, home))
+        _remember(home, membership)
+
+        async def offer(scope: Scope, receive: Receive, send: Send) -> None:
+            await relay(uplink.route, scope, receive, send)
+
+        loop, stopping, http = asyncio.get_running_loop(), asyncio.Event(), Http(offer)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.add_signal_handler(number, stopping.set)
+        loop.call_later(ALONE_AFTER_S, agent.go_it_alone)
+        serving = asyncio.create_task(
+            http.serve([resources.enter_context(on_its_socket(home, is_shared=True))])
+        )
+        log.info("Running host %s as process %d.", membership.name, os.getpid())
+        try:
+            await first_of(uplink.run(), stopping.wait())
+        except Unauthenticated:
+            await _end_all_work(agent, home)
+            raise Unauthenticated(
+                f"Host {membership.name} is no longer in its pool, so its work has been ended. "
+                "To join again, use the command that `sublet host add` prints."
+            ) from None
+        finally:
+            http.should_exit = True
+            await serving
+    log.info("Stopped. Workloads keep running.")
+
+
+def _remember(home: Home, membership: Membership) -> None:
+    try:
+        write_membership(home.membership, membership)
+    except OSError as error:
+        log.error("Cannot write %s: %s.", home.membership, error.strerror)
+
+
+async def _end_all_work(agent: Agent, home: Home) -> None:
+    """The pool has given it all up, and nobody else would ever end it."""
+    agent.desire(Desired(_LAST_REVISION, ()))
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_CLEARING_PATIENCE_S):
+            while any(home.agent.glob("journal/*")):  # noqa: ASYNC110 (the agent reports no forgetting)
+                await asyncio.sleep(0.05)

@@ -1,0 +1,141 @@
+"""One connection from an agent to a server, for as long as it lasts."""
+
+import asyncio
+import base64
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus
+
+from sublet.model.errors import Refused, SubletError
+from sublet.model.units import SECOND
+from sublet.net.addresses import parse_address
+from sublet.net.waiting import first_of
+from sublet.protocol import wire
+from sublet.protocol.errors import error_from
+from sublet.protocol.link import Link
+from sublet.protocol.orders import Desired
+from sublet.protocol.reports import Hello, Report, Skew
+from sublet.protocol.tls import check_pin, pinning_context
+
+log = logging.getLogger(__name__)
+
+_OPEN_PATIENCE_S = 10.0
+
+
+class Session:
+    def __init__(
+        self, server: str, agent: Link, clock: Callable[[], int], on_welcome: Callable[["Session"], None]
+    ) -> None:
+        self.server = server
+        self.welcome: wire.Welcome | None = None
+        self.is_followed = False
+        """Otherwise nothing that it orders or asks is heeded."""
+        self._agent = agent
+        self._clock = clock
+        self._on_welcome = on_welcome
+        self._outbox = asyncio.Queue[str]()
+        self._answering: dict[int, asyncio.Task[None]] = {}
+
+    async def run(self, fingerprint: str, secret: str, introduction: wire.Introduction) -> None:
+        """It ends only by raising."""
+        connection = await _open(self.server, fingerprint, secret)
+        try:
+            self._send(introduction)
+            await first_of(self._listen(connection), self._speak(connection))
+        finally:
+            self.is_followed = False
+            connection.transport.abort()
+            for task in self._answering.values():
+                task.cancel()
+
+    def _send(self, message: wire.FromAgent) -> None:
+        self._outbox.put_nowait(wire.encode(message))
+
+    def _report(self, message: Hello | Report | Skew) -> None:
+        if self.is_followed and not isinstance(message, Skew):
+            self._send(message)
+
+    async def _speak(self, connection: ClientConnection) -> None:
+        while True:
+            await connection.send(await self._outbox.get())
+
+    async def _listen(self, connection: ClientConnection) -> None:
+        while True:
+            silence_s = (
+                (wire.BEATS_MISSED_MAX + 1) * self.welcome.heartbeat_ms / SECOND if self.welcome else None
+            )
+            async with asyncio.timeout(silence_s or _OPEN_PATIENCE_S):
+                text = await connection.recv(decode=True)
+            self._hear(wire.decode(text))
+
+    def _hear(self, message: wire.FromServer | wire.FromAgent) -> None:
+        match message:
+            case wire.Beat():
+                self._send(wire.Echo(message.sent_ms, self._clock()))
+            case wire.Welcome():
+                self.welcome = message
+                self._on_welcome(self)
+            case _ if not self.is_followed:
+                pass
+            case wire.Dismissal():
+                raise Refused(message.message, code=message.code)
+            case wire.Greet():
+                self._agent.report_to(self._report)
+            case Desired():
+                self._agent.desire(message)
+            case wire.DiscardInput():
+                self._agent.discard_input(message.lease)
+            case wire.Withdraw() if task := self._answering.get(message.id):
+                task.cancel()
+            case wire.ReadOutput() | wire.WriteInput() | wire.AskObjection():
+                task = self._answering[message.id] = asyncio.create_task(self._reply(message))
+                task.add_done_callback(lambda _: self._answering.pop(message.id, None))
+
+    async def _reply(self, question: wire.Question) -> None:
+        try:
+            self._send(await self._answer(question))
+        except SubletError as error:
+            self._send(wire.Answer(question.id, error=error.message))
+        except OSError as error:
+            self._send(wire.Answer(question.id, error=f"Its host failed: {error.strerror}."))
+
+    async def _answer(self, asked: wire.Question) -> wire.Answer:
+        if isinstance(asked, wire.AskObjection):
+            return wire.Answer(asked.id, objection=await self._agent.objection(asked.account, asked.folder))
+        if isinstance(asked, wire.WriteInput):
+            await self._agent.write_input(
+                asked.lease, asked.step, asked.offset, base64.b64decode(asked.base64)
+            )
+            return wire.Answer(asked.id)
+        outputs = await self._agent.read_output(asked.lease, asked.step, asked.offset, wait=asked.wait)
+        encoded = (
+            (each.stream == "stderr", base64.b64encode(each.data).decode(), each.next_offset)
+            for each in outputs
+        )
+        return wire.Answer(asked.id, tuple(encoded))
+
+
+async def _open(server: str, fingerprint: str, secret: str) -> ClientConnection:
+    class Pinned(ClientConnection):
+        async def handshake(self, *given: Any, **named: Any) -> None:
+            check_pin(self.transport.get_extra_info("ssl_object"), fingerprint, server)
+            await super().handshake(*given, **named)
+
+    try:
+        return await connect(
+            f"wss://{parse_address(server)}{wire.PATH}",
+            ssl=pinning_context(),
+            create_connection=Pinned,
+            additional_headers={"Authorization": f"Bearer {secret}", wire.VERSION_HEADER: str(wire.VERSION)},
+            proxy=None,
+            compression=None,
+            ping_interval=None,
+            max_size=None,
+            open_timeout=_OPEN_PATIENCE_S,
+        )
+    except InvalidStatus as refusal:
+        raise error_from(refusal.response.status_code, json.loads(refusal.response.body)) from None

@@ -1,0 +1,17 @@
+"""Waiting for the first of several things."""
+
+import asyncio
+from collections.abc import Awaitable
+
+
+async def first_of(*waits: Awaitable[object]) -> int:
+    """The index of the first to finish. The others are cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in waits]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+    first = min(done, key=tasks.index)
+    first.result()
+    return tasks.index(first)

@@ -1,0 +1,131 @@
+"""The messages on the WebSocket between an agent and a server. Each is its type's name, a space and JSON."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, get_args
+
+from sublet.model.documents import Codec
+from sublet.model.host import Host
+from sublet.protocol.orders import Desired
+from sublet.protocol.reports import Hello, Report
+
+PATH = "/v1/link"
+VERSION = 1
+VERSION_HEADER = "sublet-wire"
+
+BEATS_MISSED_MAX = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Introduction:
+    """An agent's first message."""
+
+    host: Host
+    settings: str
+    force: bool = False
+    """Its settings are to be applied even if leases then fail."""
+
+
+@dataclass(frozen=True, slots=True)
+class Welcome:
+    """A server's first message, which it sends again whenever any of this changes."""
+
+    server: str
+    epoch: int | None
+    """None from a server that stands by."""
+    servers: tuple[str, ...]
+    heartbeat_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class Dismissal:
+    message: str
+    code: str
+
+
+@dataclass(frozen=True, slots=True)
+class Greet:
+    """Answered by a Hello, after which reports go to this server."""
+
+
+@dataclass(frozen=True, slots=True)
+class Beat:
+    sent_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    sent_ms: int
+    host_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class ReadOutput:
+    id: int
+    lease: int
+    step: str
+    offset: int
+    wait: bool
+
+
+@dataclass(frozen=True, slots=True)
+class WriteInput:
+    id: int
+    lease: int
+    step: str
+    offset: int
+    base64: str
+
+
+@dataclass(frozen=True, slots=True)
+class AskObjection:
+    id: int
+    account: str
+    folder: str
+
+
+@dataclass(frozen=True, slots=True)
+class Withdraw:
+    """Nobody waits for that question's answer any more."""
+
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    id: int
+    outputs: tuple[tuple[bool, str, int], ...] = ()
+    """Whether each is of standard error, its base64, and the offset after it."""
+    objection: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class DiscardInput:
+    lease: int
+
+
+Question = ReadOutput | WriteInput | AskObjection
+FromServer = Welcome | Dismissal | Greet | Beat | Desired | Question | Withdraw | DiscardInput
+FromAgent = Introduction | Echo | Hello | Report | Answer
+
+_KINDS: dict[str, type] = {kind.__name__: kind for kind in get_args(FromServer | FromAgent)}
+
+
+def encode(message: FromServer | FromAgent) -> str:
+    name = type(message).__name__
+    return f"{name} {_codec(name).dump(message)}"
+
+
+def decode(text: str) -> FromServer | FromAgent:
+    """Raises ValueError for anything else."""
+    name, _, document = text.partition(" ")
+    if name not in _KINDS:
+        raise ValueError(f"there is no message {name[:40]!r}")
+    message: FromServer | FromAgent = _codec(name).load(document)
+    return message
+
+
+@cache
+def _codec(name: str) -> Codec[Any]:
+    return Codec(_KINDS[name])

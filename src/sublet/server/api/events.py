@@ -1,0 +1,48 @@
+"""Routes for the record of what has happened."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import StreamingResponse
+
+from sublet.model.events import Event
+from sublet.protocol.events import event_view
+from sublet.protocol.views import EventView
+from sublet.server.api.context import Context, Json, Server
+from sublet.server.api.leases import PAGE_MAX
+from sublet.server.api.waiting import stream
+
+router = APIRouter(prefix="/events", tags=["events"])
+
+_After = Annotated[int, Query(ge=0, lt=2**63, description="The id of the last one that is known.")]
+_Lease = Annotated[int | None, Query(ge=1, lt=2**63)]
+_Host = Annotated[str | None, Query(max_length=128)]
+
+
+@router.get("", response_model=list[EventView])
+async def list_events(
+    server: Server,
+    after: _After = 0,
+    limit: Annotated[int, Query(ge=1, le=PAGE_MAX)] = PAGE_MAX,
+    lease: _Lease = None,
+    host: _Host = None,
+    latest: Annotated[bool, Query(description="The last page, and not the first.")] = False,
+) -> Json:
+    """A page of events, by id."""
+    page = await asyncio.to_thread(
+        server.writer.store.events, after, limit, lease=lease, host=host, latest=latest
+    )
+    return Json([_seen(server, event) for event in page])
+
+
+@router.get("/follow", response_class=Response, responses={200: {"model": EventView}})
+async def follow_events(
+    server: Server, after: _After = 0, lease: _Lease = None, host: _Host = None
+) -> StreamingResponse:
+    """Each as it happens, as lines of JSON."""
+    return stream(server, (_seen(server, event) async for event in server.writer.events(after, lease, host)))
+
+
+def _seen(server: Context, event: Event) -> EventView:
+    return event_view(event, in_detail=server.caller.may_see(event.owner))

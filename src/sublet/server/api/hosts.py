@@ -1,0 +1,136 @@
+"""Routes about hosts: looking at them, joining them, draining them, and their agents' connection."""
+
+import shlex
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, WebSocket
+
+from sublet.model.clock import now_ms
+from sublet.model.errors import Forbidden, Refused, WrongState
+from sublet.model.people import Bearer, Token, digest_of
+from sublet.model.times import parse_exact_time, stamp
+from sublet.model.units import HOUR
+from sublet.net.listening import send_error
+from sublet.protocol import wire
+from sublet.protocol.administration import DrainRequest, InviteRequest, JoinRequest
+from sublet.protocol.requests import Time
+from sublet.protocol.views import DrainView, HostView, InvitationView, JoinedView
+from sublet.server.api.context import AsAdmin, IdempotencyKey, Json, Principal, Server, Service, ThisService
+from sublet.server.api.people import checked_validity
+from sublet.server.control import rules
+from sublet.server.control.events import Administer, Done, Drain, Join, RemoveHost, Undrain
+from sublet.server.control.host_views import host_views
+from sublet.server.identity import new_secret
+
+_INVITATION_MS = HOUR
+
+router = APIRouter(tags=["hosts"])
+
+
+@router.get("/hosts", response_model=list[HostView])
+async def hosts(server: Server, at: Annotated[Time | None, Query()] = None) -> Json:
+    """As they are, or as they are planned for a later time."""
+    async with server.writer.reading() as controller:
+        pool = controller.pool
+        return Json(host_views(pool, None if at is None else rules.start_of(parse_exact_time(at), pool.now)))
+
+
+@router.post("/hosts", response_model=InvitationView, status_code=201)
+async def invite(server: AsAdmin, asked: InviteRequest) -> Json:
+    """A token with which one machine can join."""
+    service, secret, now = server.service, new_secret(), now_ms()
+    if service.fingerprint is None:
+        raise WrongState(
+            'This server does not listen on a network, so no machine could reach it. Set listen = ":7420" '
+            f"under [server] in {service.home.settings}, and restart it with `sublet server stop`."
+        )
+    _check_is_not_the_servers(service, asked.name)
+    expires_ms = now + checked_validity(server, asked.valid_ms or _INVITATION_MS)
+    await server.administer(
+        Token(
+            digest_of(secret),
+            Bearer.JOINER,
+            asked.name or "",
+            now,
+            expires_ms,
+            server.caller.name,
+            is_trusted=asked.socket,
+        )
+    )
+    servers, fingerprint = list(service.office.standing.servers), service.fingerprint
+    options = ("--join", ",".join(servers), "--token", secret, "--fingerprint", fingerprint)
+    view: InvitationView = {
+        "command": shlex.join(("sublet", "agent", "run", *options)),
+        "name": asked.name,
+        "token": secret,
+        "servers": servers,
+        "fingerprint": fingerprint,
+        "expires": stamp(expires_ms),
+    }
+    return Json(view, status_code=201)
+
+
+@router.post("/hosts/join", response_model=JoinedView, status_code=201)
+async def join(service: ThisService, request: Request, asked: JoinRequest) -> Json:
+    """With the token of an invitation, which this uses up."""
+    caller: Principal = request.state.caller
+    if caller.bearer is not Bearer.JOINER or caller.token is None:
+        raise Forbidden("A machine joins with the token that `sublet host add` prints, and with no other.")
+    writer = service.office.writer
+    await writer.call(Administer(Join(caller.token.digest, asked), author=caller.token.label))
+    service.office.switchboard.drop_revoked()
+    return Json({"name": caller.token.name or asked.name}, status_code=201)
+
+
+@router.post("/hosts/{host}/drain", response_model=DrainView)
+async def drain(
+    server: AsAdmin, host: str, asked: DrainRequest, idempotency_key: IdempotencyKey = None
+) -> Json:
+    """Keep new work off it from now on, or all work for a window. Its bookings move where they can."""
+    key = None if asked.dry_run else server.key(idempotency_key, "drain", host, asked)
+    return _effects(host, await server.administer(Drain(host, asked), key))
+
+
+@router.post("/hosts/{host}/undrain", response_model=HostView)
+async def undrain(server: AsAdmin, host: str) -> Json:
+    """It also ends a window that has begun."""
+    await server.administer(Undrain(host))
+    async with server.writer.reading() as controller:
+        return Json(next((each for each in host_views(controller.pool) if each["name"] == host), None))
+
+
+@router.delete("/hosts/{host}", response_model=DrainView)
+async def remove(server: AsAdmin, host: str, force: bool = False) -> Json:
+    """Revoke its credential and forget it. Without `force`, only if no lease loses by that."""
+    _check_is_not_the_servers(server.service, host)
+    done = await server.administer(RemoveHost(host, force))
+    server.service.office.switchboard.drop_revoked()
+    return _effects(host, done)
+
+
+@router.websocket("/link")
+async def link(socket: WebSocket) -> None:
+    caller: Principal = socket.state.caller
+    service: Service = socket.app.state.service
+    if caller.bearer is not Bearer.HOST:
+        await send_error(socket.scope, socket.send, Forbidden("Only a host's credential opens a link."))
+    elif socket.headers.get(wire.VERSION_HEADER) != str(wire.VERSION):
+        error = WrongState(
+            "This agent's Sublet cannot talk to the server's. Install the same version on both."
+        )
+        await send_error(socket.scope, socket.send, error)
+    else:
+        await service.office.switchboard.serve(
+            caller.name, caller.token.digest if caller.token else None, socket
+        )
+
+
+def _effects(host: str, done: Done) -> Json:
+    return Json({"host": host, "window": done.lease or None, "effects": done.effects})
+
+
+def _check_is_not_the_servers(service: Service, host: str | None) -> None:
+    if service.settings.server.agent and host == service.host:
+        raise Refused(
+            f"Host {host} is this server's own. Restart the server with --no-agent first.", code="name_taken"
+        )

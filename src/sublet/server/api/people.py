@@ -1,0 +1,126 @@
+"""Routes about users and their tokens."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Path
+
+from sublet.model.clock import now_ms
+from sublet.model.errors import BadInput, NotFound, Refused, quoted
+from sublet.model.people import Bearer, Token, User, digest_of
+from sublet.model.times import stamp
+from sublet.model.units import format_duration
+from sublet.net.listening import own_account
+from sublet.protocol.administration import TokenRequest, UserName, UserRequest
+from sublet.protocol.views import IssuedView, TokenView, UserView
+from sublet.server.api.context import AsAdmin, Context, Json, Server
+from sublet.server.control.events import RemoveUser, Revoke, SetUser
+from sublet.server.identity import new_secret
+
+router = APIRouter(tags=["people"])
+
+_Name = Annotated[UserName, Path()]
+
+
+@router.get("/users", response_model=list[UserView])
+async def users(server: Server) -> Json:
+    """Those that an admin has added or removed."""
+    return Json([_user_view(user) for _, user in sorted(server.writer.users.items())])
+
+
+@router.put("/users/{name}", response_model=UserView)
+async def set_user(server: AsAdmin, name: _Name, asked: UserRequest) -> Json:
+    await server.administer(SetUser(name, asked))
+    return Json(_user_view(server.writer.users[name]))
+
+
+@router.delete("/users/{name}", response_model=UserView)
+async def remove_user(server: AsAdmin, name: _Name) -> Json:
+    """Revoke their tokens, and keep them out. Their leases are left as they are."""
+    if name in ("root", own_account()):
+        raise Refused(f"{name} runs the server, and so cannot be kept out of it.", code="wrong_state")
+    await server.administer(RemoveUser(name))
+    return Json(_user_view(server.writer.users[name]))
+
+
+@router.get("/tokens", response_model=list[TokenView])
+async def tokens(server: Server) -> Json:
+    """The caller's own. An admin sees everyone's, and the invitations that are open."""
+    return Json([_token_view(token) for token in sorted(_visible(server), key=lambda each: each.issued_ms)])
+
+
+@router.post("/tokens", response_model=IssuedView, status_code=201)
+async def issue_token(server: Server, asked: TokenRequest) -> Json:
+    """It gives no more rights than its maker has now, and one made with a token does not outlast that."""
+    caller, service, secret, now = server.caller, server.service, new_secret(), now_ms()
+    name, people = asked.user or caller.name, service.settings.people
+    if name != caller.name:
+        caller.require_admin("make a token for someone else")
+        if not service.settings.server.is_shared:
+            raise BadInput(f"This server is {caller.name}'s alone. Set shared = true under [server] first.")
+    expires_ms = now + checked_validity(
+        server, asked.valid_ms or min(people.token_time, people.max_token_time)
+    )
+    if name == caller.name and caller.token and caller.token.expires_ms:
+        expires_ms = min(expires_ms, caller.token.expires_ms)
+    is_trusted = caller.is_admin or caller.token is None
+    token = Token(digest_of(secret), Bearer.USER, name, now, expires_ms, asked.label or "", is_trusted)
+    await server.administer(token)
+    servers = list(service.office.standing.servers)
+    if not servers and service.settings.server.http:
+        servers = [f"http://{service.settings.server.http}"]
+    view: IssuedView = {
+        **_token_view(token),
+        "token": secret,
+        "servers": servers,
+        "fingerprint": service.fingerprint,
+    }
+    return Json(view, status_code=201)
+
+
+@router.delete("/tokens/{token}", response_model=TokenView)
+async def revoke_token(server: Server, token: str) -> Json:
+    found = next((each for each in _visible(server) if each.id == token), None)
+    if found is None:
+        raise NotFound(f"You have no token with the id {quoted(token, 12)}. `sublet token ls` lists them.")
+    await server.administer(Revoke(found.digest))
+    return Json(_token_view(found))
+
+
+def checked_validity(server: Context, valid_ms: int) -> int:
+    most_ms = server.service.settings.people.max_token_time
+    if valid_ms > most_ms:
+        raise BadInput(
+            f"A token is valid for at most {format_duration(most_ms)}, which is people.max_token_time.",
+            code="too_long",
+        )
+    return valid_ms
+
+
+def _visible(server: Context) -> list[Token]:
+    now, caller = now_ms(), server.caller
+    valid = (
+        each
+        for each in server.writer.tokens.values()
+        if each.is_valid(now) and each.bearer is not Bearer.HOST
+    )
+    return [each for each in valid if caller.may_see(each.name if each.bearer is Bearer.USER else None)]
+
+
+def _user_view(user: User) -> UserView:
+    return {
+        "name": user.name,
+        "is_admin": user.is_admin,
+        "projects": list(user.projects),
+        "is_removed": user.is_removed,
+    }
+
+
+def _token_view(token: Token) -> TokenView:
+    is_invitation = token.bearer is Bearer.JOINER
+    return {
+        "id": token.id,
+        "user": token.label if is_invitation else token.name,
+        "label": f"invitation of {token.name or 'a machine'}" if is_invitation else token.label or None,
+        "issued": stamp(token.issued_ms),
+        "expires": stamp(token.expires_ms) if token.expires_ms else None,
+    }

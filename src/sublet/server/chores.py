@@ -1,0 +1,67 @@
+"""What a leader does besides deciding: sending notices, and forgetting old history."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from sublet.model.clock import now_ms
+from sublet.model.errors import SubletError
+from sublet.model.events import Event
+from sublet.model.units import DAY, HOUR, SECOND
+from sublet.server.control.events import Administer, Remark
+from sublet.server.notices import NoticesTable, deliver
+from sublet.server.writer import Writer
+
+log = logging.getLogger(__name__)
+
+_NOTIFIED = "notified"
+_RETRY_S = 1.0
+# A site that turns notices on again does not want those of the months between.
+_STALE_MS = DAY
+
+
+async def send_notices(writer: Writer, table: NoticesTable) -> None:
+    async def settled(event_id: int) -> None:
+        await asyncio.to_thread(writer.store.mark, _NOTIFIED, event_id, writer.epoch)
+
+    if table.is_on:
+        async with asyncio.TaskGroup() as tasks:
+
+            def on_failure(text: str) -> None:
+                tasks.create_task(remark(writer, text))
+
+            await deliver(table, _unsent(writer, writer.last_event_id), settled, on_failure)
+
+
+async def _unsent(writer: Writer, first_id: int) -> AsyncIterator[Event]:
+    after_id = None
+    while not writer.is_stopping:
+        try:
+            if (
+                after_id is None
+                and (after_id := await asyncio.to_thread(writer.store.marked, _NOTIFIED)) is None
+            ):
+                await asyncio.to_thread(writer.store.mark, _NOTIFIED, first_id, writer.epoch)
+                after_id = first_id
+            async for event in writer.events(after_id):
+                after_id = event.id
+                if event.at_ms > now_ms() - _STALE_MS:
+                    yield event
+        except SubletError:
+            await asyncio.sleep(_RETRY_S)
+
+
+async def remark(writer: Writer, text: str) -> None:
+    with suppress(SubletError):
+        await writer.call(Administer(Remark(text)))
+
+
+async def forget_the_past(writer: Writer, kept_ms: int) -> None:
+    while True:
+        await asyncio.sleep(min(kept_ms, HOUR) / SECOND / 10)
+        try:
+            while await asyncio.to_thread(writer.store.prune, now_ms() - kept_ms, writer.epoch):
+                pass
+        except SubletError as error:
+            log.warning("Old history was not removed. %s", error.message)

@@ -1,0 +1,75 @@
+"""The server's own machine as a host: driven directly while it leads, and otherwise like any other."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+from sublet.host.agent import Agent
+from sublet.host.machine import ThisMachine, host_name
+from sublet.host.remote.membership import Membership
+from sublet.host.remote.process import ALONE_AFTER_S, introducer
+from sublet.host.remote.uplink import Uplink
+from sublet.model.clock import now_ms
+from sublet.model.errors import Refused, SubletError
+from sublet.model.people import Bearer
+from sublet.model.records import Snapshot
+from sublet.protocol.home import Home
+from sublet.server.control.pool import Pool
+from sublet.server.control.reshaping import check_reshaping
+from sublet.server.identity import Identity
+from sublet.server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Embedded:
+    def __init__(
+        self, home: Home, settings: Settings, stored: Snapshot, resources: ExitStack, *, force: bool
+    ) -> None:
+        """New settings must suit the machine and its leases. Old ones make do with what is left of it."""
+        self.name = name = _name(home, stored)
+        this = resources.enter_context(closing(ThisMachine(name, settings.for_host(name), home.agent)))
+        this.take_over()
+        record = next((each for each in stored.hosts if each.host.name == name), None)
+        if record is None or record.settings != this.settings.digest:
+            this.check_settings()
+            if record and not force:
+                check_reshaping(
+                    Pool(settings.rules, stored, now_ms()), this.machine().host, "sublet server run"
+                )
+        this.keep_to_overhead()
+        socket = home.socket if settings.server.is_shared else None
+        self.agent = resources.enter_context(
+            closing(Agent(home.agent, this, settings.catalogue, socket=socket))
+        )
+        self.uplink: Uplink | None = None
+        self._introduce = introducer(this, force=True)
+
+    async def follow_others(self, identity: Identity, on_epoch: Callable[[int], None]) -> None:
+        membership = Membership(self.name, identity.fingerprint, identity.server_secret(self.name))
+        self.uplink = Uplink(self.agent, membership, self._introduce, lambda each: on_epoch(each.epoch))
+        try:
+            await self.uplink.run()
+        except SubletError as error:
+            log.error("The leader will not have this server's host. %s", error.message)
+
+    def stand_by(self) -> None:
+        asyncio.get_running_loop().call_later(ALONE_AFTER_S, self.agent.go_it_alone)
+
+
+def _name(home: Home, stored: Snapshot) -> str:
+    """The host keeps its first name, so that renaming the machine does not strand its bookings."""
+    file = home.agent / "name"
+    if file.exists() and (name := file.read_text().strip()):
+        return name
+    joined = {token.name for token in stored.tokens if token.bearer is Bearer.HOST}
+    is_from_one_machine = len(stored.hosts) == 1 and not joined and (home.agent / "journal").exists()
+    name = stored.hosts[0].host.name if is_from_one_machine else host_name()
+    if name in joined:
+        raise Refused(
+            f"An agent has joined as host {name}. Run this server with --no-agent.", code="name_taken"
+        )
+    home.agent.mkdir(exist_ok=True)
+    file.write_text(f"{name}\n")
+    return name

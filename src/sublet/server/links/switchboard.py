@@ -1,0 +1,155 @@
+"""The agents that are connected to this server. While it leads, they are put through to its writer."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from sublet.model.clock import now_ms
+from sublet.model.errors import Refused, SubletError
+from sublet.model.people import Bearer
+from sublet.model.units import SECOND
+from sublet.protocol import wire
+from sublet.protocol.link import Link
+from sublet.server.control.events import Objections
+from sublet.server.control.reshaping import check_reshaping
+from sublet.server.control.whereabouts import needs_of_waiting
+from sublet.server.links.inquiries import Inquiries
+from sublet.server.links.remote import RemoteLink
+from sublet.server.links.vetting import vet_host
+from sublet.server.settings import PoolTable
+from sublet.server.writer import Writer
+
+log = logging.getLogger(__name__)
+
+_INTRODUCTION_PATIENCE_S = 10.0
+_RETRY_S = 1.0
+
+
+class _Line(NamedTuple):
+    link: RemoteLink
+    introduction: wire.Introduction
+    digest: str | None
+    """Of its credential, unless it is a server's."""
+
+
+class Switchboard:
+    def __init__(self, settings: PoolTable, address: str) -> None:
+        self.inquiries = Inquiries()
+        self._settings = settings
+        self._welcome = wire.Welcome(address, None, (), settings.heartbeat)
+        self._writer: Writer | None = None
+        self._lines: dict[str, _Line] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def hosts(self) -> set[str]:
+        return set(self._lines)
+
+    async def serve(self, host: str, digest: str | None, socket: WebSocket) -> None:
+        link = RemoteLink(host, socket, self._settings.max_skew)
+        try:
+            line = _Line(link, await _introduction(socket, host), digest)
+            self._hang_up(host, now_ms())
+            self._lines[host] = line
+            link.send(self._welcome)
+            if self._writer is not None:
+                self._in_the_background(self._put_through(line, self._writer))
+            await link.run()
+        except (ValueError, RecursionError) as error:
+            log.warning("Hanging up on host %s: %s", host, str(error)[:400])
+        except (OSError, WebSocketDisconnect):
+            pass
+        finally:
+            if host in self._lines and self._lines[host].link is link:
+                self._hang_up(host, now_ms())
+
+    def announce(self, writer: Writer | None, servers: tuple[str, ...]) -> None:
+        welcome = wire.Welcome(
+            self._welcome.server, writer.epoch if writer else None, servers, self._settings.heartbeat
+        )
+        if welcome == self._welcome:
+            return
+        is_new, self._welcome, self._writer = writer is not self._writer, welcome, writer
+        for line in self._lines.values():
+            line.link.send(welcome)
+            if writer is not None and is_new:
+                self._in_the_background(self._put_through(line, writer))
+
+    async def beat(self) -> None:
+        """All at once, for fewer wake-ups. Beats are counted, since time also passes while this is frozen."""
+        period_ms = self._settings.heartbeat
+        while True:
+            await asyncio.sleep(period_ms / SECOND)
+            for host, line in list(self._lines.items()):
+                if line.link.beats_missed >= wire.BEATS_MISSED_MAX:
+                    self._hang_up(host, now_ms() - wire.BEATS_MISSED_MAX * period_ms)
+                else:
+                    line.link.beat()
+
+    def drop_revoked(self) -> None:
+        for host, line in list(self._lines.items()):
+            if self._writer is not None and not _is_member(line, self._writer):
+                self._hang_up(host, now_ms())
+
+    def _hang_up(self, host: str, silent_since_ms: int) -> None:
+        if line := self._lines.pop(host, None):
+            line.link.cut()
+            if self._writer is not None:
+                self._writer.disconnect(host, line.link, silent_since_ms)
+
+    async def _put_through(self, line: _Line, writer: Writer) -> None:
+        host = line.link.host
+        while self._lines.get(host) is line and self._writer is writer:
+            try:
+                await self._check_settings(line.introduction, writer)
+                objections = await self.objections_of(host, line.link, writer)
+            except Refused as refusal:
+                return line.link.dismiss(wire.Dismissal(refusal.message, refusal.code))
+            except SubletError:
+                await asyncio.sleep(_RETRY_S)
+                continue
+            if self._lines.get(host) is line and not _is_member(line, writer):
+                self._hang_up(host, now_ms())
+            elif self._lines.get(host) is line:
+                writer.hear(objections)
+                writer.connect(host, line.link)
+            break
+        return None
+
+    async def objections_of(self, host: str, link: Link, writer: Writer) -> Objections:
+        """It was not there to be asked when some leases were submitted, and would be given them at once."""
+        async with writer.reading() as controller:
+            needs = needs_of_waiting(controller.pool)
+        return Objections(host, await self.inquiries.of_one(link, needs))
+
+    async def _check_settings(self, introduction: wire.Introduction, writer: Writer) -> None:
+        async with writer.reading() as controller:
+            record = controller.pool.records.get(introduction.host.name)
+            if record and record.settings != introduction.settings and not introduction.force:
+                await asyncio.to_thread(
+                    check_reshaping, controller.pool, introduction.host, "sublet agent run"
+                )
+
+    def _in_the_background(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+
+def _is_member(line: _Line, writer: Writer) -> bool:
+    token = writer.tokens.get(line.digest or "")
+    return line.digest is None or (token is not None and token.bearer is Bearer.HOST)
+
+
+async def _introduction(socket: WebSocket, host: str) -> wire.Introduction:
+    await socket.accept()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_INTRODUCTION_PATIENCE_S):
+            message = wire.decode((await socket.receive()).get("text") or "")
+            if isinstance(message, wire.Introduction):
+                vet_host(message.host, host)
+                return message
+    raise ValueError("it did not introduce itself")

@@ -1,0 +1,149 @@
+"""A step's output and input, which lie on whichever hosts it has been on."""
+
+import asyncio
+import base64
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import suppress
+
+from sublet.model.errors import Unavailable, WrongState
+from sublet.model.lease import Lease
+from sublet.model.stack import Input, Role
+from sublet.net.waiting import first_of
+from sublet.planner.explain import listed
+from sublet.protocol.link import Output
+from sublet.protocol.views import OutputEvent
+from sublet.server.control.stack_calls import known_step
+from sublet.server.writer import Stopping, Writer
+
+_LOOK_AGAIN_S = 0.2
+# A host that has the end of a followed step's output is waited for, for so many looks.
+_LOOKS_MAX = 50
+
+
+async def read_output(
+    writer: Writer, lease_id: int, step: str, offset: str, *, follow: bool
+) -> AsyncIterator[OutputEvent]:
+    reader, looks = _Reader(writer, lease_id, step, offset), 0
+    async with writer.watching(lease_id) as changed:
+        changed.set()
+        while not writer.is_stopping:
+            if changed.is_set():
+                changed.clear()
+                lease, view = await writer.show(lease_id, lambda views, each: (each, views.lease(each)))
+                if not _is_over(lease, step):
+                    yield {"lease": view}
+            # Output is complete before its step is reported over, so it is read after the state.
+            async for event in reader.catch_up(_hosts(lease)):
+                yield event
+            looks += _is_over(lease, step)
+            if not follow or (looks and (not reader.silent or looks > _LOOKS_MAX)):
+                for event in (*reader.apologies(), OutputEvent(lease=view), OutputEvent(end="over")):
+                    yield event
+                return
+            await first_of(changed.wait(), *reader.waits(lease))
+    yield {"end": "stopping"}
+
+
+class _Reader:
+    def __init__(self, writer: Writer, lease: int, step: str, offset: str) -> None:
+        self._writer = writer
+        self._lease = lease
+        self._step = step
+        self._offsets = [int(each) for each in offset.split(",")]
+        """One for each host, in the order in which the lease was sent to them."""
+        self.silent: list[str] = []
+
+    async def catch_up(self, hosts: tuple[str, ...]) -> AsyncIterator[OutputEvent]:
+        self._offsets += [0] * (len(hosts) - len(self._offsets))
+        self.silent = []
+        for index, host in enumerate(hosts):
+            try:
+                while outputs := await self._read(index, host, wait=False):
+                    for output in outputs:
+                        self._offsets[index] = output.next_offset
+                        yield self._event(output, host)
+                    await asyncio.sleep(0)
+            except Unavailable:
+                self.silent.append(host)
+
+    def waits(self, lease: Lease) -> list[Awaitable[object]]:
+        waits: list[Awaitable[object]] = [asyncio.sleep(_LOOK_AGAIN_S)] if self.silent else []
+        return waits + [
+            self._until_there_is_more(index, host)
+            for index, host in enumerate(_hosts(lease))
+            if host in lease.holders and host not in self.silent
+        ]
+
+    def apologies(self) -> list[OutputEvent]:
+        text = (
+            f"sublet: The output on host {listed(self.silent, 10)} is missing here, as it is not answering.\n"
+        )
+        return [{"stream": "stderr", "data": base64.b64encode(text.encode()).decode()}] if self.silent else []
+
+    def _event(self, output: Output, host: str) -> OutputEvent:
+        offset, data = ",".join(map(str, self._offsets)), base64.b64encode(output.data).decode()
+        return {"stream": output.stream, "data": data, "host": host, "offset": offset}
+
+    async def _until_there_is_more(self, index: int, host: str) -> None:
+        with suppress(Unavailable):
+            await self._read(index, host, wait=True)
+
+    async def _read(self, index: int, host: str, *, wait: bool) -> list[Output]:
+        if host not in self._writer.links:
+            raise Unavailable(f"Host {host} is not answering.")
+        return await self._writer.links[host].read_output(
+            self._lease, self._step, self._offsets[index], wait=wait
+        )
+
+
+async def write_input(writer: Writer, lease_id: int, step: str, offset: int, data: bytes) -> None:
+    def is_shut(each: Lease) -> bool:
+        found = each.stack.named(step)
+        return found is None or found.input is not Input.OPEN or _is_over(each, step)
+
+    async def write() -> None:
+        lease = await writer.until(lease_id, lambda each: bool(_readers(writer, each, step)))
+        for host in _readers(writer, lease, step):
+            while not await _has_written(writer, host, lease_id, step, offset, data):
+                if writer.is_stopping:
+                    raise Stopping
+                await asyncio.sleep(_LOOK_AGAIN_S)
+
+    current = await writer.lease(lease_id)
+    known_step(current, step)
+    if is_shut(current) or await first_of(write(), writer.until(lease_id, is_shut)) == 1:
+        raise WrongState(f"Step {step} of {current.request} takes no more input.")
+
+
+async def _has_written(writer: Writer, host: str, lease: int, step: str, offset: int, data: bytes) -> bool:
+    if host not in writer.links:
+        return False
+    try:
+        await writer.links[host].write_input(lease, step, offset, data)
+    except Unavailable:
+        return False
+    except OSError as error:
+        raise Unavailable(f"The host cannot keep this input: {error.strerror}.") from None
+    return True
+
+
+def _readers(writer: Writer, lease: Lease, name: str) -> tuple[str, ...]:
+    """None while it waits and could yet go to any of several hosts."""
+    step, hosts = lease.stack.named(name), lease.holders or _hosts(lease)
+    if not hosts:
+        only = lease.request.shape.host if writer.is_shared else next(iter(writer.links), None)
+        return (only,) if only else ()
+    return hosts if step and step.spec.on_all_parts else hosts[:1]
+
+
+def _hosts(lease: Lease) -> tuple[str, ...]:
+    """A lease that was stored without `sent_to` is from a pool of one host."""
+    return lease.sent_to or (lease.plan.hosts[:1] if lease.attempt and lease.plan else ())
+
+
+def _is_over(lease: Lease, name: str) -> bool:
+    """While a lease is ending, how it ends is part of the answer."""
+    step = lease.stack.named(name)
+    if lease.state.is_final or step is None:
+        return True
+    return step.spec.role is Role.GUEST and bool(step.exit or step.error) and lease.ending is None
