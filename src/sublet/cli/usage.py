@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -20,6 +20,16 @@ if TYPE_CHECKING:
     from sublet.protocol.views import HostView, LeaseView
 
 _STANDARD_OUTPUT = Path("-")
+_SCOPES = ("user", "project")
+_HEADINGS = {
+    "cpu_hours": "CPU H BOOKED",
+    "used_cpu_hours": "USED",
+    "lent_cpu_hours": "LENT",
+    "gpu_hours": "GPU H BOOKED",
+    "used_gpu_hours": "USED",
+    "lent_gpu_hours": "LENT",
+    "price": "PRICE",
+}
 
 
 @click.command()
@@ -32,16 +42,19 @@ _STANDARD_OUTPUT = Path("-")
     help="Write the history as a trace for `simulate`: SWF if FILE ends in .swf, or else LWF.",
 )
 @click.option("--since", type=options.TIME, help="Only leases submitted from then on.")
+@click.option("--by", type=click.Choice(_SCOPES), help="One row for each user, or for each project.")
 @output.json_option
-def usage(export: Path | None, since: str | None) -> None:
-    """Show what each user and project has used.
+def usage(export: Path | None, since: str | None, by: str | None) -> None:
+    """Show what each user and project has booked, used and lent.
 
     \b
-      sublet usage --since '2027-01-01 00:00'
+      sublet usage --since '2027-01-01 00:00' --by project
       sublet usage --export past.lwf && sublet simulate past.lwf --order arrival --order fair
     """
     if export == _STANDARD_OUTPUT and output.wants_json:
         raise BadInput("--json needs standard output to itself, so give --export a file.")
+    if export is not None and by is not None:
+        raise BadInput("--export writes every lease by itself, so --by does not go with it.")
     if since is not None and (since.startswith("+") or since > stamp(now_ms())):
         raise BadInput("--since needs a time in the past, such as 'today 09:00' or '2027-01-05 00:00'.")
     client = options.connect()
@@ -49,43 +62,50 @@ def usage(export: Path | None, since: str | None) -> None:
     if export is not None:
         _export(client.hosts(), leases, export)
         return
-    totals = _totals(leases)
+    scopes = (by,) if by else _SCOPES
+    totals = _totals(leases, scopes)
+    headings = (*map(str.upper, scopes), "LEASES", *_HEADINGS.values())
     rows = [
-        (
-            each["user"],
-            each["project"],
-            each["leases"],
-            *(f"{each[n]:,.2f}" for n in ("cpu_hours", "gpu_hours", "price")),
-        )
+        (*(each[scope] for scope in scopes), each["leases"], *(f"{each[name]:,.2f}" for name in _HEADINGS))
         for each in totals
     ]
-    output.result(
-        totals, lambda: output.table(("USER", "PROJECT", "LEASES", "CPU HOURS", "GPU HOURS", "PRICE"), rows)
-    )
+    output.result(totals, lambda: output.table(headings, rows))
 
 
-def _totals(leases: Sequence[LeaseView]) -> list[dict[str, Any]]:
-    """Of leases that have started. Work inside a booking is part of that booking's use."""
-    groups: defaultdict[tuple[str, str], list[LeaseView]] = defaultdict(list)
+def _totals(leases: Sequence[LeaseView], scopes: Sequence[str]) -> list[dict[str, Any]]:
+    """Of leases that have run. Work inside a booking is part of that booking's use, and a borrower is not."""
+    groups: defaultdict[tuple[str, ...], list[LeaseView]] = defaultdict(list)
     for lease in leases:
-        if lease["started"] and lease["within"] is None and not lease["is_maintenance"]:
-            groups[lease["owner"], lease["project"] or ""].append(lease)
-
-    def hours(lease: LeaseView, amount: str) -> float:
-        parts: Any = (lease["shape"], *lease["shape"]["also"])
-        return float(sum(each[amount] * each["parts"] for each in parts) * lease["worked_ms"] / HOUR)
-
+        if (lease["started"] or lease["held_ms"]) and lease["within"] is None and not lease["is_maintenance"]:
+            names = {"user": lease["owner"], "project": lease["project"] or ""}
+            groups[tuple(names[scope] for scope in scopes)].append(lease)
     return [
         {
-            "user": user,
-            "project": project or None,
+            **{scope: name or None for scope, name in zip(scopes, names, strict=True)},
             "leases": len(own),
-            "cpu_hours": round(sum(hours(lease, "cpus") for lease in own), 6),
-            "gpu_hours": round(sum(hours(lease, "gpus") for lease in own), 6),
+            "cpu_hours": _hours(own, "cpus", "held_ms"),
+            "used_cpu_hours": _hours(own, "cpus", "used_ms"),
+            "lent_cpu_hours": _hours(own, "cpus", "lent_ms"),
+            "gpu_hours": _hours(own, "gpus", "held_ms"),
+            "used_gpu_hours": _hours(own, "gpus", "used_ms"),
+            "lent_gpu_hours": _hours(own, "gpus", "lent_ms"),
             "price": round(sum(lease["price"] for lease in own), 4),
         }
-        for (user, project), own in sorted(groups.items())
+        for names, own in sorted(groups.items())
     ]
+
+
+def _hours(
+    leases: Sequence[LeaseView],
+    amount: Literal["cpus", "gpus"],
+    time: Literal["held_ms", "used_ms", "lent_ms"],
+) -> float:
+    total_ms = sum(
+        each[amount] * each["parts"] * lease[time]
+        for lease in leases
+        for each in (lease["shape"], *lease["shape"]["also"])
+    )
+    return round(total_ms / HOUR, 6)
 
 
 def _export(hosts: Sequence[HostView], leases: Sequence[LeaseView], path: Path) -> None:

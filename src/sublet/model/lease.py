@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from sublet.model.errors import BadInput, quoted
+from sublet.model.loan import Idleness, IdleRule, Loan
 from sublet.model.place import Place
 from sublet.model.plan import Plan
 from sublet.model.shape import Image, Shape
@@ -192,6 +193,11 @@ class Lease:
     risk: str | None = None
     is_warned: bool = False
     """Its owner has been told that it ends soon."""
+    idle_rule: IdleRule | None = None
+    idleness: Idleness = Idleness()  # noqa: RUF009 (frozen)
+    loan: Loan | None = None
+    worked_before_ms: int = 0
+    """In its earlier attempts."""
 
     @property
     def id(self) -> int:
@@ -217,9 +223,24 @@ class Lease:
         return self.after if self.request.within is None else (*self.after, self.request.within)
 
     @property
+    def is_lent(self) -> bool:
+        return self.idleness.lent_since_ms is not None
+
+    @property
+    def lodges_in(self) -> int | None:
+        """The booking from which it has borrowed all that it holds."""
+        return self.loan.lenders[0] if self.loan and self.loan.fallback is None else None
+
+    @property
     def is_gated(self) -> bool:
         """It waits for its leaders, and the planner knows nothing of it."""
         return self.state is State.QUEUED and not self.has_claims
+
+    def worked_ms(self, now: int) -> int:
+        """In its latest attempt."""
+        if self.started_ms is None or self.plan is None:
+            return 0
+        return max(self.plan.left_ms(self.started_ms) - self.plan.left_ms(self.ended_ms or now), 0)
 
     def became(self, state: State) -> "Lease":
         if state is not self.state and state not in TRANSITIONS.get(self.state, ()):

@@ -121,5 +121,12 @@ class Plan(NamedTuple):
             last, runs = (last[0], runs[0][1]), runs[1:]
         return self._replace(runs=(*earlier, last, *runs))
 
+    def limited(self, since_ms: int, work_ms: int) -> "Plan":
+        """The same plan, until it has run for this long from an instant on."""
+        if work_ms == 0:
+            return self._replace(runs=self.runs_before(since_ms))
+        spare_ms = self.left_ms(since_ms) - work_ms
+        return self._replace(runs=self.runs_before(self.stop_ms(spare_ms))) if spare_ms > 0 else self
+
     def followed_by(self, stay: "Plan") -> "Plan":
         return self._replace(then=self.then.followed_by(stay) if self.then else stay)

@@ -126,7 +126,7 @@ def _continue(calendar: Calendar, entry: Entry, plan: Plan, work_ms: int) -> Obs
         placement = entry.demand.at(whole.cells)
         needs = placement.draws if whole.run_at(at) else placement.kept
         found = explain.obstacles(calendar, [needs], (at, at + 1))
-        is_past_the_end = entry.request.within is not None and not found.blockers
+        is_past_the_end = entry.is_inside and not found.blockers
         return explain.too_long_for_its_booking(entry) if is_past_the_end else found.reason
 
     return cause

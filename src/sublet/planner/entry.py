@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sublet.model.lease import OnPreempt, Request
+from sublet.model.loan import Loan
 from sublet.model.place import Place
 from sublet.model.plan import Plan
 from sublet.model.shape import Image
@@ -24,7 +25,7 @@ class Entry:
 
     __slots__ = (
         *("cpus", "decided", "demand", "freezes", "has_run", "id", "image", "is_departing", "is_fixed"),
-        *("is_plain", "is_sent", "plan", "request", "rest", "saves", "waiting"),
+        *("is_plain", "is_sent", "lent_until_ms", "loan", "plan", "request", "rest", "saves", "waiting"),
     )
 
     def __init__(self, request: Request, demand: Demand, image: Image | None) -> None:
@@ -50,6 +51,9 @@ class Entry:
         self.plan: Plan | None = None
         self.decided: Plan | None = None
         """The plan as the planner's caller last heard it."""
+        self.loan: Loan | None = None
+        self.lent_until_ms = 0
+        """Until then it runs on lent cores wherever its plan would have it frozen."""
 
     @property
     def planned(self) -> Plan:
@@ -63,6 +67,11 @@ class Entry:
     @property
     def left_ms(self) -> int:
         return self.rest.work_ms
+
+    @property
+    def is_inside(self) -> bool:
+        """Of a booking: its owner's, or one that it has borrowed from."""
+        return self.request.within is not None or (self.loan is not None and not self.freezes)
 
     def resumed_ms(self, now_ms: int) -> int:
         plan = self.planned

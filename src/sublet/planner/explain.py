@@ -90,7 +90,8 @@ def past_deadline(entry: Entry) -> str:
 
 
 def too_long_for_its_booking(entry: Entry) -> str:
-    return f"lease {entry.request.within}, inside which it runs, ends before it would finish"
+    booking = entry.loan.lenders[0] if entry.loan else entry.request.within
+    return f"lease {booking}, inside which it runs, ends before it would finish"
 
 
 def obstacles(calendar: Calendar, needs: Iterable[Draws], window: Interval) -> Forecast:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sublet.model.errors import Refused
 from sublet.model.host import Host
 from sublet.model.lease import Request
+from sublet.model.loan import Loan
 from sublet.model.plan import Fetch, Interval, Plan
 from sublet.model.policy import Policy
 from sublet.model.term import Term
@@ -22,6 +23,8 @@ from sublet.planner.entry import Entry
 from sublet.planner.explain import check_hosts_are_open
 from sublet.planner.holds import holds_aside
 from sublet.planner.impossible import impossible
+from sublet.planner.loans.cores import after_loan
+from sublet.planner.loans.lending import Lending
 from sublet.planner.offers import earliest_slots
 from sublet.planner.outlook import Outlook
 from sublet.planner.pauses import run_on
@@ -57,6 +60,7 @@ class Planner:
         self._queue = Queue(self._calendar)
         self._rooms: dict[int, Room] = {}
         self._queue_of: dict[int, Queue] = {}
+        self._lending = Lending(self._queue, self._queue_of, usage)
         self._alarms = Alarms()
         self._overstays: dict[int, int] = {}
         self.begun: list[tuple[int, Fetch]] = []
@@ -64,6 +68,8 @@ class Planner:
 
     def at(self, now_ms: int) -> None:
         assert now_ms >= self._calendar.now
+        if self._lending.is_active:
+            self._lending.at(now_ms)
         self._calendar.now = now_ms
         for room in self._rooms.values():
             room.calendar.now = now_ms
@@ -74,12 +80,14 @@ class Planner:
         for lease in self._alarms.pop_due(now):
             self._pass_milestone(*self._find(lease))
         self.begun, decisions = [], []
-        for queue in (self._queue, *self._rooms.values()):
+        if self._lending.is_active:
+            self._lending.run()
+        for queue in (self._queue, *self._rooms.values(), *self._lending.lodgings.values()):
             queue.run()
             if queue.calendar.fetching:
                 self._begin_fetches(queue)
             for entry in queue.calendar.changed.values():
-                plan = entry.plan
+                plan = self._lending.plan(entry) if entry.loan else entry.plan
                 if plan is not None and plan != entry.decided and not entry.waiting:
                     entry.decided = plan
                     decisions.append(Decision(entry.id, plan))
@@ -109,6 +117,10 @@ class Planner:
             queue.is_freed = True
             for entry in [each for each in queue.calendar.holds.values() if host in each.placement.hosts]:
                 queue.calendar.assign(entry, None)
+
+    def set_lent(self, lease: int, *, is_lent: bool) -> None:
+        """Let pausable work use a fixed booking that has been sent to its hosts, or take it back."""
+        self._lending.set_lent(self._find(lease)[1], is_lent=is_lent)
 
     # Arriving and leaving
 
@@ -143,21 +155,35 @@ class Planner:
         return prices
 
     def restore(
-        self, request: Request, plan: Plan, *, is_sent: bool = False, has_host_changed: bool = False
+        self,
+        request: Request,
+        plan: Plan,
+        loan: Loan | None = None,
+        *,
+        is_sent: bool = False,
+        has_host_changed: bool = False,
     ) -> None:
         """Take back a stored plan, or the nearest to it. Those that can give way least must come first.
 
         A quota that was lowered since takes nothing away, so a plan that breaks it is left out of its count.
         """
-        queue = self._queue_for(request)
-        calendar, now = queue.calendar, queue.calendar.now
+        queue, own, now = self._queue_for(request), plan, self._calendar.now
+        if loan and loan.fallback:
+            own = after_loan(loan.fallback, plan, now)
+        elif loan and loan.lenders[0] in self:
+            queue = self._lending.lodging_in(self._find(loan.lenders[0])[1])
+        else:
+            loan = None
+        calendar = queue.calendar
         entry = calendar.entry_for(request)
-        if not restoring.is_intact(calendar, entry, plan):
+        if not restoring.is_intact(calendar, entry, own):
             entry = calendar.entry_for(request, is_exempt=True)
         entry.waiting, entry.has_run, entry.is_sent, entry.decided = False, True, is_sent, plan
-        restoring.restore(calendar, entry, plan, has_host_changed=has_host_changed)
+        restoring.restore(calendar, entry, own, has_host_changed=has_host_changed)
         self._enter(queue, entry)
-        self._alarms.set(entry.id, _next_milestone(entry.planned, now) or now)
+        if loan:
+            self._lending.restore(entry, loan, plan)
+        self._alarms.set(entry.id, _next_milestone(self._lending.plan(entry), now) or now)
         queue.is_freed = True
 
     def mark_sent(self, lease: int) -> None:
@@ -177,6 +203,9 @@ class Planner:
         self._alarms.set(lease, None)
         queue.calendar.remove(entry)
         del self._queue_of[lease]
+        if self._lending.is_active:
+            self._end_overstays_in(lease)
+            self._lending.forget(entry)
         queue.is_freed = True
         within = entry.request.within
         if within is not None and not queue.calendar.entries and self._rooms.pop(within).is_deserted:
@@ -217,6 +246,7 @@ class Planner:
         price = self._priced(entry, lambda calendar, _: changes.resize(calendar, entry, duration_ms))
         if room:
             room.close_at(entry.planned.end_ms)
+        self._lending.follow(entry)
         queue.is_freed = True
         return price - self.rent(old)
 
@@ -244,6 +274,7 @@ class Planner:
     def pause(self, lease: int, until_ms: int) -> None:
         queue, entry = self._find(lease)
         changes.pause(queue.calendar, entry, until_ms)
+        entry.lent_until_ms = 0
         queue.is_freed = True
 
     def resume(self, lease: int) -> None:
@@ -252,7 +283,11 @@ class Planner:
     def stop(self, lease: int) -> None:
         """End a started lease early. It keeps its claims for its grace period."""
         queue, entry = self._find(lease)
-        changes.stop(queue.calendar, entry, queue.closes_ms if isinstance(queue, Room) else FOREVER)
+        if self._lending.is_party(entry):
+            self._end_overstays_in(lease)
+            self._lending.stop(entry)
+        else:
+            changes.stop(queue.calendar, entry, queue.closes_ms if isinstance(queue, Room) else FOREVER)
         if room := self._rooms.get(lease):
             room.close_at(entry.planned.end_ms)
         queue.is_freed = True
@@ -277,7 +312,20 @@ class Planner:
 
     def plan(self, lease: int) -> Plan | None:
         entry = self._find(lease)[1]
+        if entry.loan:
+            return self._lending.plan(entry)
         return None if entry.waiting else entry.plan
+
+    def loan(self, lease: int) -> Loan | None:
+        return self._find(lease)[1].loan
+
+    def lodgers(self, lease: int) -> list[int]:
+        """The borrowers that must be gone before a booking has everything back."""
+        return [entry.id for entry in self._lending.lodgers(lease)]
+
+    def borrowers(self, lease: int) -> list[int]:
+        on_cores = self._lending.on_lent_cores.values()
+        return sorted(self.lodgers(lease) + [e.id for e in on_cores if e.loan and lease in e.loan.lenders])
 
     def longest(self, lease: int, limit_ms: int) -> int:
         """The longest duration, up to a limit, that there is room for."""
@@ -368,7 +416,7 @@ class Planner:
         queue.is_disturbed = True
         if entry.planned.save_ms and entry.planned.end_ms == now and not entry.planned.then:
             run_on(calendar, entry)
-        change = _next_milestone(entry.planned, now)
+        change = _next_milestone(self._lending.plan(entry) if entry.loan else entry.planned, now)
         if change is None:
             self._end_overstay(entry)
             change = self._overstays[entry.id] = now + _OVERSTAY_MS
@@ -379,6 +427,11 @@ class Planner:
     def _end_overstay(self, entry: Entry) -> None:
         if entry.id in self._overstays:
             take(entry.placement.draws, self._calendar.now, self._overstays.pop(entry.id), -1)
+
+    def _end_overstays_in(self, lender: int) -> None:
+        """Its lodgers are about to move out, and would leave those claims behind."""
+        for lodger in self._lending.lodgers(lender):
+            self._end_overstay(lodger)
 
 
 def _next_milestone(plan: Plan, now: int) -> int | None:

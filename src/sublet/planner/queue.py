@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from sublet.model.plan import Plan
 from sublet.model.term import Grace
 from sublet.planner.calendar import Calendar
 from sublet.planner.capacity.timeline import FOREVER
@@ -56,6 +57,12 @@ class Queue:
             return list(self._waiting.values())
         calendar, rank = self.calendar, self._order.rank
         return sorted(self._waiting.values(), key=lambda each: (-each.request.priority, rank(each, calendar)))
+
+    @property
+    def has_news(self) -> bool:
+        """Whether anything has changed since the last pass."""
+        is_due = self.next_ms <= self.calendar.now
+        return self.is_disturbed or self.is_freed or is_due or bool(self._arrived or self.calendar.changed)
 
     def run(self) -> None:
         """One pass."""
@@ -173,7 +180,7 @@ class Queue:
         for entry in candidates if idle > 0 else ():
             if entry.demand.least_units > idle:
                 continue
-            alike = entry.demand if entry.is_plain else _likeness(entry)
+            alike = entry.demand if entry.is_plain else likeness(entry)
             if entry.rest.work_ms >= too_long.get(alike, FOREVER):
                 continue
             plan = plan_now(calendar, entry)
@@ -183,6 +190,12 @@ class Queue:
                 calendar.assign(entry, plan)
                 self._go(entry)
                 idle = calendar.ledger.total.free_at(calendar.now)
+
+    def let_in(self, entry: Entry, plan: Plan) -> None:
+        """Start a lease out of its turn."""
+        self.calendar.assign(entry, plan)
+        self._go(entry)
+        self.is_disturbed = True
 
     def _go(self, entry: Entry) -> None:
         """Start it, or else keep its hold while its hosts are made ready."""
@@ -195,12 +208,12 @@ class Queue:
             granted_ms = plan.left_ms(0) + plan.cut_ms - term.grace_ms
             grace = term.grace if granted_ms == term.duration_ms else Grace(term.grace_ms)
             entry.set_term(replace(term, duration_ms=granted_ms, grace=grace, least_ms=None))
-        del self._waiting[entry.id]
+        self._waiting.pop(entry.id, None)
         self._departing.pop(entry.id, None)
         self.calendar.start(entry)
 
 
-def _likeness(entry: Entry) -> tuple[object, ...]:
+def likeness(entry: Entry) -> tuple[object, ...]:
     """Of two leases that are alike in all this, the shorter fits wherever the longer does."""
     request = entry.request
     if entry.rest.saved_on or request.term.least_ms:

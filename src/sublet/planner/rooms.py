@@ -6,12 +6,13 @@ from sublet.planner.calendar import Calendar
 from sublet.planner.capacity.timeline import NEVER
 from sublet.planner.entry import Entry
 from sublet.planner.queue import Queue
+from sublet.planner.usage import Usage
 
 
 class Room(Queue):
     """Quotas do not apply, since the booking itself is within them."""
 
-    def __init__(self, outside: Calendar, booking: Entry) -> None:
+    def __init__(self, outside: Calendar, booking: Entry, usage: Usage | None = None) -> None:
         policy = replace(outside.policy, quotas=(), counters=())
         placed = list(zip(booking.request.shape.parts, booking.planned.cells, strict=True))
         hosts = [
@@ -19,7 +20,7 @@ class Room(Queue):
             for host in outside.ledger.hosts
             if host.name in booking.planned.hosts
         ]
-        super().__init__(Calendar(hosts, policy, outside.policies, None))
+        super().__init__(Calendar(hosts, policy, outside.policies, usage))
         self.calendar.now = outside.now
         self.calendar.ledger.closed = outside.out_of_reach
         self.is_deserted = False

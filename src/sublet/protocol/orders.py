@@ -54,6 +54,10 @@ class Assignment:
     checkpoint: tuple[int, int] | None = None
     """When a signal is due, and its number."""
     owner: str = ""
+    is_lent: bool = False
+    """A booking that is lent holds no cores, memory or GPUs. It gets fresh ones when it no longer is."""
+    lender: int | None = None
+    """The booking that can take nothing back until this has gone."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -116,6 +116,15 @@ class LeaseView(TypedDict):
     priority: int
     price: float
     is_maintenance: bool
+    if_idle: str | None
+    """sublet if its owner lends it, or what the site does if it is never used: lend or release."""
+    is_lent: bool
+    borrows_from: list[int]
+    held_ms: int
+    """Like `worked_ms`, but over all its attempts."""
+    used_ms: int
+    """The part of that in which its owner had something running in it."""
+    lent_ms: int
     risk: str | None
     """Why its promise may not be kept."""
     left_out: dict[str, str]

@@ -21,6 +21,7 @@ from sublet.host.settings import HostTable
 from sublet.model.errors import BadInput, suggestion
 from sublet.model.fields import Amount, CounterName, Duration, GracePeriod, Size, Table, read_by
 from sublet.model.lease import OnPreempt, parse_on_preempt
+from sublet.model.loan import IdleRule, IfIdle
 from sublet.model.policy import EASY, Backfill, Policy, Quota, Rates, Scope, parse_backfill
 from sublet.model.text import read_text
 from sublet.model.units import DAY, HOUR, MINUTE, SECOND
@@ -227,6 +228,8 @@ class Settings(Table):
             lost_after_ms=self.pool.lost_after,
             max_skew_ms=self.pool.max_skew,
             ending_soon_ms=self.notices.ending_soon,
+            idle_ms=self.pool.idle,
+            no_show=IdleRule(IfIdle(self.pool.on_no_show), self.pool.no_show) if self.pool.no_show else None,
         )
 
     @property

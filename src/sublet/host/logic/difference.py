@@ -30,7 +30,7 @@ def _run_difference(old: Workload | None, new: Workload) -> Iterator[Instruction
         yield events.Terminate(new.attempt, new.spared)
     if new.is_frozen and not (old and old.is_frozen):
         yield events.Freeze(new.attempt)
-    if new.has_cores and (old is None or old.is_frozen):
+    if new.has_cores and (old is None or old.is_frozen or old.is_lent):
         yield events.Thaw(new.attempt)
 
 

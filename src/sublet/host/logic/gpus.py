@@ -12,7 +12,7 @@ def with_gpus(
     machine: Machine, workload: Workload, others: Iterable[Workload], users: Collection[GpuUser]
 ) -> tuple[Grant, ...] | None:
     """Its grants with GPUs, or None if too few are free. One that its owner is using already is best."""
-    if workload.started_ms is not None or not workload.wants_gpus:
+    if workload.has_memory or not workload.wants_gpus:
         return workload.grants
     taken = {gpu for other in others if other.has_memory for grant in other.grants for gpu in grant.gpus}
     strangers = {user.gpu for user in users if user.account != workload.owner}
@@ -35,6 +35,6 @@ def with_gpus(
 def intrusion(workload: Workload, users: Iterable[GpuUser]) -> str | None:
     """Once it has started, a process whose account cannot be seen may well be its own."""
     own = {gpu for grant in workload.grants for gpu in grant.gpus}
-    friends = (workload.owner,) if workload.started_ms is None else (workload.owner, None)
+    friends = (workload.owner, None) if workload.has_memory else (workload.owner,)
     found = [f"{user} on GPU {user.gpu}" for user in users if user.gpu in own and user.account not in friends]
     return " and ".join(found[:3]) or None

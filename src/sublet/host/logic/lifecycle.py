@@ -39,7 +39,7 @@ def adopted(workload: Workload, *, has_programs: bool) -> Workload:
         )
         for task in workload.tasks
     )
-    if has_run or workload.stopping:
+    if has_run or workload.stopping or workload.is_lent:
         return replace(workload, tasks=tasks)
     return replace(
         workload, tasks=tasks, grants=(), started_ms=None, running_since_ms=None, worked_before_ms=0
@@ -63,6 +63,8 @@ def by_the_clock(workload: Workload, assignment: Assignment | None, now: int) ->
         workload = replace(workload, spared=assignment.spared)
         if now >= kill_ms(workload, assignment) or workload.started_ms is None:
             return replace(workload, killed=True)
+    if assignment.is_lent and not workload.is_lent and is_due(assignment, now):
+        return workload.lent(now)
     if workload.has_cores and not is_due(assignment, now):
         return workload.frozen(now)
     return workload
@@ -94,7 +96,7 @@ def is_due(assignment: Assignment, now: int) -> bool:
 
 
 def wants_cores(workload: Workload, assignment: Assignment, now: int) -> bool:
-    if workload.has_cores or workload.killed or not is_due(assignment, now):
+    if workload.has_cores or workload.killed or assignment.is_lent or not is_due(assignment, now):
         return False
     is_preparing = any(task.needs_cores and task.state is TaskState.PREPARING for task in workload.tasks)
     return workload.is_frozen or not is_preparing

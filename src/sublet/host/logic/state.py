@@ -125,8 +125,11 @@ class HostState:
             workloads[attempt] = with_its_booking(workload, workloads.values(), now)
         is_drowsy = self._sleep.review(self._machine, neighbours(None, workloads.values()), now)
         awake = self._machine.without(self._sleep.unavailable)
+        # Whatever else is free while a booking's lodgers stop may be promised to another.
+        occupied = {each.lender for each in assignments.values() if not workloads[each.attempt].released}
         for assignment in sorted(assignments.values(), key=lambda each: not each.is_booking):
-            if lifecycle.wants_cores(workloads[assignment.attempt], assignment, now):
+            is_clear = assignment.attempt.lease not in occupied
+            if is_clear and lifecycle.wants_cores(workloads[assignment.attempt], assignment, now):
                 workloads[assignment.attempt] = self._with_cores(awake, workloads[assignment.attempt], now)
         self._float(awake, None)
         landlords = {each.within for each in workloads.values()}
@@ -165,7 +168,7 @@ class HostState:
         served = replace(workload, grants=cores.granted(machine, workload, cores.held_by(others)))
         if (grants := gpus.with_gpus(machine, served, others, self._gpu_users)) is None:
             return workload
-        if workload.started_ms is not None:
+        if workload.has_memory:
             return replace(served, running_since_ms=now)
         served = replace(served, grants=grants)
         intrusion = gpus.intrusion(served, self._gpu_users)
@@ -174,7 +177,8 @@ class HostState:
         notice = intrusion and f"Its host found a stranger: {intrusion}."
         if notice and machine.on_stranger == "fail":
             return replace(workload, notice=None).killed_for(Cause.ERROR, now, notice)
-        return replace(served, started_ms=now, running_since_ms=now, notice=notice)
+        started_ms = now if workload.started_ms is None else workload.started_ms
+        return replace(served, started_ms=started_ms, running_since_ms=now, is_lent=False, notice=notice)
 
     def _float(self, awake: Machine, booking: Workload | None) -> None:
         machine, workloads = machine_inside(awake, booking), neighbours(booking, self._workloads.values())

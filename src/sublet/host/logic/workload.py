@@ -59,6 +59,8 @@ class Workload:
     """None while it is frozen, and before it starts."""
     worked_before_ms: int = 0
     has_used_cores: bool = False
+    is_lent: bool = False
+    """It has started, and yet holds nothing: it is lent, or waits to get back what it had lent."""
     checkpoint: tuple[int, int] | None = None
     """The last one whose signal it was sent."""
     ends_ms: tuple[int, int] | None = None
@@ -75,7 +77,7 @@ class Workload:
 
     @property
     def has_memory(self) -> bool:
-        return self.started_ms is not None and not self.released
+        return self.started_ms is not None and not (self.released or self.is_lent)
 
     @property
     def wants_gpus(self) -> bool:
@@ -101,6 +103,10 @@ class Workload:
 
     def frozen(self, now: int) -> "Workload":
         return replace(self, running_since_ms=None, worked_before_ms=self.worked_ms(now))
+
+    def lent(self, now: int) -> "Workload":
+        started_ms = now if self.started_ms is None else self.started_ms
+        return replace(self.frozen(now), is_lent=True, grants=(), started_ms=started_ms, notice=None)
 
     def stopped(self, stopping: Stopping) -> "Workload":
         """Only the first cause counts."""

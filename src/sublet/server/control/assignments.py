@@ -35,4 +35,6 @@ def assignment(pool: Pool, lease: Lease, host: str) -> Assignment:
         owner=lease.request.owner,
         within=None if booking and booking.request.is_maintenance else lease.request.within,
         checkpoint=None if lease.ending else checkpoint_of(lease),
+        is_lent=lease.is_lent,
+        lender=lease.lodges_in,
     )

@@ -182,6 +182,13 @@ def _pause(pool: Pool, lease: Lease, for_ms: int) -> Lease:
     require_time_left(pool, lease, "paused")
     if gates.has_work_inside(pool, lease):
         raise WrongState(f"Work runs or waits inside {lease.request}. Pause that work instead.")
+    if lease.is_lent or pool.planner.lodgers(lease.id):
+        raise WrongState(f"Nothing runs in {lease.request} that could be paused: it is lent.")
+    if lease.lodges_in is not None:
+        raise WrongState(
+            f"A paused lease keeps its memory and GPUs, and {lease.request} has only borrowed them from "
+            f"lease {lease.lodges_in}. Let it run, or cancel it."
+        )
     rules.check_length(for_ms, pool.rules.defaults_for(lease.request.shape))
     pool.planner.pause(lease.id, pool.now + for_ms)
     return lease

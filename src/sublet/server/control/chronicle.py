@@ -33,6 +33,8 @@ def of_lease(old: Lease | None, new: Lease) -> Iterator[Entry]:
         yield Entry(Topic.STARTED, f"has started on {hosts_of(new)}")
     if new.state is not old.state:
         yield from _of_state(old, new)
+    if not (new.ending or new.state.is_final):
+        yield from _of_loans(old, new)
     if new.risk and new.risk != old.risk and not new.state.is_final:
         yield Entry(Topic.AT_RISK, f"is at risk, because {new.risk}")
     elif old.risk and not new.risk and not (new.ending or new.state.is_final):
@@ -48,6 +50,15 @@ def _of_state(old: Lease, new: Lease) -> Iterator[Entry]:
         yield Entry(Topic.STATE, "is running again")
     elif new.state not in (State.STARTING, State.RUNNING, State.ENDING):
         yield Entry(Topic.STATE, f"is {new.state}", new.reason)
+
+
+def _of_loans(old: Lease, new: Lease) -> Iterator[Entry]:
+    was_lent, is_lent = (each.is_lent and each.started_ms is not None for each in (old, new))
+    if is_lent != was_lent:
+        yield Entry(Topic.LOAN, "is idle, and is lent" if is_lent else "takes back what it lent")
+    had, has = (set(each.loan.lenders if each.loan else ()) for each in (old, new))
+    for lender in sorted(has ^ had):
+        yield Entry(Topic.LOAN, f"{'borrows' if lender in has else 'no longer borrows'} from lease {lender}")
 
 
 def hosts_of(lease: Lease) -> str:

@@ -145,7 +145,7 @@ class Controller:
                 # A booking that has ended keeps its plan while work inside it is being stopped.
                 if lease in pool.leases:
                     drive(pool, pool.leases[lease])
-            is_settled = not (pool.stirred or pool.is_replanned)
+            is_settled = not (pool.stirred or pool.visited or pool.is_replanned)
         for lease, wake_ms in pool.stack_wakes.items():
             due = [wake_ms, timers.next_due_ms(pool, pool.leases[lease])] if lease in pool.leases else []
             self._alarms.set(lease, min((each for each in due if each is not None), default=None))

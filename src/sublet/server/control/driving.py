@@ -6,7 +6,7 @@ from functools import partial
 
 from sublet.model.lease import Cause, Lease, State
 from sublet.model.stack import Goal, Spec
-from sublet.server.control import gathering, risks
+from sublet.server.control import gathering, idleness, risks
 from sublet.server.control.endings import concluded, ending_by_its_stack, never_sent
 from sublet.server.control.pool import Pool
 from sublet.server.control.schedule import SEND_AHEAD_MS, last_chance_ms, send_ms
@@ -36,6 +36,7 @@ def drive(pool: Pool, lease: Lease, act: Callable[[Engine], None] | None = None)
         engine.force()
         _advance(pool, lease, engine)
     lease = gathering.with_releases(pool, replace(lease, stack=engine.stack))
+    lease = idleness.reviewed(pool, lease)
     pool.stack_wakes[lease.id] = engine.next_wake_ms()
     if not (lease.is_released and engine.condition is Condition.DOWN):
         pool.put(lease.became(_state(lease, engine.condition, pool.now)))
@@ -88,7 +89,7 @@ def _with_plan(pool: Pool, lease: Lease) -> Lease:
     if not lease.has_claims:
         return lease
     planner = pool.planner
-    lease = replace(lease, plan=planner.plan(lease.id))
+    lease = replace(lease, plan=planner.plan(lease.id), loan=planner.loan(lease.id))
     if lease.term.least_ms is None or lease.plan is None:
         return lease
     granted = lease.with_term(planner.request(lease.id).term)

@@ -186,6 +186,8 @@ def _again(pool: Pool, lease: Lease, reason: str | None) -> Lease | None:
         grants=(),
         withdrawn_from=(),
         is_warned=False,
+        loan=None,
+        worked_before_ms=lease.worked_before_ms + lease.worked_ms(pool.now),
         notice=None,
         started_ms=None,
         exit_code=None,

@@ -84,7 +84,11 @@ def still_to_succeed(pool: Pool, leases: list[int]) -> tuple[int, ...]:
 
 def is_open(pool: Pool, lease: Lease) -> bool:
     within = lease.request.within
-    return not lease.after and (within is None or pool.find(within).state is State.RUNNING)
+    return not lease.after and (within is None or _has_all_it_booked(pool, pool.find(within)))
+
+
+def _has_all_it_booked(pool: Pool, booking: Lease) -> bool:
+    return booking.state is State.RUNNING and not (booking.is_lent or pool.planner.lodgers(booking.id))
 
 
 def has_work_inside(pool: Pool, booking: Lease) -> bool:
@@ -93,8 +97,12 @@ def has_work_inside(pool: Pool, booking: Lease) -> bool:
 
 
 def settle(pool: Pool) -> None:
-    """Pass each change of a lease on to those that follow it, and so on."""
-    while pool.stirred:
+    """Pass each change of a lease on to the booking that it is in and to those that follow it, and so on."""
+    while pool.stirred or pool.visited:
+        if pool.visited:
+            if booking := pool.leases.get(pool.visited.pop()):
+                drive(pool, booking)
+            continue
         leader = pool.find(pool.stirred.pop())
         for follower in sorted(pool.followers.get(leader.id, ())):
             if follower in pool.leases:

@@ -26,7 +26,7 @@ class _Present(NamedTuple):
 
 
 def host_views(pool: Pool, at_ms: int | None = None) -> list[HostView]:
-    """As hosts report them or, at a later time, as they are planned. Waiting leases are not counted."""
+    """As hosts report them or, at a later time, as they are planned without waiting leases or loans."""
     present, windows = defaultdict(list), dict[str, str]()
     for each in _present(pool, at_ms):
         present[each.place.host].append(each)
@@ -97,7 +97,9 @@ def _present(pool: Pool, at_ms: int | None) -> Iterator[_Present]:
             continue
         stay, has_cores = lease.plan if lease.grants else None, not lease.is_frozen
         if at_ms is not None:
-            stay = next((each for each in lease.plan.stays if each.start_ms <= at_ms < each.end_ms), None)
+            own = lease.loan.fallback if lease.loan else lease.plan
+            stays = own.stays if own else ()
+            stay = next((each for each in stays if each.start_ms <= at_ms < each.end_ms), None)
             has_cores = bool(stay and stay.run_at(at_ms))
         is_same_run = at_ms is None or (stay is not None and stay.run_at(at_ms) == stay.run_at(pool.now))
         held = {grant.part: parse_cpus(grant.held) for grant in lease.grants if is_same_run}

@@ -55,6 +55,8 @@ class Pool:
         self.followers: dict[int, set[int]] = {}
         self.stirred: set[int] = set()
         """Leases that have changed since their followers last looked."""
+        self.visited: set[int] = set()
+        """Bookings inside which work has changed, so that they may have become idle or busy."""
         self.series: dict[int, Series] = {}
         self.series_alarms = Alarms()
         self.past: dict[int, Lease] = {}
@@ -168,6 +170,10 @@ class Pool:
             self.uneasy.discard(lease.id)
         if lease.id in self.followers:
             self.stirred.add(lease.id)
+        if lease.request.within is not None:
+            self.visited.add(lease.request.within)
+        if old and old.lodges_in in self.followers and old.lodges_in in self.leases:
+            self.stirred.add(old.lodges_in)
         self._follow(
             lease.id, set(old.leaders if old else ()), set(() if lease.state.is_final else lease.leaders)
         )
@@ -274,10 +280,17 @@ class Pool:
                     self.planner.submit(replace(lease.request, max_price=None))
                 else:
                     self.planner.restore(
-                        lease.request, lease.plan, is_sent=lease.sent, has_host_changed=has_host_changed
+                        lease.request,
+                        lease.plan,
+                        lease.loan,
+                        is_sent=lease.sent,
+                        has_host_changed=has_host_changed,
                     )
             except SubletError as error:
                 self._evict(lease, f"The pool has changed. {error.message}")
+        for lease in self.leases.values():
+            if lease.idle_rule and lease.id in self.planner:
+                self.planner.set_lent(lease.id, is_lent=lease.is_lent)
         for host in self.records:
             self._close(host)
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 
 from sublet.model.errors import BadInput
 from sublet.model.lease import Checkpoint, Lease, OnPreempt, Request, State, parse_on_preempt
+from sublet.model.loan import IdleRule, IfIdle
 from sublet.model.policy import Policy
 from sublet.model.shape import Shape
+from sublet.model.stack import Stack
 from sublet.model.term import Grace, Kind, Term
 from sublet.model.times import Moment, parse_exact_time, stamp
 from sublet.model.units import MINUTE, SECOND, format_duration
@@ -43,6 +45,8 @@ class Rules:
     lost_after_ms: int = 30 * SECOND
     max_skew_ms: int = SECOND
     ending_soon_ms: int = 10 * MINUTE
+    idle_ms: int = MINUTE
+    no_show: IdleRule | None = None
 
     def defaults_for(self, shape: Shape) -> Defaults:
         return self.gpu_defaults if any(part.gpus for part in shape.parts) else self.defaults
@@ -79,7 +83,25 @@ def new_lease(rules: Rules, shape: Shape, asked: LeaseRequest, lease: int, owner
         is_maintenance=asked.maintenance,
     )
     state = State.PLANNED if term.is_booking else State.QUEUED
-    return Lease(request, stack, state, limits_memory=rules.is_shared or all(asked.shape.memory_is_given))
+    limits_memory = rules.is_shared or all(asked.shape.memory_is_given)
+    return Lease(request, stack, state, limits_memory, idle_rule=_idle_rule(rules, asked, term, stack))
+
+
+def _idle_rule(rules: Rules, asked: LeaseRequest, term: Term, stack: Stack) -> IdleRule | None:
+    if not asked.sublet:
+        return rules.no_show if term.is_fixed and not (asked.maintenance or stack.steps) else None
+    if asked.maintenance:
+        refusal = "A maintenance window keeps all work off its hosts, so it cannot be lent. Drop --sublet."
+    elif not term.is_fixed:
+        refusal = "Only a booking with a set start can be lent. Use `sublet book --at TIME --sublet`."
+    elif stack.steps:
+        refusal = (
+            "A booking with a command or steps is never idle, so --sublet would lend nothing. "
+            "Book without them, and use `sublet run --in ID` or `sublet exec ID`."
+        )
+    else:
+        return IdleRule(IfIdle.SUBLET, rules.idle_ms)
+    raise BadInput(refusal, field=["sublet"])
 
 
 def _term(asked: LeaseRequest, defaults: Defaults, now: int) -> Term:

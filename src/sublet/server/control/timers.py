@@ -8,6 +8,7 @@ from sublet.model.events import Topic
 from sublet.model.lease import Lease, State
 from sublet.model.times import stamp
 from sublet.model.units import MINUTE, SECOND
+from sublet.server.control import idleness
 from sublet.server.control.chronicle import Entry
 from sublet.server.control.pool import Pool
 from sublet.server.control.schedule import last_chance_ms, last_change_ms, send_ms, stop_ms
@@ -17,7 +18,7 @@ _LAST_CHANCE_MS = SECOND // 5
 
 
 def by_the_clock(pool: Pool, lease: Lease) -> Lease:
-    lease = _extended_if_due(pool, lease)
+    lease = _extended_if_due(pool, idleness.by_the_clock(pool, lease))
     due = _warning_ms(pool, lease)
     if due is None or pool.now < due:
         return lease
@@ -69,9 +70,8 @@ def next_due_ms(pool: Pool, lease: Lease) -> int | None:
         )
         return min((each for each in milestones if each > pool.now), default=None)
     give_up_ms = plan.end_ms if lease.risk and pool.now < plan.end_ms else None
-    return min(
-        filter(None, (_next_change_ms(pool, lease), _warning_ms(pool, lease), give_up_ms)), default=None
-    )
+    instants = (_next_change_ms(pool, lease), _warning_ms(pool, lease), idleness.next_due_ms(pool, lease))
+    return min(filter(None, (*instants, give_up_ms)), default=None)
 
 
 def _next_change_ms(pool: Pool, lease: Lease) -> int | None:

@@ -21,6 +21,7 @@ from sublet.protocol.views import (
     StackView,
     WhyView,
 )
+from sublet.server.control import idleness, loan_views
 from sublet.server.control.endings import errors_of, is_lone_command
 from sublet.server.control.host_views import part_view
 from sublet.server.control.pool import Pool
@@ -45,6 +46,8 @@ class Views:
     def lease(self, lease: Lease) -> LeaseView:
         plan, request, main = self._plan(lease), lease.request, lease.stack.main
         start, certainty = _start(lease, plan)
+        now = self._pool.now
+        held_ms = lease.worked_before_ms + lease.worked_ms(now)
         return {
             "id": lease.id,
             "name": request.name or None,
@@ -70,7 +73,7 @@ class Views:
             "grace_ms": lease.term.grace_ms,
             "on_preempt": request.on_preempt.value,
             "command": main.spec.settings["run"] if main and is_lone_command(lease) else None,
-            "worked_ms": _worked_ms(lease, self._pool.now),
+            "worked_ms": lease.worked_ms(now),
             "least_ms": lease.term.least_ms,
             "not_before": _stamp(lease.term.earliest_ms or None),
             "deadline": _stamp(lease.term.deadline_ms),
@@ -82,6 +85,12 @@ class Views:
             "priority": request.priority,
             "price": round(lease.price, 4),
             "is_maintenance": request.is_maintenance,
+            "if_idle": lease.idle_rule.action.value if lease.idle_rule else None,
+            "is_lent": lease.is_lent and lease.started_ms is not None and not lease.state.is_final,
+            "borrows_from": list(lease.loan.lenders) if lease.loan and not lease.state.is_final else [],
+            "held_ms": held_ms,
+            "used_ms": max(held_ms - idleness.idle_ms(lease, now), 0),
+            "lent_ms": idleness.lent_ms(lease, now),
             "risk": lease.risk,
             "left_out": dict(lease.left_out),
             "is_private": False,
@@ -91,7 +100,7 @@ class Views:
         if lease.state is State.PAUSED:
             return " ".join(filter(None, (lease.notice, self._pause(lease, self._pool.now).reason)))
         if lease.is_gated:
-            return _gate(lease).reason
+            return _gate(self._pool, lease).reason
         if lease.state is State.QUEUED and plan is None:
             return self._no_estimate(lease)
         return " ".join(filter(None, (self._cut(lease) or lease.reason, *self._troubles(lease)))) or None
@@ -102,6 +111,8 @@ class Views:
         troubles, deadline = [lease.notice] if lease.notice else [], lease.term.deadline_ms
         if lease.risk:
             troubles.append(f"It is at risk, because {lease.risk}.")
+        if loans := loan_views.describe(self._pool, lease):
+            troubles.append(loans)
         if change := lease.stack.revision_error:
             troubles.append(f"A change was rolled back. {change}")
         if deadline is not None and (_end_ms(lease, lease.plan) or 0) > deadline and not lease.ending:
@@ -131,7 +142,10 @@ class Views:
             if lease.request.on_preempt is OnPreempt.REQUEUE
             else "stopped, for time lost in an outage,"
         )
-        cause = self._outlook.why_paused(lease.id, plan.end_ms).reason
+        if lease.lodges_in is None:
+            cause = self._outlook.why_paused(lease.id, plan.end_ms).reason
+        else:
+            cause = f"its loan from lease {lease.lodges_in} ends"
         return f"It will be {fate} at {stamp(stop_ms(lease))}, because {cause}."
 
     def why(self, lease: Lease) -> WhyView:
@@ -157,7 +171,7 @@ class Views:
         if lease.state.is_final:
             return Forecast("")
         if lease.state is State.QUEUED or plan is None:
-            return _gate(lease) if lease.is_gated else self._wait(lease, plan)
+            return _gate(self._pool, lease) if lease.is_gated else self._wait(lease, plan)
         if lease.risk and lease.sent:
             way_out = f"`sublet cancel --force {lease.id}` gives it up."
             waits = (
@@ -194,8 +208,9 @@ class Views:
         cause, ahead = self._outlook.why_waiting(lease.id), self._outlook.ahead_of(lease.id)
         place = f"with {counted(ahead, 'lease')} ahead of it" if ahead else "first in the queue"
         estimate = f"Its start is estimated at {stamp(plan.start_ms)}." if plan else self._no_estimate(lease)
-        reason = f"It waits, {place}, because {cause.reason}. {estimate} {cause.way_out}"
-        return Forecast(reason.strip(), cause.blockers)
+        no_loan = loan_views.why_not_borrowing(self._pool, lease, cause.blockers)
+        sentences = (f"It waits, {place}, because {cause.reason}.", estimate, cause.way_out, no_loan)
+        return Forecast(" ".join(filter(None, sentences)), cause.blockers)
 
     def _run(self, lease: Lease, plan: Plan) -> Forecast:
         run = plan.run_at(self._pool.now) or plan.runs[-1]
@@ -234,7 +249,10 @@ def private(view: LeaseView) -> LeaseView:
     return cast("LeaseView", {**view, **hidden, "is_private": True})
 
 
-def _gate(lease: Lease) -> Forecast:
+def _gate(pool: Pool, lease: Lease) -> Forecast:
+    within = lease.request.within
+    if not lease.after and (lodgers := pool.planner.lodgers(within or 0)):
+        return Forecast(f"It waits for lease {within} to get back what it has lent.", tuple(lodgers))
     if not lease.after:
         return Forecast(
             f"It waits for lease {lease.request.within}, inside which it is queued, to run.", lease.leaders
@@ -269,14 +287,6 @@ def _shape(shape: Shape) -> ShapeView:
         for part, alike in groupby(shape.parts)
     ]
     return {**groups[0], "also": groups[1:], "pack": shape.pack}
-
-
-def _worked_ms(lease: Lease, now: int) -> int:
-    """In its latest attempt."""
-    if lease.started_ms is None or lease.plan is None:
-        return 0
-    until = lease.ended_ms or now
-    return max(lease.plan.left_ms(lease.started_ms) - lease.plan.left_ms(until), 0)
 
 
 def _stamp(instant_ms: int | None) -> str | None:

@@ -1,0 +1,103 @@
+"""Lent cores, for work that can be frozen. Its own plan stays the worst case, and a loan fills the pauses.
+
+::
+
+                    now         lent until
+    its own plan    |                       ██████████████████
+    with the loan   |███████████            ███████
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from sublet.model.place import Place
+from sublet.model.plan import Interval, Plan
+from sublet.planner.calendar import Calendar
+from sublet.planner.capacity.demand import Wish
+from sublet.planner.capacity.draws import free_until
+from sublet.planner.entry import Entry
+from sublet.planner.loans.overlay import Overlay
+from sublet.planner.search.continuing import fits, in_gaps, worthwhile_ms
+
+
+def with_loan(own: Plan, now: int, until: int) -> Plan:
+    """It runs without a pause until an instant, and then as it would have, for the work that is left."""
+    if until <= now:
+        return own
+    unbroken = own.continued(now, ((now, until),))
+    return caught_up(own, unbroken, until).limited(now, own.left_ms(now))
+
+
+def after_loan(own: Plan, borrowed: Plan, now: int) -> Plan:
+    """Its own plan, less the work that it has done on loan. That only ever gives claims up."""
+    return caught_up(own, borrowed, now).limited(now, borrowed.left_ms(now))
+
+
+def caught_up(own: Plan, past: Plan, instant: int) -> Plan:
+    later = tuple((max(start, instant), end) for start, end in own.runs if end > max(start, instant))
+    return own._replace(runs=past.continued(instant, later).runs)
+
+
+class LentCores(Overlay):
+    """The ledger less the lenders' cores. So lent and free ones combine, and holds and quotas count."""
+
+    def __init__(self, calendar: Calendar, lenders: Iterable[Entry]) -> None:
+        super().__init__()
+        self._calendar = calendar
+        self._lenders: defaultdict[tuple[str, str], list[Entry]] = defaultdict(list)
+        for lender in lenders:
+            plan = lender.planned
+            self.take(lender.placement.cores, max(plan.start_ms, calendar.now), plan.end_ms, -1)
+            for cell in _cells(plan.cells):
+                self._lenders[cell].append(lender)
+
+    def borrow(self, entry: Entry) -> tuple[tuple[int, ...], int]:
+        """Fill as much of its pauses as there are cores for. Returns its lenders, if any, and until when."""
+        calendar, plan, now = self._calendar, entry.planned, self._calendar.now
+        gaps = list(self._gaps(entry))
+        near = (lender for cell in _cells(plan.cells) for lender in self._lenders.get(cell, ()))
+        lenders = {each.id for each in near for gap in gaps if _overlaps(each.planned, gap)}
+        if not lenders or plan.paused_until_ms > now:
+            return (), 0
+        until, is_running = gaps[-1][1], entry.lent_until_ms > now or plan.run_at(now)
+        is_worth_a_thaw = until - now >= min(worthwhile_ms(calendar, entry), plan.left_ms(now))
+        if not (is_running or is_worth_a_thaw):
+            return (), 0
+        for start, end in gaps:
+            self.take(entry.placement.cores, start, end)
+        return tuple(sorted(lenders)), until
+
+    def _gaps(self, entry: Entry) -> Iterator[Interval]:
+        """Its pauses, until one lacks cores or its work is done."""
+        plan, since = entry.planned, self._calendar.now
+        done = since + plan.left_ms(since)
+        for start, end in plan.runs:
+            if since < (resume := min(start, done)):
+                if since < (reach := free_until(entry.placement.cores, since, resume)):
+                    yield since, reach
+                if reach < resume:
+                    return
+            since = max(since, end)
+
+    def own_plan(self, entry: Entry) -> Plan | None:
+        """For a waiting lease, whose hold is lifted: it arrives now, and is frozen until its turn."""
+        calendar, now, work_ms = self._calendar, self._calendar.now, entry.left_ms
+        worthwhile = worthwhile_ms(calendar, entry)
+        wish = Wish(
+            work_ms, work_ms, allows=lambda place: not self._lenders.keys().isdisjoint(_cells([place]))
+        )
+        placement = entry.demand.place(now, now + min(worthwhile, work_ms), wish)
+        if placement is None:
+            return None
+        with self.aside():
+            runs = in_gaps(placement, now, work_ms, worthwhile, running=False)
+            plan = Plan(placement.cells, ((now, now),)).continued(now, runs)
+            return plan if fits(calendar, entry, plan) else None
+
+
+def _cells(places: Iterable[Place]) -> set[tuple[str, str]]:
+    return {(each.host, cell) for each in places for cell in (each.cell, *(one.cell for one in each.split))}
+
+
+def _overlaps(plan: Plan, gap: Interval) -> bool:
+    return plan.start_ms < gap[1] and gap[0] < plan.end_ms

@@ -1,0 +1,53 @@
+"""Lent memory, GPUs and counters, for work that can be requeued. It lives wholly inside its lender."""
+
+from sublet.model.place import Place
+from sublet.model.plan import Plan
+from sublet.model.shape import Part
+from sublet.planner.calendar import Calendar
+from sublet.planner.capacity.draws import Draws
+from sublet.planner.entry import Entry
+from sublet.planner.rooms import Room
+from sublet.planner.search.arriving import plan_now
+from sublet.planner.usage import Usage
+
+
+class Lodging(Room):
+    """Nobody waits in it. Its lodgers are let in from the queue outside, and go back to that."""
+
+    def __init__(self, outside: Calendar, lender: Entry, usage: Usage | None) -> None:
+        super().__init__(outside, lender, usage)
+        self._outside = outside
+        self.calendar.ledger.closed = outside.ledger.closed
+
+    def plan_for(self, entry: Entry) -> Plan | None:
+        """In places that mean the same outside."""
+        plan = plan_now(self.calendar, entry) if entry.demand.is_possible else None
+        if plan is None:
+            return None
+        return plan._replace(cells=tuple(map(self._with_kind_of_gpu, entry.request.shape.parts, plan.cells)))
+
+    def _with_kind_of_gpu(self, part: Part, place: Place) -> Place:
+        """A place names it only where there is a choice, as there may be outside."""
+        if place.gpus or not part.gpus:
+            return place
+        booked, all_kinds = (
+            next(host.gpu_kinds for host in calendar.ledger.hosts if host.name == place.host)
+            for calendar in (self.calendar, self._outside)
+        )
+        return place._replace(gpus=((booked[0][0], part.gpus),)) if len(all_kinds) > 1 else place
+
+    def evict(self, entry: Entry, gone_by: int) -> None:
+        plan = entry.planned
+        if gone_by < plan.end_ms:
+            cut_ms = plan.cut_ms + plan.left_ms(gone_by)
+            self.calendar.assign(entry, plan._replace(runs=plan.runs_before(gone_by), cut_ms=cut_ms))
+
+    def cores_of(self, entry: Entry, plan: Plan) -> Draws:
+        """Those of its lender's that it has, as the ledger outside counts them."""
+        return self._outside.entry_for(entry.request, is_exempt=True).demand.at(plan.cells).cores
+
+    def quotas_of(self, entry: Entry) -> Draws:
+        """What it takes of its own user's and project's."""
+        needs = self._outside.entry_for(entry.request).demand.anywhere
+        counters = self._outside.ledger.counters.values()
+        return tuple(draw for draw in needs.cores + needs.kept if draw[0] not in counters)

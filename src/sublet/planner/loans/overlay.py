@@ -1,0 +1,34 @@
+"""Changes to the ledger that last only for one pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from sublet.planner.capacity.draws import Draws, take
+
+
+class Overlay:
+    def __init__(self) -> None:
+        self._taken: list[tuple[Draws, int, int, int]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._repeat(-1)
+
+    def take(self, draws: Draws, start: int, end: int, sign: int = +1) -> None:
+        take(draws, start, end, sign)
+        self._taken.append((draws, start, end, sign))
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self._repeat(-1)
+        try:
+            yield
+        finally:
+            self._repeat(+1)
+
+    def _repeat(self, direction: int) -> None:
+        for draws, start, end, sign in self._taken:
+            take(draws, start, end, sign * direction)
