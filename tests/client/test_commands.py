@@ -47,7 +47,7 @@ def sublet(monkeypatch, capfd, puppet):
 
 
 def test_ls_names_owners_and_hosts_only_where_they_differ(sublet, lease):
-    mine, theirs = lease("h1", owner="lab1"), lease("h1", "h2", id=2, owner="lab2", risk="h2 is lost.")
+    mine, theirs = lease("h1", owner="lab1"), lease("h1", "h2", id=2, owner="lab2", risk="h2 is lost")
 
     everyone, _, _ = sublet("ls", answer([mine, theirs]))
     only_mine, _, _ = sublet("ls --mine", answer([mine, theirs]), answer({"user": "lab1"}))
@@ -59,15 +59,15 @@ def test_ls_names_owners_and_hosts_only_where_they_differ(sublet, lease):
 
 def test_a_risk_and_the_hosts_left_out_are_told_briefly(sublet, lease):
     left_out = {f"h{number}": "it has no account lab1" for number in range(2, 500)}
-    booked = answer(lease("h1", risk="h1 is silent.", left_out=left_out))
+    booked = answer(lease("h1", risk="h1 is silent", left_out=left_out))
 
     _, note, heard = sublet("book --at +1h -t 1h --sublet", booked)
     shown, _, _ = sublet("show 1", booked, answer({"reason": "It is booked."}))
 
     assert json.loads(heard[0].body)["sublet"] is True
     for text in (note, shown):
-        assert "h1 is silent." in text
-        assert "h2,h3,h4,h5 and 494 more (it has no account lab1)." in text
+        assert "h1 is silent" in text
+        assert "h2,h3,h4,h5 and 494 more, as it has no account lab1." in text
 
 
 def test_a_private_lease_is_shown_and_awaited_but_its_logs_are_refused(sublet, lease):
@@ -101,8 +101,8 @@ def test_only_a_shared_pool_may_have_a_folder_that_is_not_here(sublet, lease):
 def test_hosts_says_what_is_wrong_with_each(sublet, samples):
     ill = {
         "name": "h2",
-        "state": "skewed",
-        "reason": "Mend it.",
+        "state": "lost",
+        "reason": "silent since noon",
         "clock_skew_ms": -90_000,
         "trouble": "\x1b!",
     }
@@ -110,9 +110,9 @@ def test_hosts_says_what_is_wrong_with_each(sublet, samples):
     shown, _, _ = sublet("hosts", answer([samples[1], samples[1] | ill]))
 
     assert shown.split("\n\n")[1].splitlines() == [
-        "h2  Mend it.",
-        "h2  Its clock is 1m30s behind the server's.",
-        "h2  Its agent's last fault: \\x1b!",
+        "h2  silent since noon",
+        "h2  its agent's last fault: \\x1b!",
+        "h2  its clock is 1m30s behind",
     ]
 
 

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 _MARKS = {"dedicated": "D", "shared": "s", "free": "."}
 _CORES_A_GROUP = 8
-_SKEW_NOTED_MS = 500
 
 
 @click.command()
@@ -59,16 +58,11 @@ def _host(host: HostView) -> tuple[object, ...]:
 
 
 def _remarks(host: HostView) -> list[tuple[str, str]]:
-    trouble = host["trouble"] and f"Its agent's last fault: {host['trouble']}"
-    remarks = (host["reason"], _skew(host["clock_skew_ms"] or 0), trouble)
+    """The reason of a skewed host already tells of its clock."""
+    remarks = [host["reason"], host["trouble"] and f"its agent's last fault: {host['trouble']}"]
+    if (skew_ms := host["clock_skew_ms"]) and host["state"] != "skewed":
+        remarks.append(f"its clock is {format_duration(abs(skew_ms))} {'ahead' if skew_ms > 0 else 'behind'}")
     return [(host["name"], remark) for remark in remarks if remark]
-
-
-def _skew(skew_ms: int) -> str | None:
-    if abs(skew_ms) < _SKEW_NOTED_MS:
-        return None
-    side = "ahead of" if skew_ms > 0 else "behind"
-    return f"Its clock is {format_duration(abs(skew_ms))} {side} the server's."
 
 
 def _cell(host: HostView, cell: CellView) -> tuple[object, ...]:

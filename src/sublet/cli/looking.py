@@ -84,7 +84,7 @@ def _describe(lease: LeaseView, why: str) -> None:
             ("Project", lease["project"]),
             ("State", lease["state"]),
             ("Why", why),
-            ("At risk", lease["risk"]),
+            ("At risk", None if (lease["risk"] or "") in why else lease["risk"]),
             *(("Left out", each) for each in wording.left_out(lease)),
             ("Command", "(private)" if lease["is_private"] else shlex.join(lease["command"] or ())),
             ("Exit code", lease["exit_code"]),

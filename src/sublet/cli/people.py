@@ -59,7 +59,7 @@ def set_user(name: str, admin: bool | None, join: tuple[str, ...], leave: tuple[
     client = options.connect()
     # The same request adds a user, which a slip of the hand should not do.
     if not any(each["name"] == name and not each["is_removed"] for each in client.users()):
-        raise NotFound(f"There is no user {name}. `sublet user add` adds one, or lets a removed one in.")
+        raise NotFound(f"{name} has not been added, or was removed. Use `sublet user add {name}`.")
     _report(client.set_user(name, {"is_admin": admin, "join": join, "leave": leave}))
 
 

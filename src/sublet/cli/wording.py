@@ -89,9 +89,8 @@ def submitted(lease: LeaseView) -> str:
         return f"{standing(lease)} No other lease runs on {hosts} then."
     limits = "; ".join(filter(None, (shape(lease), term(lease), if_in_the_way(lease))))
     price = f"Price: {lease['price']:,.2f}." if lease["price"] else None
-    risk = lease["risk"] and f"It is at risk: {lease['risk']}"
-    hosts_left_out = (f"Left out: {each}" for each in left_out(lease))
-    remarks = (charge(lease), price, lease["reason"], risk, *hosts_left_out)
+    risk = lease["risk"] and f"It is at risk, because {lease['risk']}."
+    remarks = (charge(lease), price, lease["reason"], risk, *left_out(lease))
     return " ".join(filter(None, (standing(lease), f"Limits: {limits}.", *remarks)))
 
 
@@ -99,9 +98,13 @@ def left_out(lease: LeaseView) -> list[str]:
     """A sentence for each cause, since hundreds of hosts may share one."""
     hosts: dict[str, list[str]] = {}
     for host, cause in lease["left_out"].items():
-        hosts.setdefault(cause.rstrip("."), []).append(host)
-    sentences = [f"{some(names)} ({cause})." for cause, names in hosts.items()]
-    return sentences if len(sentences) <= _NAMED_MAX else [*sentences[:_NAMED_MAX], "others too."]
+        hosts.setdefault(cause, []).append(host)
+    sentences = [f"It cannot run on {some(names)}, as {cause}." for cause, names in hosts.items()]
+    return (
+        sentences
+        if len(sentences) <= _NAMED_MAX
+        else [*sentences[:_NAMED_MAX], "Other hosts are left out too."]
+    )
 
 
 def some(names: list[str]) -> str:

@@ -7,13 +7,13 @@ import struct
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
-from sublet.model.errors import Unavailable, quoted
+from sublet.model.errors import BadInput, Unavailable, quoted
+from sublet.net.addresses import Address as Place
+from sublet.net.addresses import parse_address
 from sublet.protocol.home import socket_address
 from sublet.protocol.system import SystemSettings
 
-PORT = 7420
 CONNECT_TIMEOUT_S = 2.0
 """For the handshake too, since a frozen server's kernel still accepts connections."""
 
@@ -78,34 +78,31 @@ class LocalAddress(NamedTuple):
 
 class NetworkAddress(NamedTuple):
     scheme: str
-    host: str
-    port: int
+    place: Place
     fingerprint: str | None = None
     """Without one, the system's authorities must vouch for the server."""
 
     @classmethod
     def parse(cls, url: str, fingerprint: str | None) -> "NetworkAddress":
-        """A ValueError says what is wrong with it."""
-        form = re.fullmatch(r"https?://([\w.-]{1,253}|\[[0-9a-f:.]+\])(:\d{1,5})?/?", url, re.I | re.A)
-        if not form:
-            hidden = re.sub(r"(?<=//).*@", "…@", url)
-            raise ValueError(f"{quoted(hidden, 100)} is neither https://HOST[:PORT] nor unix:/PATH")
-        parts = urlsplit(url)
-        address = cls(parts.scheme, parts.hostname or "", parts.port or PORT, fingerprint)
-        if address.scheme == "http" and not _is_loopback(address.host):
-            raise ValueError(f"plain HTTP is for loopback only, so write https://{address.authority}")
-        return address
+        scheme, _, rest = url.lower().partition("://")
+        if scheme not in ("http", "https") or not re.fullmatch(r"[^:/@][^/@]*/?", rest):
+            hidden = re.sub(r"[^/]*@", "…@", url)
+            raise BadInput(f"{quoted(hidden, 100)} is neither https://HOST[:PORT] nor unix:/PATH.")
+        place = parse_address(rest)
+        if scheme == "http" and not place.is_loopback:
+            raise BadInput(f"Plain HTTP is for loopback only, so write https://{place}.")
+        return cls(scheme, place, fingerprint)
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{self.authority}"
+        return f"{self.scheme}://{self.place}"
 
     @property
     def authority(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return str(self.place)
 
     def dial(self) -> socket.socket:
         try:
-            connection = socket.create_connection((self.host, self.port), CONNECT_TIMEOUT_S)
+            connection = socket.create_connection(self.place, CONNECT_TIMEOUT_S)
         except (OSError, UnicodeError) as error:
             raise NoServer(
                 f"No server answers at {self}: {getattr(error, 'strerror', '') or error}."
@@ -121,7 +118,9 @@ class NetworkAddress(NamedTuple):
         context = pinning_context() if self.fingerprint else ssl.create_default_context()
         try:
             with plain, ExitStack() as on_failure:
-                connection = on_failure.enter_context(context.wrap_socket(plain, server_hostname=self.host))
+                connection = on_failure.enter_context(
+                    context.wrap_socket(plain, server_hostname=self.place.host)
+                )
                 if self.fingerprint:
                     check_pin(connection, self.fingerprint, str(self))
                 on_failure.pop_all()
@@ -147,12 +146,3 @@ def _account_name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
-
-
-def _is_loopback(host: str) -> bool:
-    from ipaddress import ip_address
-
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -52,8 +52,8 @@ class Destination(NamedTuple):
             fingerprint = parse_fingerprint(fingerprint)
         try:
             return cls(_addresses(servers, fingerprint, owner), token, fingerprint, source)
-        except ValueError as error:
-            raise Unavailable(f"Cannot use the server in {source}: {error}.", code="bad_address") from None
+        except BadInput as error:
+            raise Unavailable(f"Cannot use the server in {source}. {error}", code="bad_address") from None
 
     @property
     def home(self) -> Home | None:
@@ -63,7 +63,7 @@ class Destination(NamedTuple):
 
     def leader(self, url: str | None) -> Address | None:
         """The address that a standby names, if the token may go there."""
-        with suppress(ValueError):
+        with suppress(BadInput):
             named = NetworkAddress.parse(url or "", self.fingerprint)
             if named in self.addresses or (self.fingerprint and named.scheme == "https"):
                 return named
@@ -80,6 +80,6 @@ def _addresses(servers: str, fingerprint: str | None, owner: str | None) -> tupl
     if path.startswith("/"):
         return (LocalAddress(Path(path), owner),)
     if path != servers:
-        raise ValueError(f"{quoted(servers, 100)} needs a whole path, as in unix:/path/to/sublet.sock")
+        raise BadInput(f"{quoted(servers, 100)} needs a whole path, as in unix:/path/to/sublet.sock.")
     urls = servers.replace(",", " ").split() or [servers]
     return tuple(dict.fromkeys(NetworkAddress.parse(url, fingerprint) for url in urls))

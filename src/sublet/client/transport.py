@@ -22,6 +22,10 @@ _START_PATIENCE_S = 30
 _LOOK_AGAIN_S = 0.1
 _RETRY_AFTER_MAX_S = 60
 _BROKEN = (OSError, http.client.HTTPException)
+_CAUSES = {
+    "no_server": "The server has stopped, and leases go on.",
+    "not_leader": "The pool's leader is not answering, and leases go on.",
+}
 
 
 class Request(NamedTuple):
@@ -98,8 +102,7 @@ class Transport:
         is_news = patience.is_noticeable and not (request.may_block or isinstance(setback, TooMany))
         if is_news and not self._has_notified:
             self._has_notified = True
-            cause = "The server has stopped." if isinstance(setback, NoServer) else setback.message
-            self._notify(f"{cause} Running leases go on. Waiting for the server.")
+            self._notify(f"{_CAUSES.get(setback.code, setback.message)} Waiting for the server.")
         patience.pause()
 
     def _ask(self, address: Address, request: Request, patience: Patience) -> Any:
@@ -141,8 +144,10 @@ class Transport:
         return session.getresponse()
 
     def _why_unanswered(self, address: Address) -> str:
-        home = self.destination.home
-        return f"The server at {address} does not answer." + (f" {home.log} may say why." if home else "")
+        silence = f"The server at {address} does not answer."
+        if home := self.destination.home:
+            return f"{silence} {home.log} may say why."
+        return f"{silence} Does that port need https?" if str(address).startswith("http:") else silence
 
     def _connect(self, address: Address, absent: WhenAbsent) -> socket.socket:
         home, source = self.destination.home, self.destination.source
