@@ -1,20 +1,30 @@
 """`sublet server`."""
 
+from typing import TYPE_CHECKING
+
 import click
 
 from sublet.cli import options, output
+from sublet.cli.installing import install
 from sublet.cli.serving import run_server
 from sublet.client.addresses import NoServer
 from sublet.protocol.errors import error_view
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import ServerView
 
 
 @click.group()
 @output.json_option
 def server() -> None:
-    """Run, stop or ask after the server. Other commands start it by themselves."""
+    """Run, stop, install or ask after the server.
+
+    Other commands start a personal one by themselves.
+    """
 
 
 server.add_command(run_server)
+server.add_command(install)
 
 
 @server.command()
@@ -26,9 +36,25 @@ def status() -> int:
     except NoServer as absent:
         output.result({"pid": None, **error_view(absent)}, lambda: output.say(absent.message))  # noqa: F821
         return 1
-    running = f"Sublet {found['version']} has run as process {found['pid']} since {found['started']}"
-    output.result(found, lambda: output.say(f"{running}, in {found['home']}."))
+    output.result(found, lambda: _describe(found))
     return 0
+
+
+def _describe(found: "ServerView") -> None:
+    running = f"Sublet {found['version']} has run as process {found['pid']} since {found['started']}"
+    output.say(f"{running}, in {found['home']}.")
+    # A server that still runs from before an upgrade may not say.
+    if found.get("is_shared"):
+        output.fields(
+            [
+                ("Role", "leader" if found["is_leader"] else "standby"),
+                ("Leader", found["leader"]),
+                ("Epoch", found["epoch"]),
+                ("Servers", ", ".join(found["servers"])),
+                ("Fingerprint", found["fingerprint"]),
+                ("You", f"{found['user']} (admin)" if found["is_admin"] else found["user"]),
+            ]
+        )
 
 
 @server.command()
