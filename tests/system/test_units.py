@@ -181,7 +181,10 @@ def test_the_sites_settings_and_comments_are_kept(machine, text, encoding):
     [
         ("[host", [], 2, "is not valid TOML"),
         ("host = {ratio = 2}", [], 1, "by hand"),
-        ("", ["--listen", "h1:1\nExecStart=/bin/true"], 2, "cannot hold"),
+        ("", ["--listen", "h1:1\nExecStart=/bin/true"], 2, "is not an address"),
+        ("", ["--http", "h1:80"], 2, "loopback only"),
+        ("", ["--database", "pool"], 2, "takes a URL"),
+        ("", ["--database", "postgresql://db/pool\nLD_PRELOAD=x"], 2, "not printable"),
         ("", ["--agent", "--no-agent"], 2, "--agent takes no option"),
     ],
 )
@@ -189,6 +192,12 @@ def test_a_refusal_writes_nothing(machine, settings, options, code, complaint):
     machine.write_settings(settings.encode())
     assert complaint in machine.install_system(*options, code=code)
     assert list(machine.files()) == [machine.settings]
+
+
+def test_a_home_cannot_add_a_line_to_a_unit(machine):
+    machine.environment["SUBLET_HOME"] += "\nExecStart=/bin/true"
+    assert "A unit cannot hold" in machine.install("--user", code=2)
+    assert machine.files() == {}
 
 
 def test_the_role_must_suit_the_home(machine):

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 import click
 
 from sublet.cli import output
+from sublet.cli.options import Parsed
 from sublet.model.errors import BadInput, Forbidden, Refused
 from sublet.model.mounts import mounts
 from sublet.protocol.home import Home
 from sublet.protocol.system import SYSTEM_HOME, system_file
+from sublet.server.addresses import Address, parse_address, parse_loopback
 
 if TYPE_CHECKING:
     from sublet.cli.installed import File
@@ -25,9 +27,9 @@ _THIS_MACHINE = Path("/")
 @click.option("--system/--user", "is_system", default=None, help="Whose units. Root gets the system's.")
 @click.option("--agent", "is_agent", is_flag=True, help="For the agent of a machine that has joined a pool.")
 @click.option("--database", metavar="URL", help="PostgreSQL's URL, kept in a private file.")
-@click.option("--listen", metavar="HOST:PORT", help="As for `server run`.")
-@click.option("--advertise", metavar="HOST:PORT", help="As for `server run`.")
-@click.option("--http", metavar="HOST:PORT", help="As for `server run`.")
+@click.option("--listen", type=Parsed("HOST:PORT", parse_address), help="As for `server run`.")
+@click.option("--advertise", type=Parsed("HOST:PORT", parse_address), help="As for `server run`.")
+@click.option("--http", type=Parsed("HOST:PORT", parse_loopback), help="As for `server run`.")
 @click.option("--no-agent", is_flag=True, help="As for `server run`.")
 @click.option(
     "--root",
@@ -47,7 +49,7 @@ def install(
     root: Path,
     only_prints: bool,
     force: bool,
-    **addresses: str | None,
+    **addresses: Address | None,
 ) -> None:
     """Write systemd units, under which workloads outlast a restart."""
     from sublet.cli.services import Service
