@@ -1,0 +1,62 @@
+"""Asking after a server, and having systemd start one."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from sublet.client import systemd
+from sublet.model.errors import Unavailable
+from sublet.protocol.home import Home
+from tests.client.puppets import answer
+
+SERVER = {"pid": 7, "version": "1.0", "home": "/var/lib/sublet", "started": "2027-01-05T13:00:00.000Z"}
+
+
+def status(server):
+    command = [sys.executable, "-m", "sublet", "server", "status"]
+    printed = subprocess.check_output(command, env=os.environ | {"SUBLET_SERVER": server.url}, text=True)
+    return dict(line.split(maxsplit=1) for line in printed.splitlines()[1:])
+
+
+def test_status_tells_a_servers_place_in_its_pool_only_if_it_is_shared(puppet):
+    servers = ["https://h1:7420", "https://h2:7420"]
+    pool = {"is_leader": False, "epoch": 3, "leader": servers[0], "servers": servers, "fingerprint": "ab12"}
+    view = SERVER | pool | {"user": "lab1", "is_admin": True}
+
+    assert status(puppet(answer(view | {"is_shared": False}))) == {}
+    assert status(puppet(answer(view | {"is_shared": True}))) == {
+        "Role": "standby",
+        "Leader": "https://h1:7420",
+        "Epoch": "3",
+        "Servers": "https://h1:7420, https://h2:7420",
+        "Fingerprint": "ab12",
+        "You": "lab1 (admin)",
+    }
+
+
+@pytest.fixture
+def systemctl(tmp_path, monkeypatch):
+    """One that starts any unit, and then finds it inactive. It lists its calls in the file returned."""
+    script = tmp_path / "systemctl"
+    script.write_text('#!/bin/sh\necho "$@" >> "$0.calls"; [ "$2" = start ]\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    return script.with_suffix(".calls")
+
+
+def test_a_unit_has_started_once_its_server_listens(systemctl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(Home(tmp_path).socket.name)
+        listener.listen()
+        systemd.start_unit(Home(tmp_path))
+    assert systemctl.read_text() == "--user start sublet.service\n"
+
+
+def test_a_unit_that_fails_is_not_waited_for(systemctl, tmp_path):
+    with pytest.raises(Unavailable, match=r"`systemctl --user status sublet\.service` says why"):
+        systemd.start_unit(Home(tmp_path))
+    assert systemctl.read_text().count("is-active") == 1
