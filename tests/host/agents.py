@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import threading
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +40,7 @@ class Bench:
         self.catalogue = Catalogue(installed_types() | (types or {}), site or Site())
         self.assignments, self.progress, self.heard = {}, {}, []
         self.agent, self._socket, self._revision = None, socket, 0
+        self._sent = Counter()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever)
         self._thread.start()
@@ -80,24 +82,25 @@ class Bench:
     def troubles(self):
         return [each.trouble for each in self.heard if isinstance(each, Report) and each.trouble]
 
-    def begin(self, step, caller, *, steering=None, time_ms=HOUR, grace_ms=HOUR, memory_bytes=0):
+    def begin(self, step, caller, *, steering=None, part=None):
         """A new lease that brings one step up. Returns its id."""
         lease, now = max(self.progress | self.assignments, default=0) + 1, now_ms()
         spec = check({"main": step}, self.catalogue)["main"]
+        part = part or Part()
         operation = Operation(
-            OperationId("main", 1, Action.UP), spec, grace_ms, caller, steering=steering or Steering()
+            OperationId("main", 1, Action.UP), spec, HOUR, caller, steering=steering or Steering()
         )
         place = Place("h1", self.this.machine().host.cells[0].name)
         self.assignments[lease] = Assignment(
             Attempt(lease, 1),
-            (Share(0, place, Part(memory_bytes=memory_bytes)),),
+            (Share(0, place, part),),
             ("h1",),
             (operation,),
             (),
-            ((now, now + time_ms + grace_ms),),
-            now + time_ms,
-            now + time_ms + grace_ms,
-            limits_memory=bool(memory_bytes),
+            ((now, now + 2 * HOUR),),
+            now + HOUR,
+            now + 2 * HOUR,
+            limits_memory=bool(part.memory_bytes),
         )
         self._desire()
         return lease
@@ -145,6 +148,10 @@ class Bench:
             found += more
             offset = more[-1].next_offset
         return found
+
+    def send(self, lease, data):
+        self.call(self.agent.write_input, lease, "main", self._sent[lease], data)
+        self._sent[lease] += len(data)
 
     def output(self, lease):
         return b"".join(each.data for each in self.outputs(lease)).decode()

@@ -1,6 +1,5 @@
 """Leases run under their owners' accounts, which are real, in a mount namespace with its own passwd."""
 
-import ctypes
 import os
 import pwd
 import resource
@@ -15,7 +14,8 @@ import pytest
 from sublet.host import owners
 from sublet.host.premises import cgroup_prefix
 from sublet.model.mounts import mounts
-from sublet.model.stack import Caller, Input, Steering
+from sublet.model.shape import Part
+from sublet.model.stack import Caller, Input, Steering, Terminal
 from sublet.model.units import GIB
 from sublet.stack.contract import Image, Site, StepType
 from tests import needs
@@ -24,29 +24,14 @@ from tests.pools import until
 
 UIDS = {"lab1": 61001, "lab2": 61002, "homeless": 61003, "printer": 1500, "nobody": 65534, "root": 0}
 STAFF, PROJECT = 61000, 61100
-CLONE_FS, CLONE_NEWNS = 0x200, 0x20000
 LIMITS = ("memory.max", "memory.limit_in_bytes")
 LAB1, LAB2 = (Caller("", PATH, account=name) for name in ("lab1", "lab2"))
 
 
 @pytest.fixture
-def own_mounts():
-    """For this thread, and for the threads and processes that it starts."""
-    needs.root()
-    needs.program("mount", "mount")
-    needs.program("setpriv", "util-linux")
-    libc, here = ctypes.CDLL(None), os.getcwd()
-    with open("/proc/thread-self/ns/mnt") as outside:
-        assert libc.unshare(CLONE_NEWNS) == 0
-        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
-        yield
-        assert (libc.unshare(CLONE_FS), libc.setns(outside.fileno(), CLONE_NEWNS)) == (0, 0)
-    os.chdir(here)
-
-
-@pytest.fixture
 def make_lab(own_mounts, make_bench, tmp_path):
     """Everyone is of one group, and lab1 is of a project's too. Each home is private."""
+    needs.program("setpriv", "util-linux")
     labs = []
 
     def make(**settings):
@@ -122,7 +107,7 @@ def test_an_owner_can_reopen_its_streams_and_yield_and_has_no_other_descriptor(l
     step = {"type": "script", "up": script, "yields": {"n": "int"}}
     lease = lab.begin(step, LAB1, steering=Steering(input=Input.OPEN))
 
-    lab.call(lab.agent.write_input, lease, "main", 0, b"one\n")
+    lab.send(lease, b"one\n")
     lab.until_it_says(lease, "one")
     lab.steer(lease, input=Input.CLOSED)
 
@@ -130,10 +115,18 @@ def test_an_owner_can_reopen_its_streams_and_yield_and_has_no_other_descriptor(l
     assert sorted(lab.output(lease).split()) == ["0", "1", "2", "one", "two"]
 
 
+def test_a_terminal_is_its_owners_alone(lab):
+    script = 'echo one >/dev/tty; echo two >/dev/stderr; ls -1 /proc/$$/fd; stat -c "%U %a" $(tty)'
+
+    said = lab.run(script, LAB1, steering=Steering(terminal=Terminal(24, 80)))
+
+    assert said.split() == ["one", "two", "0", "1", "2", "lab1", "600"]
+
+
 def test_the_agents_files_are_closed_to_the_owner_and_the_owners_to_others(lab):
     waiting = 'echo $$ $PPID "$SUBLET_OUTPUT"; exec cat'
     lease = lab.start(waiting, LAB1, steering=Steering(input=Input.OPEN))
-    lab.call(lab.agent.write_input, lease, "main", 0, b"typed")
+    lab.send(lease, b"typed")
     pid, supervisor, output, _ = lab.until_it_says(lease, "typed").split()
     everything = [lab.home, *lab.home.rglob("*")]
     its_own = [output, *(str(Path(output).with_name(stream)) for stream in "12")]
@@ -147,7 +140,7 @@ def test_the_agents_files_are_closed_to_the_owner_and_the_owners_to_others(lab):
 def test_an_owner_can_read_its_limits_but_cannot_change_or_leave_its_cgroups(lab):
     if lab.this.roots.memory is None:
         pytest.skip("needs cgroups with the memory controller: sudo make test")
-    lab.until_it_says(lab.start("echo in; exec sleep 600", LAB1, memory_bytes=GIB), "in")
+    lab.until_it_says(lab.start("echo in; exec sleep 600", LAB1, part=Part(memory_bytes=GIB)), "in")
     name = f"{cgroup_prefix(lab.home)}-1.1.0"
     cgroups = [cgroup for root in lab.this.roots.folders for cgroup in root.glob(f"**/{name}")]
     limit = next(file for each in cgroups for file in each.iterdir() if file.name in LIMITS)
@@ -230,7 +223,7 @@ def test_a_restarted_agent_keeps_the_exit_code_of_an_owners_program(lab):
 
     lab.stop_agent()
     lab.start_agent()
-    lab.call(lab.agent.write_input, lease, "main", 0, b"7\n")
+    lab.send(lease, b"7\n")
 
     assert lab.result(lease).exit.code == 7
 

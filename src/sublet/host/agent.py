@@ -4,9 +4,10 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from sublet.host.alarm import Alarm
 from sublet.host.journal import Journal, Page
@@ -20,15 +21,19 @@ from sublet.host.supervision import Supervisor
 from sublet.host.tenancy import Tenancy
 from sublet.model.clock import now_ms
 from sublet.model.cpuset import CpuSet
+from sublet.model.units import SECOND
 from sublet.protocol.link import Output, Tell
 from sublet.protocol.orders import Attempt, Desired
 from sublet.stack.core.declaration import Catalogue
+from sublet.stack.errands import in_own_thread
 
 log = logging.getLogger(__name__)
 
 _LOOK_AGAIN_S = (0.002, 0.1)
+_LOOK_AGAIN_GROWTH = 1.25
 _INPUT_AHEAD_BYTES = 4 << 20
 _WATCH_S = 1.0
+_SWEEP_MAX_S = 3600.0
 
 
 class Agent:
@@ -43,7 +48,7 @@ class Agent:
         self._catalogue = catalogue
         self._send: Tell = lambda _: None
         self._boot_id = boot_id()
-        self._premises = Premises(folder, catalogue.site, this.settings.allow_accounts, socket)
+        self._premises = Premises(folder, catalogue.site, this.settings, socket)
         self._streams = self._premises.streams
         self._journal = Journal(self._premises.journal)
         self._events: deque[events.Event] = deque()
@@ -55,7 +60,10 @@ class Agent:
             self._machine, self._boot_id, [each.adopt(self._boot_id) for each in self._tenancies.values()]
         )
         self._powering: asyncio.Future[None] | None = None
+        self._next_inputs: WeakValueDictionary[tuple[int, str], asyncio.Event] = WeakValueDictionary()
+        """For each step whose output someone waits for."""
         self._watching = asyncio.create_task(self._watch())
+        self._sweeping = asyncio.create_task(self._sweep())
 
     def _tenancy(self, page: Page) -> Tenancy:
         return Tenancy(page, self._journal, self._premises, self._catalogue, self._machine, self._tell)
@@ -65,6 +73,7 @@ class Agent:
         self._is_busy = True
         self._alarm.set(None)
         self._watching.cancel()
+        self._sweeping.cancel()
         self._premises.close()
         for tenancy in self._tenancies.values():
             tenancy.detach()
@@ -91,10 +100,16 @@ class Agent:
         self._tell(desired)
 
     async def read_output(self, lease: int, step: str, offset: int, *, wait: bool) -> list[Output]:
+        """It looks often at first, and again after any input, since an echo is about to follow."""
         delay_s, delay_max_s = _LOOK_AGAIN_S
         while not (outputs := self._streams.read_output(lease, step, offset)) and wait:
-            await asyncio.sleep(delay_s)
-            delay_s = min(2 * delay_s, delay_max_s)
+            next_input = self._next_inputs.setdefault((lease, step), asyncio.Event())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(delay_s):
+                    await next_input.wait()
+            delay_s = (
+                _LOOK_AGAIN_S[0] if next_input.is_set() else min(_LOOK_AGAIN_GROWTH * delay_s, delay_max_s)
+            )
         return outputs
 
     async def write_input(self, lease: int, step: str, offset: int, data: bytes) -> None:
@@ -104,6 +119,8 @@ class Agent:
             delay_s = min(2 * delay_s, delay_max_s)
         self._streams.write_input(lease, step, offset, data)
         self._wake_readers(lease, step)
+        if next_input := self._next_inputs.pop((lease, step), None):
+            next_input.set()
 
     def discard_input(self, lease: int) -> None:
         self._streams.discard_input(lease)
@@ -135,6 +152,13 @@ class Agent:
                     self._tell(events.Reshaped(self._machine))
             if self._state.wants_gpus:
                 self._look_at_gpus()
+
+    async def _sweep(self) -> None:
+        kept_s = self._this.settings.logs_kept / SECOND
+        while True:
+            with self._surviving("old logs"):
+                await in_own_thread(lambda: self._streams.sweep(kept_s, self._journal.holds))
+            await asyncio.sleep(min(max(kept_s / 10, _WATCH_S), _SWEEP_MAX_S))
 
     @contextmanager
     def _surviving(self, what: str) -> Iterator[None]:
@@ -209,6 +233,7 @@ class Agent:
         if isinstance(instruction, events.Record) and attempt not in self._tenancies:
             self._admit(instruction.workload)
         if isinstance(instruction, events.Forget):
+            self._streams.let_age(attempt.lease)
             self._tenancies[attempt].forget(then=lambda: self._forget(attempt))
         else:
             self._tenancies[attempt].carry_out(instruction)

@@ -114,6 +114,8 @@ class Child:
             self._was_running_at_term = self.outcome is None
             self._is_doomed = self._is_doomed or self.started_ms is None
             self.enclosure.terminate()
+            # An interactive shell ignores TERM.
+            self.supervisor.hang_up()
 
     async def stop(self, grace_s: float) -> None:
         """TERM, and KILL once it has run for its grace period."""
@@ -178,6 +180,7 @@ class Child:
 
     def _end(self, outcome: Outcome) -> None:
         self.outcome = self.outcome or outcome
+        self.supervisor.forget_typing()
         self.is_ready.set()
         self.has_ended.set()
 

@@ -53,6 +53,9 @@ class Journal:
     def has_page(self, attempt: Attempt) -> bool:
         return (self.folder(attempt) / "page.json").exists()
 
+    def holds(self, lease: int) -> bool:
+        return any(self._folder.glob(f"{lease}.*"))
+
     def pages(self) -> Iterator[Page]:
         for folder in sorted(self._folder.iterdir()):
             try:

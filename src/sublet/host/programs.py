@@ -35,7 +35,7 @@ class StepPrograms:
         self._spec = operation.spec
         self._streams = sandbox.premises.streams
         self._lease = sandbox.attempt.lease
-        self._steering = Steering(input=operation.steering.input)
+        self._steering = Steering(input=operation.steering.input, terminal=operation.steering.terminal)
         self._log_offset = 0
         self.owner = LeaseOwner(sandbox.premises.owners, operation.caller)
 
@@ -109,6 +109,8 @@ class StepPrograms:
 
     def steer(self, steering: Steering) -> None:
         old, self._steering = self._steering, steering
+        for child in self._children():
+            self._steer_terminal(child)
         if steering.input is Input.CLOSED:
             with suppress(OSError):
                 self._streams.close_input(self._lease, self._spec.name)
@@ -118,12 +120,21 @@ class StepPrograms:
             for child in self._children():
                 send(child.enclosure.pids(), steering.kill_with)
 
+    def _steer_terminal(self, child: Child) -> None:
+        if self._steering.terminal:
+            child.supervisor.resize(self._steering.terminal)
+            if self._steering.input is Input.CLOSED:
+                child.supervisor.hang_up()
+
     async def stop(self, *, whole_step: bool, patiently: bool) -> None:
         step, grace_s = self._operation.id.step, self._operation.grace_ms / SECOND
         every = [child for child in self._sandbox.children.values() if child.id.step == step]
         grace_s = grace_s if patiently else min(grace_s, LEFTOVERS_GRACE_S)
         # What has ended is kept until its step is down, as a crash may yet lose this result.
         await asyncio.gather(*(child.stop(grace_s) for child in (every if whole_step else self._children())))
+        if self._steering.terminal:
+            # Its program may never have started.
+            self._streams.forget_typing(self._lease, self._spec.name)
 
     def _children(self, label: str | None = None) -> list[Child]:
         mine = (self._operation.id.step, self._operation.id.attempt)
@@ -144,7 +155,10 @@ class StepPrograms:
                 raise StepFailed("Its lease has ended.")
             try:
                 self._streams.create_log(self._lease, self._spec.name)
-                sandbox.add(child_id, is_quiet=label == _PROBE).prepare()
+                child = sandbox.add(child_id, is_quiet=label == _PROBE)
+                if self._steering.terminal and label != _PROBE:
+                    child.supervisor.give_terminal(self._steering.terminal)
+                child.prepare()
             except OSError as error:
                 raise StepFailed(host_failure(error)) from error
 
@@ -181,6 +195,7 @@ class StepPrograms:
                 "SUBLET_HOSTS": ",".join(sandbox.hosts),
                 **sandbox.variables(child),
             }
+        self._steer_terminal(child)
         child.started_ms = now_ms()
         has_input = self._steering.input is not Input.NONE
         child.supervisor.launch(

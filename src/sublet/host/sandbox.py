@@ -68,6 +68,7 @@ class Sandbox:
         within = self._enclosures[_place(child_id)]
         child = self.children[child_id] = Child(self.folder / str(child_id), log, within, self.premises)
         child.on_gone = lambda: self.on_gone()
+        child.supervisor.limit_log(self.premises.log_limit_bytes)
         return child
 
     def discard(self, child: Child) -> None:

@@ -27,6 +27,7 @@ from sublet.model.units import DAY, GIB, SECOND, exact_size, parse_size
 _CPUS_MAX = 1_000_000
 _RATIO_MAX = 64
 _GPUS_MAX = 1024
+_LOG_MIN_BYTES = 1 << 16
 _SIZING = {"cpus", "dedicated_cpus", "shared_cpus", "overhead_cpus", "ratio", "memory", "reserved_memory"}
 _SIZING |= {"reserved_pages", "gpus", "counters", "labels", "confinement", "cgroup"}
 
@@ -139,6 +140,13 @@ class HostTable(Table):
         if self.overlap:
             raise ValueError(self.overlap)
         return self
+
+    @field_validator("log_size")
+    @classmethod
+    def _holds_a_beginning_and_an_end(cls, size_bytes: int) -> int:
+        if size_bytes < _LOG_MIN_BYTES:
+            raise ValueError(f"It must be at least {exact_size(_LOG_MIN_BYTES)}.")
+        return size_bytes
 
     @field_validator("gpus")
     @classmethod

@@ -1,11 +1,16 @@
 """Each step's output log and input spool. They belong to the lease, so they span its attempts."""
 
 import binascii
+import errno
 import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from sublet.host.supervisor import INPUT_END_SUFFIX, INPUT_SUFFIX
+from sublet.host.supervisor import INPUT_END_SUFFIX, INPUT_SUFFIX, forget_typing
 from sublet.model.errors import BadInput
+from sublet.model.units import format_size
 from sublet.protocol.link import Output
 
 # More than the longest record.
@@ -22,7 +27,10 @@ class Streams:
         return self._folder / str(lease) / step
 
     def last_lease(self) -> int:
-        return max((int(each.name) for each in self._folder.glob("*") if each.name.isdigit()), default=0)
+        return max(self._leases(), default=0)
+
+    def _leases(self) -> list[int]:
+        return [int(each.name) for each in self._folder.glob("*") if each.name.isdecimal()]
 
     def create_log(self, lease: int, step: str) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -30,21 +38,11 @@ class Streams:
         self.log(lease, step).touch()
 
     def read_output(self, lease: int, step: str, offset: int) -> list[Output]:
-        """Whole records from an offset on. One that a crash or a full disk cut short is passed over."""
-        outputs: list[Output] = []
         try:
-            with self.log(lease, step).open("rb") as log:
-                log.seek(offset)
-                while not outputs and (lines := log.readlines(_READ_BYTES)):
-                    for line in lines:
-                        offset += len(line)
-                        if line.endswith(b".\n") and line.startswith((b"1", b"2")):
-                            outputs += _decoded(line, offset)
-                        elif not line.endswith(b"\n"):
-                            return outputs
+            with self.log(lease, step).open("rb", buffering=0) as log:
+                return _records(log.fileno(), offset)
         except FileNotFoundError:
-            pass
-        return outputs
+            return []
 
     def log_size(self, lease: int, step: str) -> int:
         try:
@@ -59,6 +57,8 @@ class Streams:
         return lines[-1].decode(errors="replace")[:_COMPLAINT_MAX] if lines else ""
 
     def write_input(self, lease: int, step: str, offset: int, data: bytes) -> None:
+        if self._beside(lease, step, INPUT_END_SUFFIX).exists():
+            return
         self.create_log(lease, step)
         spool = os.open(self._beside(lease, step, INPUT_SUFFIX), os.O_WRONLY | os.O_CREAT, 0o600)
         with open(spool, "wb") as file:
@@ -77,13 +77,86 @@ class Streams:
             for file in (self._folder / str(lease)).glob(f"*{suffix}"):
                 file.unlink(missing_ok=True)
 
+    def forget_typing(self, lease: int, step: str) -> None:
+        forget_typing(str(self.log(lease, step)))
+
+    def let_age(self, lease: int) -> None:
+        """From now, however long ago it last wrote."""
+        with suppress(OSError):
+            os.utime(self._folder / str(lease))
+
+    def sweep(self, kept_s: float, is_held: Callable[[int], bool]) -> None:
+        """It blocks. What cannot be removed is raised once the rest is gone."""
+        leases, failure = sorted(self._leases()), None
+        for lease in leases:
+            folder = self._folder / str(lease)
+            try:
+                if _is_untouched(folder, kept_s) and not is_held(lease):
+                    for file in folder.iterdir():
+                        file.unlink(missing_ok=True)
+                    # The last folder stays, empty, for `last_lease`.
+                    if lease != leases[-1]:
+                        folder.rmdir()
+            except OSError as error:
+                failure = error
+        if failure:
+            raise failure
+
     def _beside(self, lease: int, step: str, suffix: str) -> Path:
         return self.log(lease, step + suffix)
 
 
+def _is_untouched(folder: Path, for_s: float) -> bool:
+    before = time.time() - for_s
+    return folder.stat().st_mtime < before and all(
+        file.lstat().st_mtime < before for file in folder.iterdir()
+    )
+
+
+def _records(log: int, offset: int) -> list[Output]:
+    """Whole ones from an offset on. One that a crash or a full disk cut short is passed over."""
+    outputs: list[Output] = []
+    dropped_bytes = resumed_at = 0
+    while not outputs:
+        text, hole, _ = os.pread(log, _READ_BYTES, offset).partition(b"\0")
+        *lines, unfinished = text.split(b"\n")
+        for line in lines:
+            offset += len(line) + 1
+            if line.endswith(b".") and line.startswith((b"1", b"2")):
+                outputs += _decoded(line, offset)
+        if hole and not outputs:
+            resumed_at = _past_hole(log, offset + len(unfinished))
+            dropped_bytes, offset = dropped_bytes + resumed_at - offset, resumed_at
+        elif not lines:
+            break
+    return [_notice(dropped_bytes, resumed_at), *outputs] if dropped_bytes else outputs
+
+
+def _past_hole(log: int, offset: int) -> int:
+    """And past what is left of the record in which it ends."""
+    while True:
+        try:
+            offset = os.lseek(log, offset, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            return os.fstat(log).st_size
+        remnant, line_end, _ = os.pread(log, _READ_BYTES, offset).partition(b"\n")
+        offset += len(remnant)
+        if line_end:
+            return offset
+
+
+def _notice(dropped_bytes: int, next_offset: int) -> Output:
+    """Base64 takes four bytes for three."""
+    size = format_size(dropped_bytes * 3 // 4)
+    text = f"\nsublet: About {size} of output was dropped here, to keep the log within host.log_size.\n"
+    return Output("stderr", text.encode(), next_offset)
+
+
 def _decoded(record: bytes, next_offset: int) -> list[Output]:
     try:
-        data = binascii.a2b_base64(record[1:-2], strict_mode=True)
+        data = binascii.a2b_base64(record[1:-1], strict_mode=True)
     except binascii.Error:
         return []
     return [Output("stdout" if record.startswith(b"1") else "stderr", data, next_offset)]

@@ -14,7 +14,9 @@ from pathlib import Path
 from sublet.host import supervisor
 from sublet.host.accounts import Account
 from sublet.host.processes import Process
-from sublet.model.stack import Caller
+from sublet.model.stack import Caller, Terminal
+
+_TERMINAL_MAX = 0xFFFF
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,7 @@ class Status:
     exited_ms: int | None
     exit_code: int | None
     input_read: int
+    has_terminal: bool
     error: str | None
 
     @property
@@ -47,6 +50,7 @@ def read_status(folder: Path) -> Status:
         exited_ms or None,
         code if exited_ms and code != supervisor.UNKNOWN_EXIT else None,
         unpack(data, supervisor.INPUT_READ)[0],
+        bool(unpack(data, supervisor.TERMINAL)[0]),
         data[supervisor.ERROR :].rstrip(b"\0").decode(errors="replace") or None,
     )
 
@@ -54,6 +58,7 @@ def read_status(folder: Path) -> Status:
 class Supervisor:
     def __init__(self, folder: Path, log: Path, bell: Path) -> None:
         self._folder = folder
+        self._log = log
         self._arguments = [str(folder), str(log), str(bell)]
         self._child: subprocess.Popen[bytes] | None = None
         self._spec: int | None = None
@@ -61,6 +66,8 @@ class Supervisor:
         self.ended: int | None = None
         """While the supervisor lives, a descriptor that becomes readable when it ends."""
         self.replacements = 0
+        self._orders: dict[int, tuple[int, int]] = {}
+        """By slot. They are kept for a supervisor that replaces this one before its start."""
 
     def status(self) -> Status:
         return read_status(self._folder)
@@ -72,6 +79,8 @@ class Supervisor:
         for name in ("status", "output"):
             (self._folder / name).touch(0o600)
         (self._folder / "status").write_bytes(bytes(supervisor.STATUS_BYTES))
+        for slot, pair in self._orders.items():
+            self._order(slot, *pair)
         for stream in "12":
             os.mkfifo(self._folder / stream, 0o600)
         # The command and its environment are passed in memory, and never touch the host's disk.
@@ -130,6 +139,33 @@ class Supervisor:
         """Replace a supervisor that was killed, so that its command can go on writing."""
         self._spawn([], keep=[])
         self.call_off()
+
+    def limit_log(self, size_bytes: int) -> None:
+        """Before `prepare`."""
+        self._order(supervisor.LOG_LIMIT, size_bytes, 0)
+
+    def give_terminal(self, size: Terminal) -> None:
+        """Before `prepare`."""
+        self._order(supervisor.TERMINAL, True, False)
+        self.resize(size)
+
+    def resize(self, size: Terminal) -> None:
+        self._order(supervisor.TERMINAL_SIZE, *(min(max(each, 0), _TERMINAL_MAX) for each in size))
+        self.wake()
+
+    def hang_up(self) -> None:
+        if self.status().has_terminal:
+            self._order(supervisor.TERMINAL, True, True)
+            self.wake()
+
+    def forget_typing(self) -> None:
+        if self.status().has_terminal:
+            supervisor.forget_typing(str(self._log))
+
+    def _order(self, slot: int, first: int, second: int) -> None:
+        self._orders[slot] = first, second
+        with suppress(OSError), (self._folder / "status").open("r+b") as status:
+            os.pwrite(status.fileno(), supervisor.PAIR.pack(first, second), slot)
 
     def wake(self) -> None:
         self.status().supervisor.send(signal.SIGUSR1)

@@ -8,11 +8,13 @@ a supervisor that was killed. It imports little, and nothing of Sublet's, so tha
 stays small.
 
 FOLDER holds `status`, whose slots are below, and the FIFOs `1` and `2`, for the two output streams.
+A command that has a terminal uses that instead.
 """
 
 import binascii
 import ctypes
 import errno
+import fcntl
 import marshal
 import os
 import resource
@@ -20,6 +22,7 @@ import select
 import signal
 import struct
 import sys
+import termios
 import time
 import warnings  # noqa: F401 (os.execvpe imports it, when an owner may no longer be able to)
 
@@ -29,14 +32,24 @@ PAIR = struct.Struct("qq")
 SUPERVISOR, COMMAND = 0, 16  # pid, start time in ticks
 STARTED, EXITED = 32, 48  # time in ms, and nothing or the exit code
 INPUT_READ = 64  # offset
-ERROR = 80  # text
+# The agent writes the next three, and sends USR1 after a change.
+LOG_LIMIT = 80  # bytes, or 0 for none
+TERMINAL = 96  # whether it has one, and whether that is to be hung up
+TERMINAL_SIZE = 112  # rows, columns
+ERROR = 128  # text
 UNKNOWN_EXIT = -1
 INPUT_SUFFIX, INPUT_END_SUFFIX = ".in", ".in.end"
 
 _CHUNK_BYTES = 65_536
+_PIPE_MAX_BYTES = 1 << 20
+_BLOCK_BYTES = 4096
+_DROP_MAX_BYTES = 8 << 20
+_PUNCH_HOLE_KEEPING_SIZE = 3
 _CPUS_MAX = 8192
-_PIPE_CHUNKS_MAX = 16
+_IUTF8 = 0o40000
 _PR_SET_CHILD_SUBREAPER = 36
+_CUT = b"\nsublet: The log is cut here. It has reached host.log_size, and its disk cannot drop the middle.\n"
+_LIBC = ctypes.CDLL(None, use_errno=True)
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -55,6 +68,17 @@ def start_ticks(pid: int) -> int:
     """With its pid, this tells a process from any later one. It is 0 for one that has ended."""
     fields = stat_fields(pid)
     return int(fields[19]) + 1 if fields else 0
+
+
+def forget_typing(log: str) -> None:
+    """A terminal's input may hold passwords. Marking its end keeps any more from being spooled."""
+    try:
+        try:
+            os.close(os.open(log + INPUT_END_SUFFIX, os.O_CREAT, 0o600))
+        finally:
+            os.unlink(log + INPUT_SUFFIX)
+    except OSError:
+        return
 
 
 class Status:
@@ -97,9 +121,11 @@ def _become_command(status: Status, folder: str, spec: int, cgroups: list[str], 
     signal.set_wakeup_fd(-1)
     for number in set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
+    if is_terminal := os.isatty(stdin):
+        fcntl.ioctl(stdin, termios.TIOCSCTTY, 0)
     for stream in (1, 2):
         # Open for reading too, so that the command gets no SIGPIPE if its supervisor is killed.
-        os.dup2(os.open(f"{folder}/{stream}", os.O_RDWR), stream)
+        os.dup2(stdin if is_terminal else os.open(f"{folder}/{stream}", os.O_RDWR), stream)
     doing = "join its cgroup"
     try:
         for procs in cgroups:
@@ -114,8 +140,11 @@ def _become_command(status: Status, folder: str, spec: int, cgroups: list[str], 
         argv, cwd, environment, has_input, ids, *manners = marshal.loads(
             os.pread(spec, os.fstat(spec).st_size, 0)
         )
-        os.dup2(stdin if has_input else os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(stdin if has_input or is_terminal else os.open(os.devnull, os.O_RDONLY), 0)
         status.write(STARTED, _now_ms())
+        if is_terminal and (parent := os.getppid()) == status.read(SUPERVISOR)[0]:
+            # A hang-up may be waiting for the start.
+            os.kill(parent, signal.SIGUSR1)
         doing = "take its owner's account and limits"
         if ids:
             _become_owner([f"{folder}/output", 1, 2, stdin], *ids)
@@ -162,22 +191,59 @@ def _execute(argv: list[str], environment: dict[str, str]) -> None:
     os.execve("/bin/sh", ["sh", "-c", '"$@"', "sh", *argv], environment)
 
 
-class _Output:
-    """Copies both streams to one log, in order. A record is a line: the stream, base64 and a full stop."""
+class _Log:
+    """A record is a line: the stream, base64 and a full stop.
 
-    def __init__(self, folder: str, log: str) -> None:
-        self._log = os.open(log, os.O_WRONLY | os.O_APPEND)
+    Past its limit it keeps its first quarter and its latest part. What lies between becomes a hole, which
+    takes no disk and moves no offset.
+    """
+
+    def __init__(self, path: str, limit_bytes: int) -> None:
+        self._file = os.open(path, os.O_WRONLY | os.O_APPEND)
+        self._limit_bytes = limit_bytes
+        self._hole_start = self._hole_end = limit_bytes // 4 // _BLOCK_BYTES * _BLOCK_BYTES
+        self._is_cut = False
+        self.record_bytes = min(limit_bytes // 16 or _CHUNK_BYTES, _CHUNK_BYTES)
+        """Few enough that the latest part holds several records."""
+
+    def append(self, stream: bytes, data: bytes) -> None:
+        if self._is_cut:
+            return
+        self._write(stream, data)
+        kept_bytes = os.lseek(self._file, 0, os.SEEK_CUR) - (self._hole_end - self._hole_start)
+        if 0 < self._limit_bytes < kept_bytes:
+            self._drop(kept_bytes - self._limit_bytes + min(self._limit_bytes // 8, _DROP_MAX_BYTES))
+
+    def _write(self, stream: bytes, data: bytes) -> None:
+        os.write(self._file, b"\n%s%s.\n" % (stream, binascii.b2a_base64(data, newline=False)))
+
+    def _drop(self, size_bytes: int) -> None:
+        end = self._hole_end + size_bytes // _BLOCK_BYTES * _BLOCK_BYTES
+        hole = ctypes.c_long(self._hole_start), ctypes.c_long(end - self._hole_start)
+        if _LIBC.fallocate(self._file, _PUNCH_HOLE_KEEPING_SIZE, *hole) == 0:
+            self._hole_end = end
+        elif ctypes.get_errno() in (errno.EOPNOTSUPP, errno.ENOSYS):
+            self._is_cut = True
+            self._write(b"2", _CUT)
+
+
+class _Output:
+    """Copies both streams to one log, in order."""
+
+    def __init__(self, folder: str, log: _Log) -> None:
+        self._log = log
         self.streams = {os.open(f"{folder}/{n}", os.O_RDWR | os.O_NONBLOCK): b"%d" % n for n in (1, 2)}
 
     def copy(self) -> None:
-        for fifo, stream in self.streams.items():
-            for _ in range(_PIPE_CHUNKS_MAX):
-                try:
-                    data = os.read(fifo, _CHUNK_BYTES)
-                    os.write(self._log, b"\n%s%s.\n" % (stream, binascii.b2a_base64(data, newline=False)))
-                except OSError:
-                    # The FIFO is empty, or the disk is full. Losing output is better than stalling work.
-                    break
+        for source, stream in self.streams.items():
+            left_bytes = _PIPE_MAX_BYTES
+            try:
+                while left_bytes > 0 and (data := os.read(source, self._log.record_bytes)):
+                    left_bytes -= len(data)
+                    self._log.append(stream, data)
+            except OSError:
+                # The source is empty, or the disk is full. Losing output is better than stalling work.
+                continue
 
 
 class _Input:
@@ -205,9 +271,13 @@ class _Input:
                 is_complete = True
             if not is_complete:
                 break
+            self.close()
+        return False
+
+    def close(self) -> None:
+        if self.pipe is not None:
             os.close(self.pipe)
             self.pipe = None
-        return False
 
     def _unread(self) -> bytes:
         try:
@@ -217,7 +287,44 @@ class _Input:
             return b""
 
 
-def _supervise(status: Status, output: _Output, feed: _Input, child: int, woken: int) -> None:
+class _Terminal:
+    """It holds both ends, since the master would read as broken whenever nobody had the other open."""
+
+    def __init__(self, status: Status, output: _Output, log: str) -> None:
+        self._status = status
+        self._output = output
+        self.log = log
+        self._master, self._slave = os.openpty()
+        os.fchmod(self._slave, 0o600)
+        os.set_blocking(self._master, False)
+        self._size = status.read(TERMINAL_SIZE)
+        termios.tcsetwinsize(self._master, self._size)
+        modes = termios.tcgetattr(self._slave)
+        modes[0] |= _IUTF8
+        termios.tcsetattr(self._slave, termios.TCSANOW, modes)
+        output.streams[self._master] = b"1"
+
+    def ends(self) -> tuple[int, int]:
+        """To read and to write, as of a pipe."""
+        return os.dup(self._slave), os.dup(self._master)
+
+    def obey(self, feed: _Input) -> None:
+        """The kernel sends WINCH if the size is new, and HUP once the master is closed."""
+        if self._master not in self._output.streams:
+            return
+        if (size := self._status.read(TERMINAL_SIZE)) != self._size:
+            self._size = size
+            termios.tcsetwinsize(self._master, size)
+        if self._status.read(TERMINAL)[1] and self._status.read(STARTED)[0]:
+            self._output.copy()
+            del self._output.streams[self._master]
+            feed.close()
+            os.close(self._master)
+
+
+def _supervise(
+    status: Status, output: _Output, feed: _Input, terminal: _Terminal | None, child: int, woken: int
+) -> None:
     """Until the last descendant has ended. Orphans become this process's children, so none is missed."""
     while True:
         try:
@@ -228,9 +335,13 @@ def _supervise(status: Status, output: _Output, feed: _Input, child: int, woken:
             code = os.waitstatus_to_exitcode(wait_status)
             output.copy()
             if code or status.read(STARTED)[0]:
+                if terminal:
+                    forget_typing(terminal.log)
                 status.write(EXITED, _now_ms(), code if code >= 0 else 128 - code)
                 status.ring()
         elif pid == 0:
+            if terminal:
+                terminal.obey(feed)
             blocked = [feed.pipe] if feed.feed() and feed.pipe is not None else []
             if woken in select.select([woken, *output.streams], blocked, [])[0]:
                 os.read(woken, _CHUNK_BYTES)
@@ -258,13 +369,15 @@ def main(folder: str, log: str, bell: str, spec: str = "", *cgroups: str) -> Non
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     for number in (*_IGNORED, signal.SIGCHLD, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
-    status, output = Status(folder, bell), _Output(folder, log)
+    status = Status(folder, bell)
+    output = _Output(folder, _Log(log, status.read(LOG_LIMIT)[0]))
     status.write(SUPERVISOR, os.getpid(), start_ticks(os.getpid()))
     if not spec:
         return _take_over(status, output)
     os.set_inheritable(int(spec), False)
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    stdin, pipe = os.pipe()
+    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    terminal = _Terminal(status, output, log) if status.read(TERMINAL)[0] else None
+    stdin, pipe = terminal.ends() if terminal else os.pipe()
     child = os.fork()
     if child == 0:
         code = 126
@@ -274,7 +387,7 @@ def main(folder: str, log: str, bell: str, spec: str = "", *cgroups: str) -> Non
             os._exit(code)
     os.close(stdin)
     os.close(int(spec))
-    return _supervise(status, output, _Input(status, log, pipe), child, woken)
+    return _supervise(status, output, _Input(status, log, pipe), terminal, child, woken)
 
 
 if __name__ == "__main__":

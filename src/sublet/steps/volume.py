@@ -114,7 +114,7 @@ class _Use:
             image = self._run.host.site.images[self.key]
             self._attached.parent.mkdir(0o700, exist_ok=True)
             self._attached.mkdir(exist_ok=True)
-            await _mount(image.path, self._attached, "loop", "ro" if image.read_only else "rw")
+            await _mount(Path.cwd() / image.path, self._attached, "loop", "ro" if image.read_only else "rw")
 
     async def mount(self) -> None:
         if self._mine.is_symlink() or _is_mounted(self._mine):
