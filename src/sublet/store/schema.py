@@ -54,8 +54,9 @@ leases = Table(
     Column("submitted_ms", BigInteger, nullable=False),
     Column("ended_ms", BigInteger),
     Column("document", Text, nullable=False),
-    Index("live_leases", "id", sqlite_where=_LIVE, postgresql_where=_LIVE),
-    Index("ended_leases", "ended_ms", sqlite_where=_ENDED, postgresql_where=_ENDED),
+    # These are partial on PostgreSQL too, but to say so here would load its dialect at every start.
+    Index("live_leases", "id", sqlite_where=_LIVE),
+    Index("ended_leases", "ended_ms", sqlite_where=_ENDED),
 )
 """`document` is the whole lease as JSON. The other columns repeat what queries need."""
 

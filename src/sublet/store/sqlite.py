@@ -16,15 +16,16 @@ class Sqlite(Database):
     is_shared = False
     clock_ms = sa.literal_column("CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)", sa.BigInteger)
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, stands_for: Path | None = None) -> None:
+        """One that stands for another file is a scratch copy: it has no log, and no failure is undone."""
         engine = sa.create_engine(
             sa.URL.create("sqlite", database=str(path)),
             # Left to itself, the driver begins no transaction for a read or for a change of schema.
             connect_args={"isolation_level": None, "timeout": _LOCK_PATIENCE_S},
             hide_parameters=True,
         )
-        sa.event.listen(engine, "connect", _configure)
-        super().__init__(str(path), engine)
+        sa.event.listen(engine, "connect", _make_scratch if stands_for else _make_durable)
+        super().__init__(str(stands_for or path), engine)
 
     def insert(self, table: sa.Table) -> sqlite.Insert:
         return sqlite.insert(table)
@@ -42,7 +43,12 @@ class Sqlite(Database):
         return getattr(error, "sqlite_errorname", "") in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")
 
 
-def _configure(connection: sqlite3.Connection, _record: object) -> None:
+def _make_scratch(connection: sqlite3.Connection, _record: object) -> None:
+    connection.execute("PRAGMA journal_mode=OFF")
+    connection.execute("PRAGMA synchronous=OFF")
+
+
+def _make_durable(connection: sqlite3.Connection, _record: object) -> None:
     _use_write_ahead_log(connection)
     connection.execute("PRAGMA synchronous=FULL")
     # This overwrites the environment that a lease's last version leaves out.

@@ -1,0 +1,79 @@
+"""`sublet backup` and `sublet restore`, which go to the database itself and start no server."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from sublet.cli import options, output
+from sublet.model.errors import BadInput
+from sublet.model.units import counted
+from sublet.protocol.home import Home
+
+if TYPE_CHECKING:
+    from sublet.server.backups import Carried
+
+
+def _file(text: str) -> Path:
+    if text in ("", "-"):
+        raise BadInput("A backup is a file with a name, such as pool.backup.")
+    return Path(text)
+
+
+_file_and_database = options.together(
+    click.argument("file", type=options.Parsed("file", _file)),
+    click.option(
+        "--database",
+        metavar="URL",
+        envvar="SUBLET_DATABASE",
+        help="The pool's database, if it is not the one that a server here would use.",
+    ),
+)
+
+
+@click.command()
+@_file_and_database
+@output.json_option
+def backup(file: Path, database: str | None) -> None:
+    """Write the whole pool to a file, even while it runs.
+
+    Keep the file private: it holds the environments of live leases, and the pool's key.
+    """
+    from sublet.server import backups
+
+    carried = backups.back_up(Home.find(), database, file)
+    _report(file, carried, f"Backed up {_summary(carried)} from {carried.database} to {file}.")
+
+
+@click.command()
+@_file_and_database
+@click.option("--force", is_flag=True, help="Replace a pool that already has leases.")
+@output.json_option
+def restore(file: Path, database: str | None, force: bool) -> None:
+    """Replace the pool with a backup, even while it runs.
+
+    What happened after the backup is forgotten, so work that was queued then may run again.
+
+    \b
+      sublet backup pool.backup
+      sublet restore pool.backup --database postgresql://sublet@db/sublet
+    """
+    from sublet.server import backups
+
+    # A new SQLite store is as private as one that a server makes.
+    os.umask(0o077)
+    carried = backups.restore(Home.find(), database, file, force=force)
+    _report(file, carried, f"Restored {_summary(carried)} from {file} to {carried.database}.")
+
+
+def _summary(carried: Carried) -> str:
+    leases, live, hosts = carried.contents
+    return f"{counted(leases, 'lease')} ({live:,} live) and {counted(hosts, 'host')}"
+
+
+def _report(file: Path, carried: Carried, sentence: str) -> None:
+    view = {"file": str(file), "database": carried.database, **carried.contents._asdict()}
+    output.result(view, lambda: output.say(sentence))

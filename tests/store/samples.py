@@ -1,0 +1,85 @@
+"""Records to store, and ways to look behind a store's back."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from sublet.model.documents import Codec
+from sublet.model.events import Event, Topic
+from sublet.model.lease import Lease, State
+from sublet.model.people import Bearer, Token, User
+from sublet.model.policy import Scope, Used
+from sublet.model.records import Changes, HostRecord, Key, Receipt, Series, Snapshot
+from sublet.model.recurrence import Recurrence
+from sublet.protocol.reports import Hello
+from sublet.server.control.controller import Controller
+from sublet.server.settings import Settings
+from sublet.store.location import database_at
+from sublet.store.upgrades import upgrade
+from tests.server.site import HOST, NOON, job
+
+
+def _a_real_lease():
+    controller = Controller(Settings().rules, Snapshot(), NOON)
+    controller.step(NOON, [Hello(HOST, "boot", 0, ())], [])
+    return controller.step(NOON, [], [job()]).changes.leases[0]
+
+
+_LEASE = _a_real_lease()
+
+
+def lease(number, *, ended_ms=None, owner="lab1"):
+    made = replace(_LEASE, request=replace(_LEASE.request, id=number, owner=owner))
+    return made if ended_ms is None else replace(made, state=State.DONE, ended_ms=ended_ms)
+
+
+def event(number, *, at_ms=0, **about):
+    return Event(number, at_ms, "lab1", Topic.STATE, f"Event {number}.", **about)
+
+
+def everything(text="lab1"):
+    """Changes to every table, with this text wherever there is room for one."""
+    return Changes(
+        leases=(lease(1, ended_ms=5, owner=text), lease(2, owner=text)),
+        hosts=(HostRecord(replace(HOST, name=text), "boot", drained=text),),
+        receipts=(Receipt(Key(text, text, text), 2, text, NOON),),
+        series=((2, Series(lease(2), Recurrence.of("daily", "UTC", NOON), NOON)),),
+        usage=(Used(Scope("user", text), 0.1 + 0.2, NOON),),
+        users=(User(text, True, (text,)),),
+        tokens=((text, Token(text, Bearer.USER, text, NOON)),),
+        events=(event(1, lease=2, host=text, detail=text),),
+    )
+
+
+def assert_holds(store, changes):
+    assert store.snapshot() == Snapshot(
+        live_leases=tuple(each for each in changes.leases if each.ended_ms is None),
+        hosts=changes.hosts,
+        last_id=max((each.id for each in changes.leases), default=0),
+        series=tuple(each for _, each in changes.series),
+        usage=changes.usage,
+        users=changes.users,
+        tokens=tuple(each for _, each in changes.tokens),
+        last_event_id=max((each.id for each in changes.events), default=0),
+    )
+    assert store.leases(0, 100) == list(changes.leases)
+    assert store.events(0, 100) == list(changes.events)
+    assert store.receipts([each.key for each in changes.receipts]) == list(changes.receipts)
+
+
+def sql(location, statement):
+    with closing(database_at(location)) as database, database.writing() as connection:
+        result = connection.exec_driver_sql(statement)
+        return result.all() if result.returns_rows else None
+
+
+def first_release_store(location, leases):
+    """As the release with the first schema left it."""
+    with closing(database_at(location)) as database:
+        upgrade(database, "0001")
+        with database.writing() as connection:
+            insert = sa.text("INSERT INTO leases VALUES (:id, 'lab1', :state, 0, :ended_ms, :document)")
+            for each in leases:
+                facts = {"id": each.id, "state": each.state.value, "ended_ms": each.ended_ms}
+                connection.execute(insert, facts | {"document": Codec(Lease).dump(each)})
