@@ -1,0 +1,185 @@
+"""Seeded histories of bookings, loans, recalls and restarts, checked at every change."""
+
+from contextlib import suppress
+from itertools import combinations
+from random import Random
+
+import pytest
+
+from sublet.host.logic.cores import slices_by_cell
+from sublet.host.logic.machine import Gpu
+from sublet.model.cpuset import parse_cpus
+from sublet.model.errors import SubletError
+from sublet.model.lease import OnPreempt
+from sublet.model.place import GpuKind
+from sublet.model.units import GIB, HOUR, MINUTE, SECOND
+from sublet.protocol.requests import MoveRequest, PauseRequest
+from sublet.server.control.events import Change
+from tests.host.sysfs import laid_out, machine_files
+from tests.server.lending_rig import LendingRig
+
+GRACE = 20 * SECOND
+STEPS = 70
+
+
+class History:
+    def __init__(self, folder, seed):
+        self.random = random = Random(seed)
+        nodes, threads = random.choice([(1, 1), (1, 2), (2, 1)])
+        gpus = [Gpu(number, GpuKind("A100", number % nodes)) for number in range(4)]
+        files = machine_files(nodes, 6 // nodes // threads, threads, memory=(8 * GIB // nodes,) * nodes)
+        self.machine = laid_out(folder, files, found_gpus=gpus, ratio=random.choice([1, 1, 2]))
+        self.rig = LendingRig(
+            self.machine,
+            planner={"backfill": random.choice(["easy", "easy", "conservative", "off"])},
+            pool={"no_show": "10m", "on_no_show": random.choice(["lend", "release"])},
+            quotas=random.choice([{}, {}, {"user": {"lab2": {"cpus": 4, "gpus": 3}}}]),
+        )
+        self.rig.on_change = self.check
+        self.recalled = {}
+
+    def live(self, *, fixed):
+        leases = self.rig.controller.pool.leases.values()
+        return [each for each in leases if each.term.is_fixed == fixed and not each.ending]
+
+    def shape(self):
+        random = self.random
+        return {
+            "cpus": random.randint(1, 4),
+            "duration_ms": random.randint(2, 60) * MINUTE,
+            "gpus": random.choice([0, 0, 1, 2]),
+            "memory": random.randint(1, 8) * GIB // 4,
+            "dedicated": random.random() < 0.5,
+            "grace_ms": random.choice([0, GRACE]),
+        }
+
+    # What may happen
+
+    def book(self):
+        after_ms = self.random.choice([0, 0, 5 * SECOND, MINUTE, 20 * MINUTE])
+        self.rig.book(**self.shape(), after_ms=after_ms, sublet=self.random.random() < 0.8)
+
+    def queue(self):
+        shape = self.shape()
+        shape |= {"cpus": self.random.randint(1, 2), "duration_ms": shape["duration_ms"] // 3}
+        how = self.random.choice(["freeze", "freeze", "requeue", "requeue", "requeue", "never"])
+        term = self.random.choice([{}, {}, {}, {"least_ms": 30 * SECOND}, {"kind": "by", "by": "+1h"}])
+        self.rig.queue(**shape, on_preempt=how, **term)
+
+    def enter(self):
+        for booking in self.some(self.live(fixed=True)):
+            self.rig.enter(booking.id)
+            self.recalled.setdefault(booking.id, self.rig.now)
+
+    def run_inside(self):
+        for booking in self.some(self.live(fixed=True)):
+            self.rig.submit(1, MINUTE, within=booking.id)
+
+    def leave(self):
+        for booking in self.live(fixed=True):
+            self.rig.leave(booking.id)
+
+    def cancel(self):
+        for lease in self.some(self.live(fixed=self.random.random() < 0.5)):
+            self.rig.cancel(lease.id)
+
+    def extend(self):
+        for lease in self.some(self.live(fixed=self.random.random() < 0.7)):
+            self.rig.extend(lease.id, self.random.choice([-1, 1]) * self.random.randint(1, 20) * MINUTE)
+
+    def pause(self):
+        for lease in self.some([each for each in self.live(fixed=False) if each.loan]):
+            self.rig.call(Change(lease.id, PauseRequest(for_ms=MINUTE)))
+
+    def move(self):
+        for booking in self.some([each for each in self.live(fixed=True) if each.started_ms is None]):
+            self.rig.call(Change(booking.id, MoveRequest(at=self.random.choice(["+2s", "+3m"]))))
+
+    def look(self):
+        """That tries things out on the ledger, and must leave no trace."""
+        commits = self.rig.commits
+        for lease in list(self.rig.controller.pool.leases):
+            assert self.rig.why(lease)
+        self.rig.step()
+        assert self.rig.commits == commits
+
+    def wait(self):
+        self.rig.go_to(self.rig.now + self.random.choice([SECOND, 15 * SECOND, 2 * MINUTE, 7 * MINUTE]))
+
+    def some(self, leases):
+        return self.random.sample(leases, min(len(leases), 1))
+
+    def play(self):
+        rig = self.rig
+        acts = {self.book: 4, self.queue: 8, self.enter: 2, self.run_inside: 1, self.leave: 2, self.cancel: 1}
+        acts |= {self.extend: 2, self.pause: 1, self.wait: 7, rig.restart_controller: 1, rig.restart_agent: 1}
+        acts |= {self.move: 1, self.look: 1}
+        for act in self.random.choices(list(acts), list(acts.values()), k=STEPS):
+            with suppress(SubletError):
+                act()
+        rig.go_to(rig.now + 24 * HOUR)
+
+    # What must hold
+
+    def check(self):
+        self.nothing_is_held_twice()
+        self.hosts_can_follow_every_plan()
+
+    def nothing_is_held_twice(self):
+        held = [each for each in self.rig.journal.values() if each.has_memory and each.within is None]
+        running = [each for each in held if each.has_cores]
+        for cell, slices in slices_by_cell(running).items():
+            assert self.machine.host.cell(cell).can_run(slices)
+        for one, other in combinations([grant for each in running for grant in each.grants], 2):
+            assert parse_cpus(one.held).isdisjoint(parse_cpus(other.cpus))
+            assert parse_cpus(other.held).isdisjoint(parse_cpus(one.cpus))
+        gpus = [gpu for each in held for grant in each.grants for gpu in grant.gpus]
+        assert len(gpus) == len(set(gpus))
+        memory = sum(share.part.memory_bytes for each in held for share in each.shares)
+        assert memory <= self.machine.host.memory_bytes
+
+    def hosts_can_follow_every_plan(self):
+        """A host makes work wait rather than hold anything twice, so that is where a wrong plan shows."""
+        rig, pool = self.rig, self.rig.controller.pool
+        for attempt, workload in rig.journal.items():
+            lease = pool.leases.get(attempt.lease)
+            if lease is None or workload.stopping or not lease.plan or not lease.plan.run_at(rig.now):
+                continue
+            if lease.is_lent or pool.planner.lodgers(lease.id):
+                assert not workload.has_memory
+            else:
+                assert workload.has_cores, f"{lease.request} waits at {rig.now}"
+
+    def promises_were_kept(self):
+        rig = self.rig
+        assert not rig.controller.pool.leases
+        assert not rig.journal
+        for lease in rig.leases.values():
+            assert lease.state in ("done", "cancelled"), lease.reason
+            if lease.term.is_fixed:
+                assert lease.started_ms in (None, lease.term.start_ms)
+                assert lease.started_ms is not None or lease.state == "cancelled"
+            elif lease.request.on_preempt is not OnPreempt.REQUEUE:
+                assert lease.attempt <= 1
+        for booking, asked_ms in self.recalled.items():
+            cued_ms = min(
+                (at for lease, at in rig.cued if lease == booking), default=rig.leases[booking].ended_ms
+            )
+            assert cued_ms - asked_ms <= GRACE
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 10) for start in range(0, 40, 10)], ids=str)
+def test_nothing_is_held_twice_and_every_booking_gets_back_what_it_lent(tmp_path, seeds):
+    loans = []
+    for seed in seeds:
+        history = History(tmp_path / str(seed), seed)
+        try:
+            history.play()
+            history.promises_were_kept()
+        except AssertionError as error:
+            error.add_note(f"seed {seed}")
+            raise
+        loans += history.rig.told("loan")
+
+    assert sum("takes back" in each for each in loans) > 10
+    assert sum("no longer borrows" in each for each in loans) > 10
