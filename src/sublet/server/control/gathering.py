@@ -58,7 +58,7 @@ def with_releases(pool: Pool, lease: Lease) -> Lease:
     if lease.is_released or not lease.sent:
         return lease
     heard, given_up = pool.progress.get(lease.id, {}), forsaken(pool, lease)
-    if given_up and lease.ending is None:
+    if given_up and (lease.ending is None or lease.ending.cause is Cause.TIME):
         cause = f"Its host {listed(given_up, 3)} was lost, and had not come back by its end."
         lease = replace(lease, ending=Ending(Cause.LOST, pool.now, pool.now, detail=cause))
     if all(

@@ -80,9 +80,10 @@ def _naming_hosts_left_out(lease: Lease) -> Iterator[None]:
     try:
         yield
     except SubletError as error:
-        if lease.left_out and error.code in ("impossible", "no_room", "no_host"):
-            error.message += f" {whereabouts.describe_left_out(lease)}"
-        raise
+        if not (lease.left_out and error.code in ("impossible", "no_room", "no_host")):
+            raise
+        message = f"{error.message} {whereabouts.describe_left_out(lease)}"
+        raise type(error)(message, code=error.code, alternatives=error.alternatives) from None
 
 
 def _what_fits(pool: Pool, lease: Lease, asked: LeaseRequest, refusal: Refused) -> Lease:

@@ -18,7 +18,9 @@ _LAST_CHANCE_MS = SECOND // 5
 
 
 def by_the_clock(pool: Pool, lease: Lease) -> Lease:
-    lease = _extended_if_due(pool, idleness.by_the_clock(pool, lease))
+    lease = idleness.by_the_clock(pool, lease)
+    if (extended := _extended_if_due(pool, lease)) is not lease:
+        return extended
     due = _warning_ms(pool, lease)
     if due is None or pool.now < due:
         return lease
