@@ -12,9 +12,9 @@ from sublet.cli import output
 from sublet.cli.options import Parsed
 from sublet.model.errors import BadInput, Forbidden, Refused
 from sublet.model.mounts import mounts
+from sublet.net.addresses import Address, parse_address, parse_loopback
 from sublet.protocol.home import Home
 from sublet.protocol.system import SYSTEM_HOME, system_file
-from sublet.net.addresses import Address, parse_address, parse_loopback
 
 if TYPE_CHECKING:
     from sublet.cli.installed import File
