@@ -72,6 +72,8 @@ class Agent:
                 return [events.Finished(act.attempt, Result(act.task))]
             case events.Steer() if act.steering.kill_with and act.attempt in self.watched:
                 return [self._ended(act.attempt, 143, was_called_off=True)]
+            case events.Steer() if act.steering.is_called_off and act.task.action is Action.UP:
+                return [events.Finished(act.attempt, Result(act.task, was_called_off=True))]
             case events.Terminate() | events.Kill():
                 ended = [self._ended(act.attempt, 143)] if act.attempt in self.watched else []
                 if isinstance(act, events.Kill):

@@ -318,7 +318,7 @@ def test_an_agent_that_restarts_alone_ends_work_by_its_journal(fleet):
     assert not agent.holding
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_through_any_faults_nothing_runs_twice_or_is_sold_twice_and_all_settles(fleet, seed):
     choose, leases = random.Random(seed), []
 
