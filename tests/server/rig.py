@@ -1,57 +1,124 @@
-"""The real controller and the agent's real logic together, on a machine that need not exist."""
+"""The real controller and the agents' real logic, on imaginary machines and wires that can be cut."""
 
-from sublet.host.logic import events
-from sublet.host.logic.state import HostState
+from collections import defaultdict
+
+from sublet.host.logic.events import Tick
 from sublet.model.cpuset import parse_cpus
+from sublet.model.documents import Codec
 from sublet.model.errors import SubletError
+from sublet.model.lease import Lease
 from sublet.model.records import Snapshot
+from sublet.model.stack import Action
 from sublet.model.units import HOUR
-from sublet.protocol.requests import LeaseRequest
+from sublet.protocol.administration import DrainRequest
+from sublet.protocol.requests import CancelRequest, CommandRequest, ExtendRequest, LeaseRequest
 from sublet.server.control.controller import Controller
-from sublet.server.control.events import Submit
+from sublet.server.control.events import Administer, Change, Drain, Silence, Submit
 from sublet.server.control.host_views import host_views
 from sublet.server.control.views import Views
 from sublet.server.settings import Settings
+from tests.server.agent import Agent
+
+LEASE = Codec(Lease)
 
 
 class Rig:
-    """Its leases have no steps, and its host carries everything out at once."""
+    """It keeps what is committed in memory. Where a method names no host, it means the first."""
 
-    def __init__(self, machine, **settings):
-        self.machine, self.now = machine, 0
-        self.agent = HostState(machine, "boot")
-        self.controller = Controller(Settings.model_validate(settings).rules, Snapshot(), 0)
-        self.leases, self.instructions = {}, []
+    def __init__(self, *machines, now=0, **settings):
+        self.now, self.rules = now, Settings.model_validate(settings).rules
+        self.leases, self.events, self.commits = {}, [], 0
+        self.heard, self.performed, self.cued = [], defaultdict(list), []
         self.on_change = lambda: None
-        self.step(heard=[self.agent.hello(0)])
+        self.agents = {each.host.name: Agent(self, each) for each in machines}
+        self.agent = self[machines[0].host.name]
+        self.controller = Controller(self.rules, Snapshot(), now)
+        self.connect(*self.agents)
 
-    def step(self, *calls, heard=()):
-        outcome = self.controller.step(self.now, heard, calls)
-        self.leases |= {lease.id: lease for lease in outcome.changes.leases}
-        self.tell(outcome.orders.get(self.machine.host.name, events.Tick()))
-        return outcome.answers
+    def __getitem__(self, name):
+        return self.agents[name]
 
-    def tell(self, event):
-        waiting = [event]
-        while waiting:
-            for act in self.agent.handle(waiting.pop(0), self.now):
-                self.instructions.append(act)
-                if isinstance(act, events.Kill):
-                    waiting.append(events.Cleared(act.attempt))
-                elif isinstance(act, events.Terminate):
-                    waiting.append(events.Drained(act.attempt))
-                elif isinstance(act, events.Power):
-                    waiting.append(events.Powered(act.asleep))
-        if report := self.agent.report(self.now):
-            self.step(heard=[report])
+    def step(self, *calls):
+        heard, self.heard = self.heard, []
+        past = filter(None, map(self.leases.get, self.controller.named_in(calls)))
+        outcome = self.controller.step(self.now, heard, calls, (), past)
+        if outcome.changes:
+            self.commit(outcome.changes)
+        for name, desired in outcome.orders.items():
+            if self[name].is_connected:
+                self[name].tell(desired)
+        if self.heard:
+            self.step()
         else:
             self.on_change()
+        return outcome.answers
+
+    def commit(self, changes):
+        self.leases |= {lease.id: lease for lease in changes.leases}
+        self.events += changes.events
+        self.commits += bool(changes.leases)
+
+    def snapshot(self):
+        pool = self.controller.pool
+        live = tuple(LEASE.load(LEASE.dump(each)) for each in self.leases.values() if not each.state.is_final)
+        return Snapshot(live, tuple(pool.records.values()), pool.last_id, tuple(pool.series.values()))
+
+    def go(self, by_ms):
+        self.go_to(self.now + by_ms)
+
+    def go_to(self, instant):
+        while self.now < instant:
+            wakes = [agent.state.next_wake_ms(self.now) for agent in self.agents.values()]
+            wake = min(filter(None, (self.controller.next_wake_ms(), instant, *wakes)))
+            assert wake > self.now
+            self.now = wake
+            for agent in self.agents.values():
+                agent.tell(Tick())
+            self.step()
+
+    # What hosts do
+
+    def tell(self, event):
+        self.agent.tell(event)
+        self.step()
+
+    def heeds_term(self, _lease):
+        return True
+
+    def note_performed(self, lease, task, host):
+        self.performed[lease].append((task.step, task.action.value, host))
+        if task.action is Action.UP:
+            self.cued.append((lease, self.now))
+
+    # What goes wrong
+
+    def connect(self, *names):
+        for name in names:
+            self[name].is_connected = True
+            self.heard.append(self[name].state.hello(self.now))
+        self.step()
+
+    def cut(self, name, *, is_noticed=True):
+        self[name].is_connected = False
+        if is_noticed:
+            self.heard.append(Silence(name, self.now))
+            self.step()
+
+    def lose(self, name):
+        self.cut(name)
+        self.go(self.rules.lost_after_ms)
+
+    def fail_over(self):
+        self.controller, self.heard = Controller(self.rules, self.snapshot(), self.now), []
+        self.connect(*(name for name, agent in self.agents.items() if agent.is_connected))
+
+    # What people do
 
     def call(self, call):
         (answer,) = self.step(call)
         if isinstance(answer, SubletError):
             raise answer
-        return answer.lease
+        return answer
 
     def take(self, cpus=1, *, at=None, duration_ms=HOUR, queued=False, within=None, **shape):
         term = (
@@ -60,17 +127,39 @@ class Rig:
             else {"kind": "at", "at": f"+{(at or self.now) - self.now}ms"}
         )
         request = LeaseRequest(shape={"cpus": cpus, **shape}, duration_ms=duration_ms, grace_ms=0, **term)
-        return self.call(Submit(request, "lab1"))
+        return self.call(Submit(request, "lab1")).lease
 
-    def go_to(self, instant):
-        while self.now < instant:
-            wakes = (self.controller.next_wake_ms(), self.agent.next_wake_ms(self.now), instant)
-            self.now = min(filter(None, wakes))
-            self.tell(events.Tick())
-            self.step()
+    def enter(self, lease):
+        self.call(Change(lease, CommandRequest(argv=["work"])))
+
+    def leave(self, lease):
+        for agent in self.agents.values():
+            agent.exit(lease, 0)
+
+    def cancel(self, lease):
+        self.call(Change(lease, CancelRequest()))
+
+    def extend(self, lease, by_ms):
+        self.call(Change(lease, ExtendRequest(by_ms=by_ms)))
+
+    def administer(self, edit):
+        return self.call(Administer(edit, author="admin"))
+
+    def drain(self, host, **request):
+        done = self.administer(Drain(host, DrainRequest(**request)))
+        return {each["lease"]: each["fate"] for each in done.effects}
+
+    # Looking
 
     def view(self, lease):
         return Views(self.controller.pool).lease(self.leases[lease])
+
+    def why(self, lease):
+        return Views(self.controller.pool).why(self.leases[lease])["reason"]
+
+    def state(self, *leases):
+        states = [self.leases[each].state for each in leases]
+        return states if len(leases) > 1 else states[0]
 
     def part(self, lease):
         return self.view(lease)["parts"][0]
@@ -78,8 +167,15 @@ class Rig:
     def cpus(self, lease):
         return set(parse_cpus(self.part(lease)["cpus"]))
 
-    def host(self, at=None):
-        return host_views(self.controller.pool, at)[0]
+    def hosts_of(self, lease):
+        return [part["host"] for part in self.view(lease)["parts"]]
+
+    def host(self, name=None, *, at=None):
+        views = host_views(self.controller.pool, at)
+        return next(each for each in views if each["name"] == (name or self.agent.name))
+
+    def told(self, topic):
+        return [each.text for each in self.events if each.topic == topic]
 
     def last(self, kind):
-        return next(each for each in reversed(self.instructions) if isinstance(each, kind))
+        return next(each for each in reversed(self.agent.acts) if isinstance(each, kind))

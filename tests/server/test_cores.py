@@ -239,7 +239,7 @@ def test_the_map_shows_a_later_time_and_counts_frozen_work_only_for_its_memory(r
     rig.take(8, queued=True, duration_ms=3 * HOUR, memory_bytes=GIB)
     booking = rig.take(2, dedicated=True, at=HOUR, memory_bytes=GIB)
 
-    now, later = rig.host(), rig.host(HOUR)
+    now, later = rig.host(), rig.host(at=HOUR)
 
     assert {core["state"] for core in now["cells"][0]["cores"]} == {"shared"}
     assert [core["lease"] for core in later["cells"][0]["cores"]] == [None] * 6 + [booking] * 2
@@ -250,7 +250,7 @@ def test_the_map_shows_a_paused_booking_on_its_cores_only_from_its_resume(rig):
     rig = rig()
     rig.call(Change(rig.take(2, dedicated=True), PauseRequest(for_ms=30 * MINUTE)))
 
-    assert [rig.host(minutes * MINUTE)["used"]["cpus"] for minutes in (10, 40)] == [0, 2]
+    assert [rig.host(at=minutes * MINUTE)["used"]["cpus"] for minutes in (10, 40)] == [0, 2]
 
 
 def test_the_system_is_kept_off_dedicated_cores_while_it_has_one_left(rig):
@@ -338,7 +338,7 @@ def test_work_inside_a_booking_follows_it_when_it_loses_a_core(rig, tmp_path, cp
 def test_a_host_that_loses_a_node_places_its_bookings_on_the_other_and_names_the_rest(rig, tmp_path):
     rig = rig(2, 8)
     bookings = [rig.take(8, dedicated=True, at=hour * HOUR) for hour in (1, 1, 3)]
-    window = rig.call(maintenance(5 * HOUR))
+    window = rig.call(maintenance(5 * HOUR)).lease
 
     rig.tell(events.Reshaped(laid_out(tmp_path, machine_files(2, 8, 1) | {f"{SYSTEM}/cpu/online": "8-15"})))
 
@@ -382,7 +382,7 @@ def test_queued_work_whose_node_is_gone_waits_frozen_for_room_on_another(rig, tm
 
 def test_a_running_maintenance_window_takes_a_core_that_comes_back(rig, tmp_path):
     rig = rig(cores=4, files={f"{SYSTEM}/cpu/online": "0-2"})
-    window = rig.call(maintenance(0))
+    window = rig.call(maintenance(0)).lease
 
     rig.tell(events.Reshaped(laid_out(tmp_path, machine_files(1, 4, 1))))
 
@@ -437,7 +437,7 @@ class Witness:
                 held |= dict.fromkeys(parse_cpus(grant.held), lease.id)
                 floating |= shared
         assert not floating & held.keys()
-        for core in (core for cell in rig.machine.host.cells for core in cell.layout):
+        for core in (core for cell in rig.agent.machine.host.cells for core in cell.layout):
             assert len({held.get(cpu) for cpu in core}) == 1
 
 

@@ -127,7 +127,9 @@ def test_a_lease_may_take_a_gpu_from_each_of_many_nodes(tmp_path, count):
 
 def test_a_maintenance_window_holds_each_gpu_once_for_work_inside_it(machine):
     rig = Rig(machine)
-    window = rig.call(Submit(LeaseRequest(kind="at", at="now", duration_ms=HOUR, maintenance=True), "lab1"))
+    window = rig.call(
+        Submit(LeaseRequest(kind="at", at="now", duration_ms=HOUR, maintenance=True), "lab1")
+    ).lease
 
     assert rig.part(rig.take(gpus=3, within=window, duration_ms=MINUTE))["gpus"] == [0, 1, 2]
     with pytest.raises(BadInput, match="more than lease"):

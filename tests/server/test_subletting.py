@@ -10,11 +10,11 @@ from sublet.host.logic.machine import Gpu
 from sublet.model.errors import BadInput, WrongState
 from sublet.model.place import GpuKind
 from sublet.model.units import DAY, GIB, HOUR, MINUTE, SECOND
-from sublet.protocol.administration import DrainRequest
 from sublet.protocol.requests import PauseRequest
-from sublet.server.control.events import Administer, Change, Drain
+from sublet.server.control.events import Change
 from tests.host.sysfs import laid_out, machine_files
-from tests.server.lending_rig import LEASE, LendingRig
+from tests.server.lending_rig import LendingRig
+from tests.server.rig import LEASE
 
 GRACE = 20 * SECOND
 
@@ -44,7 +44,7 @@ def test_work_in_the_way_of_a_lent_booking_simply_goes_on(rig):
 
     rig.go_to(4 * HOUR)
     assert (rig.leases[work].ended_ms, rig.view(work)["pauses"]) == (3 * HOUR, [])
-    assert not any(isinstance(each, Freeze) for each in rig.instructions)
+    assert not any(isinstance(each, Freeze) for each in rig.agent.acts)
 
 
 def test_its_owner_gets_the_cores_back_at_once_and_lends_them_again_after_a_while(rig):
@@ -137,8 +137,8 @@ def test_a_booking_that_waits_for_its_borrower_takes_nothing_that_is_promised_to
 def test_a_borrower_gets_only_the_kind_of_gpu_that_its_lender_booked(tmp_path):
     gpus = [Gpu(0, GpuKind("A100", 0)), Gpu(1, GpuKind("L4", 0))]
     rig = LendingRig(laid_out(tmp_path, machine_files(1, 4, 1), found_gpus=gpus))
-    rig.book(2, gpus=1, gpu_model="L4", sublet=True)
-    rig.book(2, gpus=1, gpu_model="A100", after_ms=MINUTE)
+    rig.book(2, gpus=1, shape={"gpu_model": "L4"}, sublet=True)
+    rig.book(2, gpus=1, shape={"gpu_model": "A100"}, after_ms=MINUTE)
 
     assert rig.part(rig.queue(1, 30 * MINUTE, "requeue", gpus=1))["gpus"] == [1]
 
@@ -209,7 +209,7 @@ def test_loans_stay_within_a_quota_and_give_way_to_their_users_own_booking(machi
 
 def test_no_loan_begins_on_a_drained_host(rig):
     rig.book(4, sublet=True)
-    rig.call(Administer(Drain("h1", DrainRequest())))
+    rig.drain("h1")
 
     assert rig.state(rig.queue(1, MINUTE), rig.queue(1, MINUTE, "requeue")) == ["queued", "queued"]
 
@@ -219,7 +219,7 @@ def test_loans_cost_no_commit_while_nothing_changes_and_outlast_restarts(rig):
     borrowers = [rig.queue(2, 2 * HOUR), rig.queue(2, 30 * MINUTE, "requeue", gpus=4)]
     commits = rig.commits
 
-    for minute, disturb in enumerate([rig.step, rig.restart_controller, rig.restart_agent] * 2, 1):
+    for minute, disturb in enumerate([rig.step, rig.fail_over, rig.agent.restart] * 2, 1):
         rig.go_to(minute * MINUTE)
         rig.why(borrowers[0])
         disturb()
@@ -257,7 +257,7 @@ def test_a_lease_that_was_stored_without_a_rule_loads_and_is_never_released(mach
         del stored[name]
     rig.leases[booking] = LEASE.load(json.dumps(stored))
 
-    rig.restart_controller()
+    rig.fail_over()
     rig.go_to(30 * MINUTE)
 
     assert rig.state(booking) == "running"
@@ -314,7 +314,7 @@ def test_a_warning_that_an_outage_delayed_delays_the_release(machine):
     booking = rig.book(4)
 
     rig.now = 20 * MINUTE
-    rig.restart_controller()
+    rig.fail_over()
     rig.go_to(HOUR)
 
     assert rig.leases[booking].ended_ms == 25 * MINUTE

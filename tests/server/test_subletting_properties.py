@@ -112,7 +112,7 @@ class History:
     def play(self):
         rig = self.rig
         acts = {self.book: 4, self.queue: 8, self.enter: 2, self.run_inside: 1, self.leave: 2, self.cancel: 1}
-        acts |= {self.extend: 2, self.pause: 1, self.wait: 7, rig.restart_controller: 1, rig.restart_agent: 1}
+        acts |= {self.extend: 2, self.pause: 1, self.wait: 7, rig.fail_over: 1, rig.agent.restart: 1}
         acts |= {self.move: 1, self.look: 1}
         for act in self.random.choices(list(acts), list(acts.values()), k=STEPS):
             with suppress(SubletError):
@@ -126,7 +126,7 @@ class History:
         self.hosts_can_follow_every_plan()
 
     def nothing_is_held_twice(self):
-        held = [each for each in self.rig.journal.values() if each.has_memory and each.within is None]
+        held = [each for each in self.rig.agent.journal.values() if each.has_memory and each.within is None]
         running = [each for each in held if each.has_cores]
         for cell, slices in slices_by_cell(running).items():
             assert self.machine.host.cell(cell).can_run(slices)
@@ -141,7 +141,7 @@ class History:
     def hosts_can_follow_every_plan(self):
         """A host makes work wait rather than hold anything twice, so that is where a wrong plan shows."""
         rig, pool = self.rig, self.rig.controller.pool
-        for attempt, workload in rig.journal.items():
+        for attempt, workload in rig.agent.journal.items():
             lease = pool.leases.get(attempt.lease)
             if lease is None or workload.stopping or not lease.plan or not lease.plan.run_at(rig.now):
                 continue
@@ -153,7 +153,7 @@ class History:
     def promises_were_kept(self):
         rig = self.rig
         assert not rig.controller.pool.leases
-        assert not rig.journal
+        assert not rig.agent.journal
         for lease in rig.leases.values():
             assert lease.state in ("done", "cancelled"), lease.reason
             if lease.term.is_fixed:
