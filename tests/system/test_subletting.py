@@ -1,6 +1,6 @@
 """A booking is lent and taken back, with real processes."""
 
-from tests.pools import until
+from tests.pools import until, wait_for
 
 
 def test_a_borrower_is_frozen_for_the_owners_command_and_goes_on_afterwards(make_pool):
@@ -27,3 +27,16 @@ def test_a_borrower_is_frozen_for_the_owners_command_and_goes_on_afterwards(make
     (total,) = pool.json("usage", "--by", "user")
     assert 0 < total["lent_cpu_hours"] < total["cpu_hours"] > total["used_cpu_hours"] > 0
     assert "CPU H BOOKED" in pool.sublet("usage").stdout
+
+
+def test_a_booking_is_not_lent_while_something_runs_in_its_background(make_pool):
+    pool = make_pool('[pool]\nidle = "1ms"\n')
+    booking = pool.book("now", "5m", "--sublet")["id"]
+
+    pool.sublet("exec", booking, "--", "sh", "-c", f"({wait_for('finish')}) > /dev/null 2>&1 &")
+    assert "in the background still runs" in pool.show(booking)["reason"]
+    pool.kill_server()
+    assert "in the background still runs" in pool.show(booking)["reason"]
+
+    pool.touch("finish")
+    until(lambda: pool.show(booking)["is_lent"])

@@ -62,6 +62,11 @@ class Sandbox:
         children = [child for child in self.children.values() if not child.id.is_aside]
         return sorted(children, key=lambda child: child.started_ms or float("inf"))
 
+    @property
+    def has_leftovers(self) -> bool:
+        ended = (child for child in self.leased if child.outcome and not child.is_gone.is_set())
+        return any(child.enclosure.pids() for child in ended)
+
     def add(self, child_id: ChildId, *, is_quiet: bool = False) -> Child:
         step = child_id.step.partition("~")[0]
         log = Path(os.devnull) if is_quiet else self.premises.streams.log(self.attempt.lease, step)

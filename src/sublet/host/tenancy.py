@@ -17,7 +17,7 @@ from sublet.host.programs import StepPrograms, host_failure
 from sublet.host.sandbox import Sandbox
 from sublet.model.clock import now_ms
 from sublet.model.lease import Cause
-from sublet.model.stack import Action, Operation, OperationId
+from sublet.model.stack import Action, Operation, OperationId, Role
 from sublet.protocol.orders import Share
 from sublet.stack.core.declaration import Catalogue
 from sublet.stack.performance import Performance
@@ -72,6 +72,8 @@ class Tenancy:
         self.sandbox = Sandbox(self._attempt, premises, parts, page.cgroups, workload.hosts, machine.gpus)
         self.sandbox.is_on_record = partial(journal.has_page, self._attempt)
         self.sandbox.on_fault = lambda error: tell(events.Broken(self._attempt, host_failure(error)))
+        self.sandbox.on_gone = self._program_gone
+        self._has_leftovers = self._is_draining = False
         self._running: dict[OperationId, _Running] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         if self.sandbox.needs_memory_checks:
@@ -85,6 +87,7 @@ class Tenancy:
             workload = replace(workload.killed_for(Cause.REBOOT, now_ms()), released=True)
         self.sandbox.is_killed = workload.killed
         self.page = replace(self.page, boot_id=boot_id)
+        workload = replace(workload, has_leftovers=self._watch_leftovers())
         return lifecycle.adopted(workload, has_programs=bool(self.sandbox.leased))
 
     def detach(self) -> None:
@@ -140,12 +143,8 @@ class Tenancy:
             if child.id.step not in spared:
                 child.terminate()
         if not spared:
-            self.sandbox.on_gone = self._tell_if_drained
-            self._tell_if_drained()
-
-    def _tell_if_drained(self) -> None:
-        if all(child.supervisor.ended is None for child in self.sandbox.leased):
-            self._tell(events.Drained(self._attempt))
+            self._is_draining = True
+            self._program_gone()
 
     async def _release(self) -> None:
         await self.sandbox.clear(aside_too=False)
@@ -164,7 +163,21 @@ class Tenancy:
 
     async def _perform(self, performance: Performance, cue: asyncio.Event) -> None:
         result = await performance.perform(partial(self._await_cue, performance.operation.id, cue))
+        if performance.operation.spec.role is Role.GUEST and result.exit and self._watch_leftovers():
+            self._tell(events.Leftovers(self._attempt, exist=True))
         self._tell(events.Finished(self._attempt, result))
+
+    def _watch_leftovers(self) -> bool:
+        """Returns whether there are any. The logic is then told when the last has gone."""
+        self._has_leftovers = self._has_leftovers or self.sandbox.has_leftovers
+        return self._has_leftovers
+
+    def _program_gone(self) -> None:
+        if self._has_leftovers and not self.sandbox.has_leftovers:
+            self._has_leftovers = False
+            self._tell(events.Leftovers(self._attempt, exist=False))
+        if self._is_draining and all(child.supervisor.ended is None for child in self.sandbox.leased):
+            self._tell(events.Drained(self._attempt))
 
     async def _await_cue(self, task: OperationId, cue: asyncio.Event) -> None:
         self._tell(events.Ready(self._attempt, task))

@@ -37,6 +37,8 @@ class Idleness:
     idle_ms: int = 0
     lent_ms: int = 0
     warned_ms: int | None = None
+    leftovers_on: tuple[str, ...] = ()
+    """The hosts on which something that a command put in the background still runs."""
 
 
 class Loan(NamedTuple):

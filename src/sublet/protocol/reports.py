@@ -35,6 +35,8 @@ class Progress:
     cause: Cause | None = None
     detail: str | None = None
     notice: str | None = None
+    has_leftovers: bool = False
+    """Something that a command put in the background still runs."""
 
 
 @dataclass(frozen=True, slots=True)

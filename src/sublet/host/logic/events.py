@@ -31,6 +31,13 @@ class Drained(About):
     """Nothing runs on the leased cores any more, and no step is spared."""
 
 
+@dataclass(frozen=True, slots=True)
+class Leftovers(About):
+    """Whether commands that have exited have left anything running. It comes before their results."""
+
+    exist: bool
+
+
 class OverMemory(About):
     pass
 
@@ -81,7 +88,7 @@ class Unfenced:
     error: str
 
 
-AttemptEvent = Ready | Finished | Drained | OverMemory | Broken | Cleared
+AttemptEvent = Ready | Finished | Drained | Leftovers | OverMemory | Broken | Cleared
 Event = Desired | Tick | CutOff | Troubled | Reshaped | GpusSeen | Powered | Unfenced | AttemptEvent
 
 

@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from sublet.host.logic.events import AttemptEvent, Broken, Cleared, Drained, Finished, OverMemory, Ready
+from sublet.host.logic.events import (
+    AttemptEvent,
+    Broken,
+    Cleared,
+    Drained,
+    Finished,
+    Leftovers,
+    OverMemory,
+    Ready,
+)
 from sublet.host.logic.workload import Stopping, Task, TaskState, Workload
 from sublet.model.lease import Cause
 from sublet.protocol.orders import Assignment
@@ -19,6 +28,8 @@ def after(event: AttemptEvent, workload: Workload, now: int) -> Workload:
             return workload.with_task(replace(task, state=TaskState.DONE, result=event.result))
         case Drained() if workload.stopping:
             return replace(workload, killed=True)
+        case Leftovers():
+            return replace(workload, has_leftovers=event.exist)
         case OverMemory():
             return workload.killed_for(Cause.MEMORY, now)
         case Broken():

@@ -59,6 +59,7 @@ class Workload:
     """None while it is frozen, and before it starts."""
     worked_before_ms: int = 0
     has_used_cores: bool = False
+    has_leftovers: bool = False
     is_lent: bool = False
     """It has started, and yet holds nothing: it is lent, or waits to get back what it had lent."""
     checkpoint: tuple[int, int] | None = None
@@ -143,4 +144,5 @@ class Workload:
             stopping.cause if stopping else None,
             stopping.detail if stopping else None,
             self.notice,
+            self.has_leftovers,
         )

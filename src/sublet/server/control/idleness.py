@@ -32,12 +32,20 @@ def reviewed(pool: Pool, lease: Lease) -> Lease:
     return replace(lease, idleness=lent)
 
 
+def with_leftovers(lease: Lease, host: str, *, exist: bool) -> Lease:
+    old = lease.idleness.leftovers_on
+    if exist == (host in old):
+        return lease
+    return replace(lease, idleness=replace(lease.idleness, leftovers_on=tuple(sorted({*old} ^ {host}))))
+
+
 def _is_busy(pool: Pool, lease: Lease) -> bool:
     """A pause counts, since its owner has asked for the cores to be kept."""
     followers = (pool.leases[each] for each in pool.followers.get(lease.id, ()))
     return (
         any(map(_is_live, lease.stack.steps))
         or any(each.request.within == lease.id and not each.after for each in followers)
+        or any(host in lease.holders for host in lease.idleness.leftovers_on)
         or lease.is_frozen
         or (lease.plan is not None and lease.plan.paused_until_ms > pool.now)
     )

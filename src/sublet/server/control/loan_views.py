@@ -29,6 +29,8 @@ def describe(pool: Pool, lease: Lease) -> str | None:
     if lodgers := pool.planner.lodgers(lease.id):
         gone_ms = max(plan.end_ms for each in lodgers if (plan := pool.planner.plan(each)))
         return f"It is taking back what it lent, and {_leases(lodgers)} will be gone by {stamp(gone_ms)}."
+    if rule.action is IfIdle.SUBLET and lease.idleness.leftovers_on:
+        return "It is not lent, because something that a command left in the background still runs in it."
     if rule.action is IfIdle.SUBLET:
         return (
             f"It is lent to queued work until something runs in it, and again once nothing has for "

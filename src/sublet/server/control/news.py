@@ -10,7 +10,7 @@ from sublet.model.units import counted, format_duration
 from sublet.planner.capacity.timeline import FOREVER
 from sublet.protocol.orders import Attempt
 from sublet.protocol.reports import Hello, Phase, Progress, Report, Skew
-from sublet.server.control import whereabouts
+from sublet.server.control import idleness, whereabouts
 from sublet.server.control.driving import drive
 from sublet.server.control.endings import DRIFT_MAX_MS, begun_ending
 from sublet.server.control.events import News, Objections
@@ -139,6 +139,7 @@ def _hear_progress(pool: Pool, host: str, progress: Progress) -> None:
         notice=next((each.notice for each in current if each.notice), None),
         is_frozen=any(each.phase is Phase.PAUSED for each in current),
     )
+    lease = idleness.with_leftovers(lease, host, exist=progress.has_leftovers)
     if progress.cause is not None and lease.ending is None:
         assert lease.plan is not None
         term_end_ms = progress.at_ms if progress.cause is not Cause.MEMORY else lease.plan.end_ms
