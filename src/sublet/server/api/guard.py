@@ -79,9 +79,10 @@ class Guard:
         is_near = uid is not None or Address(*(scope.get("client") or ("", 0))).is_loopback
         origin = service.host if is_near else None
         scheme, _, secret = headers.get("authorization", "").partition(" ")
+        if uid is not None and not service.settings.server.is_shared:
+            # Only its own account can open this socket, so a token that is meant for another pool is ignored.
+            return Principal(own_account(), is_admin=True, origin=origin)
         if not scheme and uid is not None:
-            if not service.settings.server.is_shared:
-                return Principal(own_account(), is_admin=True, origin=origin)
             name, runs_the_server = await account_of(uid), uid in (0, os.geteuid())
             return self._person(
                 Principal(name, is_admin=runs_the_server, origin=origin), writer, is_trusted=True
