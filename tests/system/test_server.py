@@ -94,6 +94,19 @@ def test_a_configured_server_is_used_and_is_never_replaced_by_a_personal_one(mak
     assert mine.processes() == []
 
 
+def test_old_history_is_forgotten_and_its_ids_are_not_given_again(make_pool):
+    pool = make_pool('[pool]\nhistory = "1s"\n')
+    booked = pool.book("+1d", "1h")["id"]
+    over = pool.book("+2d", "1h")["id"]
+
+    pool.client.cancel(over)
+
+    until(lambda: [each["id"] for each in pool.json("ls", "-a")] == [booked])
+    assert pool.refusal("show", over, code=2)["code"] == "not_found"
+    pool.client.stop_server()
+    assert pool.book("+2d", "1h")["id"] == over + 1
+
+
 def test_a_home_too_deep_for_a_socket_address_works(pool):
     deep = {"SUBLET_HOME": str(pool.folder / ("é " * 40) / ("x" * 80))}
     try:
