@@ -220,6 +220,20 @@ def test_the_database_is_the_option_or_the_variable_or_the_setting(backup):
         assert pool.processes() == []
 
 
+def test_the_pool_is_the_one_that_other_commands_go_to(backup):
+    with closing(Pool()) as pool:
+        system = Home(pool.folder / "system")
+        (pool.folder / "client.toml").write_text(f'server = "unix:{system.socket}"')
+        machine = {"SUBLET_HOME": "", "SUBLET_SYSTEM_SETTINGS": str(pool.folder / "client.toml")}
+        remote = {"SUBLET_SERVER": "https://127.0.0.1:1"}
+
+        assert f"to {system.store}." in pool.sublet("restore", backup, env=machine).stdout
+        assert "on the network" in pool.sublet("backup", "pool.backup", env=remote, code=2).stderr
+        pool.home.membership.touch()
+        assert "an agent's home" in pool.sublet("restore", backup, code=2).stderr
+        assert not pool.home.store.exists()
+
+
 def test_a_running_pool_moves_to_postgres_and_back(postgres):
     url = postgres.url()
     with closing(Pool()) as pool:
@@ -236,6 +250,9 @@ def test_a_running_pool_moves_to_postgres_and_back(postgres):
         pool.client.stop_server()
 
         del pool.environment["SUBLET_DATABASE"]
+        for forgetful in (["ls"], ["backup", "stale.backup"], ["restore", "first.backup", "--force"]):
+            assert f"last ran on {url}." in pool.refusal(*forgetful, code=2)["message"]
+        pool.home.database_note.unlink()
         pool.ensure_server()
         pool.sublet("restore", "second.backup", "--force")
         until(lambda: later in [each["id"] for each in pool.json("ls")])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sublet.cli import options, output
+from sublet.client.destination import Destination
 from sublet.model.errors import BadInput
 from sublet.model.units import counted
 from sublet.protocol.home import Home
@@ -44,7 +45,7 @@ def backup(file: Path, database: str | None) -> None:
     """
     from sublet.server import backups
 
-    carried = backups.back_up(Home.find(), database, file)
+    carried = backups.back_up(_home(database), database, file)
     _report(file, carried, f"Backed up {_summary(carried)} from {carried.database} to {file}.")
 
 
@@ -65,8 +66,20 @@ def restore(file: Path, database: str | None, force: bool) -> None:
 
     # A new SQLite store is as private as one that a server makes.
     os.umask(0o077)
-    carried = backups.restore(Home.find(), database, file, force=force)
+    carried = backups.restore(_home(database), database, file, force=force)
     _report(file, carried, f"Restored {_summary(carried)} from {file} to {carried.database}.")
+
+
+def _home(database: str | None) -> Home:
+    """That of the server to which other commands go."""
+    if database is not None:
+        return Home.find()
+    destination = Destination.find()
+    if destination.home is None:
+        raise BadInput(
+            f"{destination.source} names a server on the network. Run this there, or give --database."
+        )
+    return destination.home
 
 
 def _summary(carried: Carried) -> str:

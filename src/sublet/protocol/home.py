@@ -41,6 +41,11 @@ class Home(NamedTuple):
         return self.folder / "sublet.db"
 
     @property
+    def database_note(self) -> Path:
+        """Names the database that the last server here was given by an option or a variable."""
+        return self.folder / "server.database"
+
+    @property
     def log(self) -> Path:
         return self.folder / "server.log"
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from sublet.model.errors import BadInput, SubletError
 from sublet.protocol.home import Home
+from sublet.server.home_store import store_of
 from sublet.server.settings import read_settings
 from sublet.store.copying import Contents, copy_as_it_is, no_pool_in, replace_pool
 from sublet.store.location import database_at, file_of
@@ -63,7 +64,9 @@ def restore(home: Home, url: str | None, file: Path, *, force: bool = False) -> 
 def _location(home: Home, url: str | None) -> Path | str:
     if url is not None:
         return url
-    return read_settings(home.settings).server.database or home.store
+    if home.membership.exists():
+        raise BadInput(f"{home.folder} is an agent's home. Run this on a server, or give --database.")
+    return store_of(home, read_settings(home.settings).server.database)
 
 
 def _is_replaceable(file: Path) -> bool:

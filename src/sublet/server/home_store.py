@@ -1,0 +1,29 @@
+"""Which database holds a home's pool. Opening another by mistake would show an empty or a stale one."""
+
+from pathlib import Path
+
+from sublet.model.errors import BadInput
+from sublet.model.text import printable
+from sublet.protocol.home import Home
+from sublet.store.store import Store
+
+
+def store_of(home: Home, chosen: str | None) -> Path | str:
+    """`chosen` is what an option, a variable or the settings name."""
+    if chosen:
+        return chosen
+    if home.database_note.exists():
+        last = printable(home.database_note.read_text(errors="replace"))
+        raise BadInput(
+            f"The server in {home.folder} last ran on {last}. Name that in --database, SUBLET_DATABASE or "
+            f"server.database. To go back to SQLite, delete {home.database_note}."
+        )
+    return home.store
+
+
+def note_store(home: Home, store: Store, *, is_in_settings: bool) -> None:
+    """An option is easily left out the next time. The note has no password."""
+    if is_in_settings:
+        home.database_note.unlink(missing_ok=True)
+    elif not home.database_note.exists() or home.database_note.read_text(errors="replace") != str(store):
+        home.database_note.write_text(str(store), errors="replace")
