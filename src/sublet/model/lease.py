@@ -245,7 +245,7 @@ class Lease:
     def became(self, state: State) -> "Lease":
         if state is not self.state and state not in TRANSITIONS.get(self.state, ()):
             raise AssertionError(f"{self.request} cannot go from {self.state} to {state}")
-        return replace(self, state=state)
+        return self if state is self.state else replace(self, state=state)
 
     def with_term(self, term: Term) -> "Lease":
         return replace(self, request=replace(self.request, term=term))

@@ -55,6 +55,7 @@ class Controller:
         pool.past = {lease.id: lease for lease in past}
         for each in heard:
             self._hear(each)
+        pool.plan_for_newcomers()
         news.give_up_on_silent_hosts(pool)
         for lease in [*pool.take_replanned(), *self._alarms.pop_due(pool.now)]:
             if lease in pool.leases:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from sublet.model.cpuset import CpuSet
 from sublet.model.errors import NotFound, SubletError
 from sublet.model.events import SUBLET, Event, Topic
+from sublet.model.host import Host
 from sublet.model.lease import Cause, Ending, Lease, OnPreempt, State
 from sublet.model.people import Token, User
 from sublet.model.records import Changes, HostRecord, Receipt, Series, Snapshot
@@ -67,6 +68,7 @@ class Pool:
         self._changed_tokens: dict[str, Token | None] = {}
         self._changed_series: dict[int, Series | None] = {}
         self._replanned: list[int] = []
+        self._newcomer: Host | None = None
         self._usage = Usage(rules.policy.half_life_ms, snapshot.usage)
         self.stack_wakes: dict[int, int | None] = {}
         """For each lease whose stack has been driven in this round, when that is next due."""
@@ -204,9 +206,17 @@ class Pool:
         old = self.records.get(record.host.name)
         if record != old:
             self.records[record.host.name] = self._changed_hosts[record.host.name] = record
-        if old is None or record.host != old.host:
-            self.replan(Loss.between(old.host if old else record.host, record.host))
+        if old is None:
+            self._newcomer = record.host
+        elif record.host != old.host:
+            self.replan(Loss.between(old.host, record.host))
         self.set_presence(record.host.name, self.presence.get(record.host.name, Presence()))
+
+    def plan_for_newcomers(self) -> None:
+        """Once for all the hosts that a round has registered, as it costs as much for one as for many."""
+        if self._newcomer is not None:
+            self.replan(Loss.between(self._newcomer, self._newcomer))
+            self._newcomer = None
 
     def unregister(self, host: str) -> None:
         self._changed_hosts[host] = None
