@@ -3,12 +3,14 @@
 import stat
 import tracemalloc
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import sqlalchemy as sa
 
 from sublet.model.errors import BadInput, NotFound, NotLeader, Refused, SubletError, Unavailable
 from sublet.model.records import Changes
+from sublet.net.listening import own_account
 from sublet.protocol.home import Home
 from sublet.server.backups import back_up, restore
 from sublet.store.election import Election
@@ -40,6 +42,14 @@ def backup(home, file, open_store, tmp_path):
     return file
 
 
+def assert_restored(store, changes):
+    restores = store.events(len(changes.events), 100)
+    assert {(each.author, each.text.partition(" from ")[0]) for each in restores} == {
+        (own_account(), "The pool was restored")
+    }
+    assert_holds(store, replace(changes, events=(*changes.events, *restores)))
+
+
 def test_all_of_a_pool_goes_to_the_other_database_and_back(home, file, open_store, postgres):
     changes, url, elsewhere = everything("a\0\udc80é"), postgres.url(), Home(home.folder / "elsewhere")
     home.create()
@@ -53,7 +63,7 @@ def test_all_of_a_pool_goes_to_the_other_database_and_back(home, file, open_stor
     restore(elsewhere, None, file)
 
     for store in (open_store(url), open_store(elsewhere.store)):
-        assert_holds(store, changes)
+        assert_restored(store, changes)
         assert (store.marked("notices"), store.remember("identity", pytest.fail)) == (1, "a key")
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert list(file.parent.iterdir()) == [file]
@@ -75,7 +85,7 @@ def test_a_backup_is_of_one_instant_and_holds_up_no_writer(home, file, store, ur
     restore(home, None, file)
 
     assert store.lease(3) == lease(3)
-    assert_holds(open_store(home.store), everything())
+    assert_restored(open_store(home.store), everything())
 
 
 def test_a_store_of_the_first_release_is_backed_up_as_it_is(home, file, url, open_store):
@@ -85,7 +95,7 @@ def test_a_store_of_the_first_release_is_backed_up_as_it_is(home, file, url, ope
     restore(home, None, file)
 
     assert sql(url, "SELECT * FROM alembic_version") == [("0001",)]
-    assert_holds(open_store(home.store), Changes(leases=(lease(1), lease(2))))
+    assert_restored(open_store(home.store), Changes(leases=(lease(1), lease(2))))
 
 
 def test_memory_does_not_grow_with_history(home, file, store, url):
@@ -101,7 +111,7 @@ def test_memory_does_not_grow_with_history(home, file, store, url):
         tracemalloc.stop()
 
     assert peak < events * size / 2
-    assert store.events(0, 1, latest=True)[0].id == events
+    assert store.events(0, 1, latest=True)[0].id == events + 1
 
 
 def test_leases_are_replaced_only_by_force_and_the_leader_is_then_elected_anew(home, backup, store, url):
@@ -118,7 +128,7 @@ def test_leases_are_replaced_only_by_force_and_the_leader_is_then_elected_anew(h
 
     with pytest.raises(NotLeader):
         store.commit(everything("lab2"), old)
-    assert_holds(store, everything())
+    assert_restored(store, everything())
     assert store.remember("identity", pytest.fail) == "a key"
     new = election.contend()
     assert new.is_leader
@@ -131,7 +141,7 @@ def test_ids_given_after_a_backup_are_not_given_again(home, backup, store, url):
     restore(home, url, backup, force=True)
 
     stored = store.snapshot()
-    assert (store.lease(50), stored.last_id, stored.last_event_id) == (None, 50, 70)
+    assert (store.lease(50), stored.last_id, stored.last_event_id) == (None, 50, 71)
 
 
 def test_a_restore_that_fails_part_of_the_way_changes_nothing(home, backup, store, url):

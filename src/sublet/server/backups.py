@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory, gettempdir
 from typing import NamedTuple
 
 from sublet.model.errors import BadInput, SubletError
+from sublet.net.listening import own_account
 from sublet.protocol.home import Home
 from sublet.server.home_store import store_of
 from sublet.server.settings import read_settings
@@ -58,7 +59,7 @@ def restore(home: Home, url: str | None, file: Path, *, force: bool = False) -> 
             if location == home.store:
                 home.create()
             with closing(Store(location)) as store:
-                return Carried(str(store), replace_pool(copy, store.database, force=force))
+                return Carried(str(store), replace_pool(copy, store.database, own_account(), force=force))
 
 
 def _location(home: Home, url: str | None) -> Path | str:

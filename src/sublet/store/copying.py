@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from sublet.model.errors import NotFound, Refused, Unavailable
+from sublet.model.events import Event, Topic
 from sublet.model.units import counted
 from sublet.store import schema
 from sublet.store.database import Database
 from sublet.store.election import next_epoch
 from sublet.store.last_ids import NUMBERED, keep_last_id, last_id
+from sublet.store.store import event_row
 from sublet.store.upgrades import revision_of, upgrade
 
 _ROWS_AT_ONCE = 200
@@ -50,7 +52,7 @@ def copy_as_it_is(source: Database, empty: Database) -> Contents:
         return _contents(connection)
 
 
-def replace_pool(source: Database, target: Database, *, force: bool) -> Contents:
+def replace_pool(source: Database, target: Database, author: str, *, force: bool) -> Contents:
     """In one transaction, whose new epoch makes a running leader load the pool afresh."""
     with source.reading() as connection:
         source_epoch = connection.execute(sa.select(schema.leader.c.epoch)).scalar_one()
@@ -74,6 +76,10 @@ def replace_pool(source: Database, target: Database, *, force: bool) -> Contents
                 connection.execute(target.upsert(table), rows)
         for table, last in last_ids.items():
             keep_last_id(target, connection, table, at_least=last)
+        now_ms = connection.execute(sa.select(target.clock_ms)).scalar_one()
+        text = f"The pool was restored from {source}."
+        event = Event(last_id(connection, schema.events) + 1, now_ms, author, Topic.SERVER, text)
+        connection.execute(sa.insert(schema.events), event_row(event))
         return _contents(connection)
 
 

@@ -224,7 +224,7 @@ def _rows(changes: Changes) -> dict[sa.Table, Sequence[Mapping[str, object]]]:
         schema.tokens: [
             {"digest": digest, "document": _TOKEN.dump(token)} for digest, token in changes.tokens if token
         ],
-        schema.events: [_event_row(event) for event in changes.events],
+        schema.events: [event_row(event) for event in changes.events],
     }
 
 
@@ -236,7 +236,7 @@ def _deleted_keys(changes: Changes) -> dict[sa.Column[Any], Sequence[object]]:
     }
 
 
-def _event_row(event: Event) -> dict[str, object]:
+def event_row(event: Event) -> dict[str, object]:
     return {
         "id": event.id,
         "at_ms": event.at_ms,
