@@ -1,12 +1,13 @@
 """PostgreSQL going away, at the worst moments."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
 from sublet.model.errors import Unavailable
 from sublet.model.records import Changes, Snapshot
 from sublet.store.election import Election
+from tests.pools import Pool, until, wait_for
 from tests.store.samples import assert_holds, everything, lease, sql
 
 
@@ -93,3 +94,20 @@ def test_a_full_disk_is_named(shared):
 
     assert failure_of(shared.commit, everything()).code == "disk_full"
     assert shared.snapshot() == Snapshot()
+
+
+def test_work_goes_on_without_the_database_and_status_names_the_outage(postgres):
+    with closing(Pool(f'[server]\ndatabase = "{postgres.url()}"')) as pool:
+        lease = pool.start(f"{wait_for('go')}; echo alive > heard")
+
+        postgres.stop()
+        try:
+            until(lambda: pool.client.server()["problem"])
+            assert "Check that PostgreSQL runs" in pool.sublet("server", "status").stdout
+            pool.touch("go")
+            assert pool.read("heard") == "alive"
+        finally:
+            postgres.start()
+
+        until(lambda: not pool.client.server()["problem"])
+        assert pool.ended(lease)["state"] == "done"

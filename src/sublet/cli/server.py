@@ -55,6 +55,8 @@ def _describe(found: "ServerView") -> None:
                 ("You", f"{found['user']} (admin)" if found["is_admin"] else found["user"]),
             ]
         )
+    if problem := found.get("problem"):
+        output.say(f"It cannot serve just now. {problem}")
 
 
 @server.command()

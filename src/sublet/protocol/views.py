@@ -238,6 +238,8 @@ class ServerView(TypedDict):
     leader: str | None
     servers: list[str]
     fingerprint: str | None
+    problem: str | None
+    """Why it cannot serve just now. The role and the epoch are then the last that it knew."""
     user: str
     """Who is asking."""
     is_admin: bool

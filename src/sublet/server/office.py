@@ -70,6 +70,10 @@ class Office:
         )
 
     @property
+    def problem(self) -> str | None:
+        return self._failure.message if self._failure else None
+
+    @property
     def other_leader(self) -> str | None:
         return None if self.standing.is_leader else self.standing.leader
 

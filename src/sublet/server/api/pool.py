@@ -50,6 +50,7 @@ async def status(service: ThisService, caller: Person) -> Json:
         "leader": standing.leader,
         "servers": list(standing.servers),
         "fingerprint": service.fingerprint,
+        "problem": service.office.problem,
         "user": caller.name,
         "is_admin": caller.is_admin,
     }
