@@ -471,3 +471,13 @@ def test_every_accepted_plan_gets_real_cores_at_each_start_and_no_dedicated_leas
         rig.go_to(rig.now + choose.randint(0, 6) * MINUTE)
 
     assert witness.starts > 25
+
+
+def test_a_deadline_that_needs_a_silent_host_is_planned_for_when_that_may_be_back(tmp_path):
+    rig = Rig(*(laid_out(tmp_path, machine_files(2, 2, 1), name=name) for name in ("h1", "h2")))
+    rig.cut("h2")
+
+    asked = LeaseRequest(kind="by", by="+1h", shape={"cpus": 1, "parts": 2}, duration_ms=MINUTE)
+    lease = rig.call(Submit(asked, "lab1")).lease
+
+    assert rig.leases[lease].plan.start_ms == rig.rules.lost_after_ms

@@ -253,7 +253,9 @@ class Demand:
         return list(dict.fromkeys(choice.cell.host for choice in choices))
 
     def next_change(self, after: int) -> int:
-        return min(resource.next_change(after) for resource in self._resources)
+        change = min(resource.next_change(after) for resource in self._resources)
+        openings = (each.until_ms for each in self._closed.values() if each.until_ms > after)
+        return min([change, *openings]) if self._closed else change
 
     def shortages(self, start: int, end: int) -> list[Draws]:
         """What is lacking over an interval, wherever the shape might go."""
