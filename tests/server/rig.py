@@ -67,11 +67,12 @@ class Rig:
         self.go_to(self.now + by_ms)
 
     def go_to(self, instant):
+        was_overdue = False
         while self.now < instant:
             wakes = [agent.state.next_wake_ms(self.now) for agent in self.agents.values()]
             wake = min(filter(None, (self.controller.next_wake_ms(), instant, *wakes)))
-            assert wake > self.now
-            self.now = wake
+            assert wake > self.now or not was_overdue, "The controller would never sleep."
+            self.now, was_overdue = max(wake, self.now), wake <= self.now
             for agent in self.agents.values():
                 agent.tell(Tick())
             self.step()

@@ -9,6 +9,7 @@ from sublet.host.logic.events import Freeze, Signal
 from sublet.host.logic.machine import Gpu
 from sublet.model.errors import BadInput, WrongState
 from sublet.model.place import GpuKind
+from sublet.model.times import stamp
 from sublet.model.units import DAY, GIB, HOUR, MINUTE, SECOND
 from sublet.protocol.requests import PauseRequest
 from sublet.server.control.events import Change
@@ -191,6 +192,19 @@ def test_a_cancelled_borrower_has_its_grace_period_on_lent_cores(rig):
     rig.go_to(2 * MINUTE)
 
     assert rig.leases[work].ended_ms == pytest.approx(MINUTE + GRACE, abs=50)
+
+
+def test_a_borrower_that_its_owner_pauses_borrows_again_when_that_time_is_up(rig):
+    rig.book(4, sublet=True)
+    work = rig.queue(4)
+    rig.go_to(MINUTE)
+
+    rig.call(Change(work, PauseRequest(for_ms=MINUTE)))
+    rig.go_to(2 * MINUTE - 1)
+    assert rig.state(work) == "paused"
+
+    rig.go_to(2 * MINUTE + SECOND)
+    assert (rig.state(work), rig.view(work)["pauses"][0]["end"]) == ("running", stamp(2 * MINUTE))
 
 
 def test_loans_stay_within_a_quota_and_give_way_to_their_users_own_booking(machine):

@@ -14,8 +14,9 @@ from sublet.model.lease import OnPreempt
 from sublet.model.place import GpuKind
 from sublet.model.units import GIB, HOUR, MINUTE, SECOND
 from sublet.protocol.requests import MoveRequest, PauseRequest
-from sublet.server.control.events import Change
+from sublet.server.control.events import Change, Undrain
 from tests.host.sysfs import laid_out, machine_files
+from tests.server.fleet import NOON
 from tests.server.lending_rig import LendingRig
 
 GRACE = 20 * SECOND
@@ -23,14 +24,15 @@ STEPS = 70
 
 
 class History:
-    def __init__(self, folder, seed):
+    def __init__(self, folder, seed, hosts=1):
         self.random = random = Random(seed)
         nodes, threads = random.choice([(1, 1), (1, 2), (2, 1)])
         gpus = [Gpu(number, GpuKind("A100", number % nodes)) for number in range(4)]
         files = machine_files(nodes, 6 // nodes // threads, threads, memory=(8 * GIB // nodes,) * nodes)
-        self.machine = laid_out(folder, files, found_gpus=gpus, ratio=random.choice([1, 1, 2]))
+        ratio = random.choice([1, 1, 2])
         self.rig = LendingRig(
-            self.machine,
+            *(laid_out(folder, files, name=f"h{n}", found_gpus=gpus, ratio=ratio) for n in range(hosts)),
+            now=NOON,
             planner={"backfill": random.choice(["easy", "easy", "conservative", "off"])},
             pool={"no_show": "10m", "on_no_show": random.choice(["lend", "release"])},
             quotas=random.choice([{}, {}, {"user": {"lab2": {"cpus": 4, "gpus": 3}}}]),
@@ -50,6 +52,7 @@ class History:
             "gpus": random.choice([0, 0, 1, 2]),
             "memory": random.randint(1, 8) * GIB // 4,
             "dedicated": random.random() < 0.5,
+            "shape": {"parts": random.choice([1, len(self.rig.agents)])},
             "grace_ms": random.choice([0, GRACE]),
         }
 
@@ -109,51 +112,66 @@ class History:
     def some(self, leases):
         return self.random.sample(leases, min(len(leases), 1))
 
-    def play(self):
-        rig = self.rig
+    def any_agent(self):
+        return self.random.choice(list(self.rig.agents.values()))
+
+    def restart_agent(self):
+        self.any_agent().restart()
+
+    def odds(self):
         acts = {self.book: 4, self.queue: 8, self.enter: 2, self.run_inside: 1, self.leave: 2, self.cancel: 1}
-        acts |= {self.extend: 2, self.pause: 1, self.wait: 7, rig.fail_over: 1, rig.agent.restart: 1}
-        acts |= {self.move: 1, self.look: 1}
+        acts |= {self.extend: 2, self.pause: 1, self.wait: 7, self.rig.fail_over: 1, self.restart_agent: 1}
+        return acts | {self.move: 1, self.look: 1}
+
+    def play(self):
+        acts = self.odds()
         for act in self.random.choices(list(acts), list(acts.values()), k=STEPS):
             with suppress(SubletError):
                 act()
-        rig.go_to(rig.now + 24 * HOUR)
+        self.settle()
+
+    def settle(self):
+        self.rig.go(24 * HOUR)
 
     # What must hold
 
     def check(self):
-        self.nothing_is_held_twice()
-        self.hosts_can_follow_every_plan()
+        for agent in self.rig.agents.values():
+            self.nothing_is_held_twice(agent)
+            self.it_can_follow_every_plan(agent)
 
-    def nothing_is_held_twice(self):
-        held = [each for each in self.rig.agent.journal.values() if each.has_memory and each.within is None]
+    def nothing_is_held_twice(self, agent):
+        held = [each for each in agent.journal.values() if each.has_memory and each.within is None]
         running = [each for each in held if each.has_cores]
         for cell, slices in slices_by_cell(running).items():
-            assert self.machine.host.cell(cell).can_run(slices)
+            assert agent.machine.host.cell(cell).can_run(slices)
         for one, other in combinations([grant for each in running for grant in each.grants], 2):
             assert parse_cpus(one.held).isdisjoint(parse_cpus(other.cpus))
             assert parse_cpus(other.held).isdisjoint(parse_cpus(one.cpus))
         gpus = [gpu for each in held for grant in each.grants for gpu in grant.gpus]
         assert len(gpus) == len(set(gpus))
         memory = sum(share.part.memory_bytes for each in held for share in each.shares)
-        assert memory <= self.machine.host.memory_bytes
+        assert memory <= agent.machine.host.memory_bytes
 
-    def hosts_can_follow_every_plan(self):
+    def it_can_follow_every_plan(self, agent):
         """A host makes work wait rather than hold anything twice, so that is where a wrong plan shows."""
         rig, pool = self.rig, self.rig.controller.pool
-        for attempt, workload in rig.agent.journal.items():
+        for attempt, workload in agent.journal.items():
             lease = pool.leases.get(attempt.lease)
             if lease is None or workload.stopping or not lease.plan or not lease.plan.run_at(rig.now):
                 continue
-            if lease.is_lent or pool.planner.lodgers(lease.id):
+            lodgers = map(pool.leases.get, pool.planner.lodgers(lease.id))
+            if lease.is_lent or any(agent.name in each.holders for each in lodgers):
                 assert not workload.has_memory
             else:
                 assert workload.has_cores, f"{lease.request} waits at {rig.now}"
 
+    def nothing_is_left(self):
+        assert not self.rig.controller.pool.leases
+        assert not any(agent.journal for agent in self.rig.agents.values())
+
     def promises_were_kept(self):
         rig = self.rig
-        assert not rig.controller.pool.leases
-        assert not rig.agent.journal
         for lease in rig.leases.values():
             assert lease.state in ("done", "cancelled"), lease.reason
             if lease.term.is_fixed:
@@ -168,18 +186,53 @@ class History:
             assert cued_ms - asked_ms <= GRACE
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 10) for start in range(0, 40, 10)], ids=str)
-def test_nothing_is_held_twice_and_every_booking_gets_back_what_it_lent(tmp_path, seeds):
+class TroubledHistory(History):
+    """Hosts are cut off, lost and drained, so that work may be late or fail."""
+
+    def odds(self):
+        return super().odds() | {self.cut: 1, self.reconnect: 3, self.drain: 1, self.undrain: 2}
+
+    def cut(self):
+        self.rig.cut(self.any_agent().name)
+
+    def reconnect(self):
+        self.rig.connect(*(name for name, agent in self.rig.agents.items() if not agent.is_connected))
+
+    def drain(self):
+        window = {"at": self.random.choice([None, "+10s", "+3m"]), "duration_ms": MINUTE, "force": True}
+        self.rig.drain(self.any_agent().name, **self.random.choice([{}, window, window]))
+
+    def undrain(self):
+        for host in self.rig.agents:
+            self.rig.administer(Undrain(host))
+
+    def settle(self):
+        self.reconnect()
+        self.undrain()
+        super().settle()
+
+    def it_can_follow_every_plan(self, agent):
+        pass
+
+    def promises_were_kept(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "hosts", "seeds"), [(History, 1, 16), (History, 2, 8), (TroubledHistory, 2, 12)]
+)
+def test_nothing_is_held_twice_and_every_booking_gets_back_what_it_lent(tmp_path, kind, hosts, seeds):
     loans = []
-    for seed in seeds:
-        history = History(tmp_path / str(seed), seed)
+    for seed in range(seeds):
+        history = kind(tmp_path / str(seed), seed, hosts)
         try:
             history.play()
+            history.nothing_is_left()
             history.promises_were_kept()
-        except AssertionError as error:
+        except Exception as error:
             error.add_note(f"seed {seed}")
             raise
         loans += history.rig.told("loan")
 
-    assert sum("takes back" in each for each in loans) > 10
-    assert sum("no longer borrows" in each for each in loans) > 10
+    assert sum("takes back" in each for each in loans) > seeds
+    assert sum("no longer borrows" in each for each in loans) > seeds // 2

@@ -100,6 +100,8 @@ class Planner:
         wake = min(self._alarms.next_ms(), self._queue.next_ms)
         for room in self._rooms.values():
             wake = min(wake, room.next_ms)
+        if self._lending.lenders:
+            wake = min(wake, self._lending.next_ms)
         return wake if wake < FOREVER else None
 
     def set_closed(self, host: str, closed: Closed | None, *, is_in_reach: bool = False) -> None:

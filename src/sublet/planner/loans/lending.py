@@ -26,6 +26,8 @@ class Lending:
         self.lodgings: dict[int, Lodging] = {}
         """By their bookings, which may have taken back already."""
         self.on_lent_cores: dict[int, Entry] = {}
+        self.next_ms = FOREVER
+        """While there are lenders, when work that its owner has paused may borrow again."""
 
     @property
     def is_active(self) -> bool:
@@ -124,7 +126,8 @@ class Lending:
 
     def run(self) -> None:
         """The queue's pass, and then loans for what it leaves frozen or waiting."""
-        if not any(each.has_news for each in (self._queue, *self.lodgings.values())):
+        is_due = self.next_ms <= self._calendar.now
+        if not (is_due or any(each.has_news for each in (self._queue, *self.lodgings.values()))):
             return
         with Overlay() as quotas:
             for lender, lodging in list(self.lodgings.items()):
@@ -148,6 +151,8 @@ class Lending:
         """Present borrowers come first, and then frozen and waiting work. Returns whether any was started."""
         calendar = self._calendar
         frozen = [each for each in calendar.interrupted.values() if each.freezes and _may_borrow(each)]
+        paused_until = (each.planned.paused_until_ms for each in frozen)
+        self.next_ms = min((each for each in paused_until if each > calendar.now), default=FOREVER)
         with LentCores(calendar, self.lenders.values()) as cores:
             for lender in self.lenders.keys() & self.lodgings.keys():
                 lodging = self.lodgings[lender]
