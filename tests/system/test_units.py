@@ -120,7 +120,7 @@ def test_a_users_units_keep_awkward_paths_as_they_are(machine, tmp_path, monkeyp
 
 
 def test_a_databases_password_is_in_a_private_file_only_and_outlasts_a_new_install(machine):
-    url = f"postgresql://sublet:hunter2`id`{AWKWARD}@db/pool"
+    url = f"postgresql://sublet:hunter2`id`{AWKWARD.replace('%h', '%25').replace(' ', '%20')}@db/pool"
     assert "hunter2" not in machine.install_system("--database", url, "--print")
     assert machine.files() == {}
     assert "hunter2" not in machine.install_system("--database", url, "--json")
@@ -183,7 +183,8 @@ def test_the_sites_settings_and_comments_are_kept(machine, text, encoding):
         ("host = {ratio = 2}", [], 1, "by hand"),
         ("", ["--listen", "h1:1\nExecStart=/bin/true"], 2, "is not an address"),
         ("", ["--http", "h1:80"], 2, "loopback only"),
-        ("", ["--database", "pool"], 2, "takes a URL"),
+        ("", ["--database", "pool"], 2, "is a URL"),
+        ("", ["--database", "postgresql://sublet:p@ss@db/pool"], 2, "write %40 for @"),
         ("", ["--database", "postgresql://db/pool\nLD_PRELOAD=x"], 2, "not printable"),
         ("", ["--agent", "--no-agent"], 2, "--agent takes no option"),
     ],

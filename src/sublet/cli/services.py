@@ -114,8 +114,6 @@ class Service:
 
 def environment(database: str) -> str:
     """Such a file is quoted as a shell would have it, unlike a unit."""
-    if not database.startswith(("postgresql://", "postgres://", "sqlite:///")):
-        raise BadInput("--database takes a URL, such as postgresql://USER@HOST/NAME.")
     if not database.isprintable():
         raise BadInput("The database's URL holds a character that is not printable. Write it as %XX.")
     escaped = "".join(f"\\{each}" if each in '\\"`$' else each for each in database)
