@@ -62,13 +62,10 @@ def occupying(home: Home, *, is_shared: bool) -> Iterator[None]:
 
 
 def _open_up(home: Home) -> None:
-    # The settings may hold a password, and were out of others' reach only while their folder was.
-    if (
-        home.settings.is_file()
-        and not home.settings.is_symlink()
-        and home.settings.stat().st_uid == os.geteuid()
-    ):
-        home.settings.chmod(0o600)
+    # The settings may hold a password, and they and the log were out of reach only while their folder was.
+    for file in (home.settings, home.log):
+        if file.is_file() and not file.is_symlink() and file.stat().st_uid == os.geteuid():
+            file.chmod(0o600)
     home.folder.chmod(0o711)
     if shut := next(
         (each for each in home.folder.resolve().parents if not each.stat().st_mode & 0o001), None

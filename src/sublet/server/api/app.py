@@ -19,6 +19,11 @@ from sublet.server.api.guard import Guard
 
 _TOO_LARGE = f"A request is at most {format_size(BODY_MAX_BYTES)}, with its command and environment."
 _CODES = {404: "not_found", 413: "too_large"}
+_UNREADABLE: dict[type, str] = {
+    RecursionError: "The request's JSON is nested too deeply.",
+    UnicodeDecodeError: "The request's JSON is not in UTF-8.",
+    ValueError: "The request's JSON has a number that is too long.",
+}
 
 
 def create_app(service: Service) -> FastAPI:
@@ -44,7 +49,8 @@ def create_app(service: Service) -> FastAPI:
 
 async def _explain(_request: Request, failure: Exception) -> Json:
     if isinstance(failure, HTTPException):
-        error = BadInput(f"{failure.detail.rstrip('.')}.", code=_CODES.get(failure.status_code))
+        detail = _UNREADABLE.get(type(failure.__cause__), failure.detail)
+        error = BadInput(f"{detail.rstrip('.')}.", code=_CODES.get(failure.status_code))
         return Json(error_view(error), failure.status_code, failure.headers)
     if isinstance(failure, RequestValidationError):
         first = failure.errors()[0]

@@ -11,10 +11,12 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from pydantic.main import IncEx
 
+from sublet.model.clock import now_ms
 from sublet.model.errors import Forbidden
 from sublet.model.lease import Lease
 from sublet.model.people import Bearer, Token
 from sublet.model.records import Key
+from sublet.net.listening import own_account
 from sublet.protocol.home import Home
 from sublet.protocol.views import LeaseView
 from sublet.server.control.events import (
@@ -60,6 +62,11 @@ class Service:
         return self.identity.fingerprint if self.identity else None
 
 
+def is_founder(name: str) -> bool:
+    """Root and the server's own account are admins, whatever the roll of users says."""
+    return name in ("root", own_account())
+
+
 @dataclass(frozen=True, slots=True)
 class Principal:
     name: str
@@ -85,6 +92,18 @@ class Context:
     service: Service
     writer: Writer
     caller: Principal
+
+    @property
+    def is_still_welcome(self) -> bool:
+        """Whether the caller has all the rights with which a long request was let in."""
+        caller, user = self.caller, self.writer.users.get(self.caller.name)
+        if caller.token and not (
+            caller.token.digest in self.writer.tokens and caller.token.is_valid(now_ms())
+        ):
+            return False
+        if user is None or (caller.is_admin and is_founder(caller.name)):
+            return True
+        return not user.is_removed and (user.is_admin or not caller.is_admin)
 
     def key(self, text: str | None, *request: object) -> Key | None:
         """A shell's environment differs from one retry to the next, so it is no part of the fingerprint."""

@@ -19,7 +19,7 @@ from sublet.net.relay import CALLER_HEADER, Route, relay
 from sublet.protocol import wire
 from sublet.protocol.administration import is_user_name
 from sublet.protocol.errors import LEADER_HEADER
-from sublet.server.api.context import Principal, Service
+from sublet.server.api.context import Principal, Service, is_founder
 from sublet.server.api.throttle import Throttle
 from sublet.server.writer import Writer
 
@@ -93,12 +93,12 @@ class Guard:
         if service.identity and (host := service.identity.server_of(secret)):
             if not vouched:
                 return Principal(host, Bearer.HOST)
-            person = Principal(vouched, is_admin=vouched in ("root", own_account()), origin=host)
+            person = Principal(vouched, is_admin=is_founder(vouched), origin=host)
             return self._person(person, writer, is_trusted=True)
         token = await self._token(secret.strip(), writer)
         if token.bearer is Bearer.USER:
-            is_founder = token.is_trusted and token.name in ("root", own_account())
-            person = Principal(token.name, is_admin=is_founder, origin=origin, token=token)
+            is_admin = token.is_trusted and is_founder(token.name)
+            person = Principal(token.name, is_admin=is_admin, origin=origin, token=token)
             return self._person(person, writer, is_trusted=token.is_trusted)
         return self._machine(token, vouched, writer)
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 
-from sublet.model.errors import WrongState
+from sublet.model.errors import Forbidden, WrongState
 from sublet.model.lease import Lease, State
 from sublet.model.records import Key
 from sublet.model.stack import Stack
@@ -102,6 +102,8 @@ async def why(server: Server, lease: int) -> Json:
 async def wait(server: Server, request: Request, lease: int) -> Json:
     """Answers when the lease is over."""
     await while_connected(request, server.writer.until(lease, lambda each: each.state.is_final))
+    if not server.is_still_welcome:
+        raise Forbidden("Your token or your rights changed while you waited. Ask again.")
     return await show(server, lease)
 
 

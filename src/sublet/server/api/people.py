@@ -5,14 +5,13 @@ from typing import Annotated
 from fastapi import APIRouter, Path
 
 from sublet.model.clock import now_ms
-from sublet.model.errors import BadInput, NotFound, Refused, quoted
+from sublet.model.errors import BadInput, Forbidden, NotFound, Refused, quoted
 from sublet.model.people import Bearer, Token, User, digest_of
 from sublet.model.times import stamp
 from sublet.model.units import format_duration
-from sublet.net.listening import own_account
 from sublet.protocol.administration import TokenRequest, UserName, UserRequest
 from sublet.protocol.views import IssuedView, TokenView, UserView
-from sublet.server.api.context import AsAdmin, Context, Json, Server
+from sublet.server.api.context import AsAdmin, Context, Json, Server, is_founder
 from sublet.server.control.events import RemoveUser, Revoke, SetUser
 from sublet.server.identity import new_secret
 
@@ -36,7 +35,7 @@ async def set_user(server: AsAdmin, name: _Name, asked: UserRequest) -> Json:
 @router.delete("/users/{name}", response_model=UserView)
 async def remove_user(server: AsAdmin, name: _Name) -> Json:
     """Revoke their tokens, and keep them out. Their leases are left as they are."""
-    if name in ("root", own_account()):
+    if is_founder(name):
         raise Refused(f"{name} runs the server, and so cannot be kept out of it.", code="wrong_state")
     await server.administer(RemoveUser(name))
     return Json(_user_view(server.writer.users[name]))
@@ -57,6 +56,8 @@ async def issue_token(server: Server, asked: TokenRequest) -> Json:
         caller.require_admin("make a token for someone else")
         if not service.settings.server.is_shared:
             raise BadInput(f"This server is {caller.name}'s alone. Set shared = true under [server] first.")
+        if is_founder(name) and not is_founder(caller.name):
+            raise Forbidden(f"{name} runs the server, and so must make their own tokens.")
     expires_ms = now + checked_validity(
         server, asked.valid_ms or min(people.token_time, people.max_token_time)
     )

@@ -2,17 +2,22 @@
 
 import asyncio
 import os
+from contextlib import suppress
 
 from fastapi import APIRouter
 
 from sublet import __version__
+from sublet.model.errors import SubletError
 from sublet.model.times import stamp
 from sublet.protocol.errors import slot
 from sublet.protocol.requests import WhenRequest
 from sublet.protocol.views import ConfigView, ServerView, Slot
 from sublet.server.api.context import AsAdmin, Json, Person, Server, ThisService
 from sublet.server.control import submitting
+from sublet.server.control.events import Administer, Remark
 from sublet.server.settings import read_settings
+
+_RECORDING_PATIENCE_S = 2.0
 
 router = APIRouter(tags=["pool"])
 
@@ -61,5 +66,11 @@ async def status(service: ThisService, caller: Person) -> Json:
 async def stop(service: ThisService, caller: Person) -> Json:
     """Workloads go on running, and the next server adopts them."""
     caller.require_admin("stop a server")
+    if service.settings.server.is_shared:
+        remark = Remark(f"The server on {service.host} was told to stop.")
+        # One that stands by, or has lost its database, can record nothing and must still stop.
+        with suppress(SubletError, TimeoutError):
+            async with asyncio.timeout(_RECORDING_PATIENCE_S):
+                await service.office.writer.call(Administer(remark, author=caller.name))
     service.stop()
     return await status(service, caller)

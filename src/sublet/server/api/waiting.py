@@ -9,7 +9,6 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from sublet.model.clock import now_ms
 from sublet.model.errors import SubletError
 from sublet.net.waiting import first_of
 from sublet.server.api.context import Context
@@ -46,7 +45,7 @@ async def _lines(server: Context, values: AsyncIterator[object]) -> AsyncGenerat
 
     producing = asyncio.create_task(produce())
     try:
-        while (line := await _next(lines)) is not None and _is_still_welcome(server):
+        while (line := await _next(lines)) is not None and server.is_still_welcome:
             yield line
             if producing.done():
                 producing.result()
@@ -60,9 +59,3 @@ async def _next(lines: asyncio.Queue[bytes | None]) -> bytes | None:
             return await lines.get()
     except TimeoutError:
         return b"\n"
-
-
-def _is_still_welcome(server: Context) -> bool:
-    token, user = server.caller.token, server.writer.users.get(server.caller.name)
-    has_token = token is None or (token.digest in server.writer.tokens and token.is_valid(now_ms()))
-    return has_token and (server.caller.is_admin or not (user and user.is_removed))

@@ -1,6 +1,6 @@
-"""The states in which a lease can be changed."""
+"""The states in which a lease can be changed, and how many one owner can have."""
 
-from sublet.model.errors import WrongState
+from sublet.model.errors import Refused, WrongState
 from sublet.model.lease import Cause, Lease
 from sublet.server.control.pool import Pool
 from sublet.server.control.schedule import last_change_ms
@@ -46,3 +46,13 @@ def require_reach(pool: Pool, lease: Lease, verb: str) -> None:
 
 def _too_late(lease: Lease, verb: str) -> WrongState:
     return WrongState(f"It is too late for {lease.request} to be {verb}: it is ending.")
+
+
+def require_allowance(pool: Pool, owner: str, more: int) -> None:
+    most = pool.rules.live_leases_max
+    if most is not None and pool.live_of[owner] + more > most:
+        raise Refused(
+            f"That would give you more than {most:,} live leases, which is limits.live_leases in "
+            "sublet.toml. Wait for some to end.",
+            code="too_many_leases",
+        )

@@ -10,6 +10,7 @@ from sublet.model.recurrence import Recurrence
 from sublet.model.units import DAY
 from sublet.protocol.requests import LeaseRequest
 from sublet.server.control.driving import drive
+from sublet.server.control.guards import require_allowance
 from sublet.server.control.pool import HELD_AHEAD_MS, Pool
 
 OCCURRENCES_MAX = 2000
@@ -41,6 +42,7 @@ def _occurrence(template: Lease, lease: int, start_ms: int, now: int) -> Lease:
 
 def begin(pool: Pool, first: Lease, asked: LeaseRequest) -> None:
     leases, record = drafted(first, asked)
+    require_allowance(pool, first.request.owner, len(leases))
     try:
         prices = pool.planner.submit_all([lease.request for lease in leases])
     except Refused as refusal:

@@ -13,6 +13,7 @@ from sublet.protocol.requests import LeaseRequest, WhenRequest
 from sublet.server.control import gates, rules, series, whereabouts
 from sublet.server.control.driving import drive
 from sublet.server.control.events import Submit, Whence
+from sublet.server.control.guards import require_allowance
 from sublet.server.control.pool import Pool
 from sublet.server.control.shapes import whole_hosts
 
@@ -45,6 +46,7 @@ def try_out(pool: Pool, call: Submit) -> Lease:
     """Raise what `submit` would, whatever becomes of the leases that it comes after."""
     lease = _drafted(pool, call)
     leases = [lease] if call.request.every is None else series.drafted(lease, call.request)[0]
+    require_allowance(pool, call.owner, len(leases))
     with _naming_hosts_left_out(lease):
         pool.planner.try_out(*(each.request for each in leases))
     return lease
@@ -61,13 +63,8 @@ def when(pool: Pool, asked: WhenRequest, owner: str, whence: Whence) -> list[Int
 
 
 def _drafted(pool: Pool, call: Submit) -> Lease:
-    asked, most = call.request, pool.rules.live_leases_max
-    if most is not None and pool.live_of[call.owner] >= most:
-        raise Refused(
-            f"You have {most:,} live leases, which is limits.live_leases in sublet.toml. "
-            "Wait for some to end.",
-            code="too_many_leases",
-        )
+    asked = call.request
+    require_allowance(pool, call.owner, 1)
     shape = pool.rules.shape_of(asked.shape, pool.half_a_share)
     shape = whole_hosts(pool.hosts, shape.host, shape.labels) if asked.maintenance else shape
     lease = rules.new_lease(pool.rules, shape, asked, pool.last_id + 1, call.owner, pool.now)
