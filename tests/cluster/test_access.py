@@ -1,0 +1,314 @@
+"""Who may call each route of a real shared server, what they are shown, and what is recorded."""
+
+import asyncio
+import base64
+import json
+from types import SimpleNamespace
+
+import pytest
+from fastapi.routing import iter_route_contexts
+from websockets.asyncio.client import connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+
+from sublet.model.events import SUBLET
+from sublet.model.host import Host
+from sublet.model.people import digest_of
+from sublet.model.units import GIB
+from sublet.protocol import wire
+from sublet.protocol.tls import pinning_context
+from sublet.server.api.app import create_app
+from tests.cluster.labs import HOUR_MS, open_lab, shell
+from tests.pools import until
+
+STRANGERS = {"no token", "unknown token", "a name alone", "distrusted host for owner"}
+OWNER = {"owner", "host for owner"}
+ADMIN = {"admin"}
+KEEPERS = OWNER | ADMIN
+PEOPLE = KEEPERS | {"other", "other naming owner", "host for admin", "host for root"}
+KNOWN = PEOPLE | {"host", "invitation", "invitation naming owner"}
+
+BOOKING = {"kind": "at", "at": "+10d", "duration_ms": HOUR_MS}
+STEPS = {"steps": {"main": {"type": "command", "run": "sleep 600"}}}
+
+# Those who may call each route, and a body that it takes.
+ROUTES = {
+    "GET /openapi.json": (KNOWN, None),
+    "POST /leases": (PEOPLE, BOOKING),
+    "POST /leases/check": (PEOPLE, BOOKING),
+    "GET /leases": (PEOPLE, None),
+    "GET /leases/{lease}": (PEOPLE, None),
+    "GET /leases/{lease}/why": (PEOPLE, None),
+    "GET /leases/{lease}/wait": (PEOPLE, None),
+    "GET /leases/{lease}/watch": (PEOPLE, None),
+    "POST /leases/{lease}/cancel": (KEEPERS, {}),
+    "POST /leases/{lease}/extend": (KEEPERS, {"by_ms": 60_000}),
+    "POST /leases/{lease}/move": (KEEPERS, {"at": "+11d"}),
+    "POST /leases/{lease}/pause": (KEEPERS, {}),
+    "POST /leases/{lease}/resume": (KEEPERS, None),
+    "POST /leases/{lease}/recover": (KEEPERS, None),
+    "PUT /leases/{lease}/stack": (OWNER, STEPS),
+    "POST /leases/{lease}/steps": (OWNER, shell("true")),
+    "POST /leases/{lease}/steps/{step}/signal": (OWNER, {"attempt": 1}),
+    "POST /leases/{lease}/steps/{step}/stop": (KEEPERS, {}),
+    "PUT /leases/{lease}/steps/{step}/input?offset=0": (OWNER, b"typed"),
+    "DELETE /leases/{lease}/steps/{step}/input": (OWNER, None),
+    "PUT /leases/{lease}/steps/{step}/terminal": (OWNER, {"rows": 1, "columns": 1}),
+    "GET /leases/{lease}/steps/{step}/output": (KEEPERS, None),
+    "POST /when": (PEOPLE, {"duration_ms": HOUR_MS}),
+    "GET /hosts": (PEOPLE, None),
+    "POST /hosts": (ADMIN, {}),
+    "POST /hosts/join": ({"invitation", "invitation naming owner"}, {"name": "new", "digest": "0" * 64}),
+    "POST /hosts/{host}/drain": (ADMIN, {}),
+    "POST /hosts/{host}/undrain": (ADMIN, None),
+    "DELETE /hosts/{host}": (ADMIN, None),
+    "WEBSOCKET /link": ({"host"}, None),
+    "GET /users": (PEOPLE, None),
+    "PUT /users/{name}": (ADMIN, {"is_admin": True}),
+    "DELETE /users/{name}": (ADMIN, None),
+    "GET /tokens": (PEOPLE, None),
+    "POST /tokens": (PEOPLE, {}),
+    "DELETE /tokens/{token}": (KEEPERS, None),
+    "GET /events": (PEOPLE, None),
+    "GET /events/follow": (PEOPLE, None),
+    "GET /config": (ADMIN, None),
+    "GET /server": (PEOPLE, None),
+    "POST /server/stop": (ADMIN, None),
+}
+
+
+@pytest.fixture(scope="module")
+def lab():
+    with open_lab() as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def tokens(lab):
+    return SimpleNamespace(
+        owner=lab.token("lab1"), other=lab.token("lab2"), admin=lab.admin("boss"), host=lab.credential("h1")
+    )
+
+
+@pytest.fixture(scope="module")
+def callers(lab, tokens):
+    """Each one's token, and the person whom it says that it speaks for."""
+    return {
+        "no token": (None, None),
+        "unknown token": (digest_of(tokens.admin), None),
+        "a name alone": (None, "root"),
+        "owner": (tokens.owner, None),
+        "other": (tokens.other, None),
+        "other naming owner": (tokens.other, "lab1"),
+        "admin": (tokens.admin, None),
+        "host": (tokens.host, None),
+        "host for owner": (tokens.host, "lab1"),
+        "host for admin": (tokens.host, "boss"),
+        "host for root": (tokens.host, "root"),
+        "distrusted host for owner": (lab.credential("h2", socket=False), "lab1"),
+        "invitation": (lab.invitation("h3"), None),
+        "invitation naming owner": (lab.invitation("h4"), "lab1"),
+    }
+
+
+@pytest.fixture(scope="module")
+def leases(lab, tokens):
+    return SimpleNamespace(
+        live=lab.submit(tokens.owner, "running", command=shell("sleep 600", input=True)),
+        over=lab.submit(tokens.owner, "done", command=shell("true")),
+    )
+
+
+def link(lab, token, headers=None, *, host=None):
+    """With a host to introduce, the answer to that."""
+    headers = {wire.VERSION_HEADER: str(wire.VERSION), **(headers or {})}
+    headers |= {"Authorization": f"Bearer {token}"} if token else {}
+    url = lab.server.url.replace("https", "wss") + wire.PATH
+
+    async def talk():
+        async with connect(url, ssl=pinning_context(), additional_headers=headers, proxy=None) as socket:
+            if host is None:
+                return None
+            await socket.send(wire.encode(wire.Introduction(Host(host, ()), "")))
+            return wire.decode(await socket.recv())
+
+    return asyncio.run(talk())
+
+
+def call(lab, route, token, speaks_for=None, **places):
+    method, path = route.split()
+    headers, body = {"Sublet-Caller": speaks_for} if speaks_for else {}, ROUTES[route][1]
+    if method == "WEBSOCKET":
+        try:
+            return 101, link(lab, token, headers)
+        except InvalidStatus as refusal:
+            return refusal.response.status_code, json.loads(refusal.response.body)
+    headers |= {"Content-Type": "application/octet-stream"} if isinstance(body, bytes) else {}
+    places = {"step": "main", "token": places.pop("token_id", None)} | places
+    return lab.ask(token, method, path.format(**places), body, headers)
+
+
+def last_event(lab, tokens):
+    return lab.get(tokens.admin, "GET", "/events?latest=true&limit=1")[0]["id"]
+
+
+def authored(lab, tokens, after):
+    return [
+        each for each in lab.get(tokens.admin, "GET", f"/events?after={after}") if each["author"] != SUBLET
+    ]
+
+
+def test_every_route_has_its_rule_here():
+    served = {
+        f"{method} {route.path.removeprefix('/v1')}"
+        for route in iter_route_contexts(create_app(None).routes)
+        for method in route.methods or ["WEBSOCKET"]
+        if method != "HEAD"
+    }
+
+    assert served == {route.partition("?")[0] for route in ROUTES}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_route_refuses_everyone_else_and_changes_nothing(lab, tokens, callers, leases, route):
+    places = {
+        "lease": leases.live,
+        "host": lab.name,
+        "name": "lab2",
+        "token_id": digest_of(tokens.owner)[:12],
+    }
+    before = last_event(lab, tokens)
+
+    for who in sorted(callers.keys() - ROUTES[route][0]):
+        # Strangers who keep asking are told to slow down.
+        status, answer = until(
+            lambda who=who: (found := call(lab, route, *callers[who], **places))[0] != 429 and found
+        )
+        is_hidden = who in PEOPLE and route == "DELETE /tokens/{token}"
+        expected = 401 if who in STRANGERS else 404 if is_hidden else 403
+        assert (who, status, list(answer)) == (who, expected, ["error"])
+
+    assert authored(lab, tokens, before) == []
+    assert lab.server.show(leases.live)["state"] == "running"
+
+
+@pytest.mark.parametrize("route", [each for each in ROUTES if each != "POST /server/stop"])
+def test_a_route_admits_those_whom_it_is_for(lab, callers, leases, route):
+    """What is over or absent stands in for what a call would change."""
+    for who in sorted(ROUTES[route][0]):
+        token, speaks_for = callers[who]
+        places = {"lease": leases.over, "host": "absent", "name": "spare"}
+        if route == "POST /hosts/join":
+            token = lab.invitation("new")
+        if route == "DELETE /tokens/{token}":
+            places["token_id"] = digest_of(lab.token("lab1"))[:12]
+
+        status, answer = call(lab, route, token, speaks_for, **places)
+
+        is_too_late = "{lease}" in route and status == 409 and not route.startswith("GET")
+        is_absent = "{host}" in route and status == 404
+        has_no_host = who == "host for root" and status == 400 and "allow_accounts" in str(answer)
+        assert status < 300 or is_too_late or is_absent or has_no_host, (who, status, answer)
+        if route == "POST /hosts/join":
+            lab.server.client.remove_host("new")
+
+
+def test_a_credential_opens_a_link_for_its_own_host_only(lab, tokens):
+    assert isinstance(link(lab, tokens.host, host="h1"), wire.Welcome)
+    with pytest.raises(ConnectionClosed):
+        link(lab, tokens.host, host=lab.name)
+    assert lab.host(lab.name)["state"] == "up"
+
+
+def test_others_see_what_a_lease_takes_and_nothing_that_it_was_given_or_put_out(lab, tokens):
+    steps = {
+        "secret-step": {
+            "type": "script",
+            "up": 'echo "$WORD-log"; echo "value=$WORD-output" >"$SUBLET_OUTPUT" # secret-command',
+            "yields": {"value": "str"},
+        },
+        "secret-failure": {"type": "script", "needs": ["secret-step"], "up": "echo $WORD-error >&2; exit 7"},
+    }
+    stack = {"steps": steps, "on_failure": "keep", "environment": {"WORD": "secret"}}
+    lease = lab.submit(tokens.owner, "stuck", stack=stack, shape={"memory_bytes": GIB})
+    views = [f"/leases/{lease}{each}" for each in ("", "/why", "/watch")]
+    views += ["/leases", "/leases?ended=true", "/hosts", "/events", f"/events?lease={lease}"]
+
+    def shown(token):
+        return json.dumps([lab.get(token, "GET", path) for path in views])
+
+    seen = lab.get(tokens.other, "GET", f"/leases/{lease}")
+    assert (seen["owner"], seen["shape"]["memory_bytes"], seen["parts"][0]["host"]) == ("lab1", GIB, lab.name)
+    assert lease in next(h for h in lab.get(tokens.other, "GET", "/hosts") if h["name"] == lab.name)["leases"]
+    assert "secret" not in shown(tokens.other)
+    for token in (tokens.owner, tokens.admin):
+        assert "secret-output" in shown(token)
+        assert 'WORD":' not in shown(token)
+        lines = lab.lines(token, f"/leases/{lease}/steps/secret-step/output")
+        assert b"secret-log\n" in [base64.b64decode(each.get("data", "")) for each in lines]
+
+    lab.get(tokens.owner, "POST", f"/leases/{lease}/cancel")
+    views.append(f"/leases/{lease}/wait")
+    assert "secret" not in shown(tokens.other)
+
+
+def test_a_lease_cannot_be_reached_through_a_booking_or_a_key_of_ones_own(lab, tokens):
+    key = {"Idempotency-Key": "same"}
+    theirs = lab.get(tokens.owner, "POST", "/leases", BOOKING, key)
+    mine = lab.get(tokens.other, "POST", "/leases", BOOKING, key)
+    status, _ = lab.ask(tokens.other, "POST", "/leases", {"within": theirs["id"], "command": shell("true")})
+
+    assert (mine["owner"], mine["id"] != theirs["id"], status) == ("lab2", True, 403)
+
+
+def test_every_change_is_in_the_events_with_its_author(lab, tokens):
+    recorded = set()
+
+    def change(route, who="admin", token=None, **places):
+        before = last_event(lab, tokens)
+        status, answer = call(lab, route, token or getattr(tokens, who), **places)
+        assert status < 300, answer
+        events = authored(lab, tokens, before)
+        assert {each["author"] for each in events} == {"lab1" if who == "owner" else "boss"}, route
+        assert events[0]["lease"] == places.get("lease", events[0]["lease"])
+        recorded.add(route)
+        return answer
+
+    booking = change("POST /leases", "owner")["id"]
+    change("PUT /leases/{lease}/stack", "owner", lease=booking)
+    for action in ("move", "extend", "cancel"):
+        change(f"POST /leases/{{lease}}/{action}", lease=booking)
+    waiting = {"main": {"type": "command", "run": "sleep 600", "ready": "signal"}}
+    running = lab.submit(tokens.owner, "starting", stack={"steps": waiting})
+    until(lambda: lab.server.show(running)["steps"]["main"]["state"] == "working")
+    change("POST /leases/{lease}/steps/{step}/signal", "owner", lease=running)
+    lab.server.until_state(running, "running")
+    change("POST /leases/{lease}/steps", "owner", lease=running)
+    for action in ("pause", "resume", "steps/{step}/stop"):
+        change(f"POST /leases/{{lease}}/{action}", lease=running)
+    failing = {"steps": {"broken": {"type": "script", "up": "false"}}, "on_failure": "keep"}
+    change("POST /leases/{lease}/recover", lease=lab.submit(tokens.owner, "stuck", stack=failing))
+    change("POST /hosts/join", token=change("POST /hosts")["token"])
+    change("DELETE /hosts/{host}", host="new")
+    change("POST /hosts/{host}/drain", host=lab.name)
+    change("POST /hosts/{host}/undrain", host=lab.name)
+    change("PUT /users/{name}", name="visitor")
+    change("DELETE /users/{name}", name="visitor")
+    change("DELETE /tokens/{token}", token_id=change("POST /tokens", "owner")["id"])
+
+    before = last_event(lab, tokens)
+    assert call(lab, "POST /server/stop", tokens.admin)[0] == 200
+    assert lab.server.process.wait(30) == 0
+    lab.server.run().ready()
+    lab.until_host(lab.name, "up")
+    assert [each["author"] for each in authored(lab, tokens, before)] == ["boss"]
+
+    assert {route for route in ROUTES.keys() - recorded if not route.startswith(("GET", "WEBSOCKET"))} == {
+        "POST /server/stop",
+        # These change nothing.
+        "POST /leases/check",
+        "POST /when",
+        # These are the owner's typing, which goes to a step and is no news.
+        "PUT /leases/{lease}/steps/{step}/input?offset=0",
+        "DELETE /leases/{lease}/steps/{step}/input",
+        "PUT /leases/{lease}/steps/{step}/terminal",
+    }
