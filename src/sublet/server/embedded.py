@@ -46,9 +46,13 @@ class Embedded:
         self.uplink: Uplink | None = None
         self._introduce = introducer(this, force=True)
 
-    async def follow_others(self, identity: Identity, on_epoch: Callable[[int], None]) -> None:
+    async def follow_others(
+        self, identity: Identity, address: str | None, on_epoch: Callable[[int], None]
+    ) -> None:
         membership = Membership(self.name, identity.fingerprint, identity.server_secret(self.name))
-        self.uplink = Uplink(self.agent, membership, self._introduce, lambda each: on_epoch(each.epoch))
+        self.uplink = Uplink(
+            self.agent, membership, self._introduce, lambda each: on_epoch(each.epoch), beside=address
+        )
         try:
             await self.uplink.run()
         except SubletError as error:

@@ -119,7 +119,7 @@ class Office:
             await self._change_role(new)
         self.switchboard.announce(self._writer, new.servers)
         if self._embedded and self._embedded.uplink:
-            self._embedded.uplink.learn(server for server in new.servers if server != self.address)
+            self._embedded.uplink.learn(new.servers)
 
     async def _change_role(self, standing: Standing) -> None:
         await self._step_down()

@@ -100,7 +100,9 @@ async def _serve(
             loop.add_signal_handler(signal.SIGUSR2, lambda: tasks.create_task(_log_stacks(office)))
             duties = [tasks.create_task(office.switchboard.beat())] if address else []
             if embedded and service.identity:
-                duties.append(tasks.create_task(embedded.follow_others(service.identity, office.hear_of)))
+                duties.append(
+                    tasks.create_task(embedded.follow_others(service.identity, address, office.hear_of))
+                )
             contending = tasks.create_task(office.run())
             for http, port in listeners.items():
                 tasks.create_task(http.serve([port]))

@@ -33,8 +33,13 @@ class Uplink:
         introduce: Callable[[], Introduction],
         on_change: Callable[[Membership], None] = lambda _: None,
         clock: Callable[[], int] = now_ms,
+        beside: str | None = None,
     ) -> None:
-        """`on_change` hears of a new epoch before any of its orders is heeded."""
+        """`on_change` hears of a new epoch before any of its orders is heeded.
+
+        `beside` is the server in this very process, which drives the agent directly and so is never dialled.
+        """
+        self._beside = beside
         self.membership = membership
         self.route: Route | None = None
         self._agent = agent
@@ -57,7 +62,7 @@ class Uplink:
                 task.cancel()
 
     def learn(self, servers: Iterable[str]) -> None:
-        known = {self._own_names.get(server, server) for server in self.membership.given}
+        known = {self._beside, *(self._own_names.get(server, server) for server in self.membership.given)}
         self._update(replace(self.membership, learnt=tuple(each for each in servers if each not in known)))
         self._dial()
 
