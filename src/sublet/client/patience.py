@@ -63,8 +63,7 @@ class Patience:
             raise error
         if error.code == "uncertain":
             self._doubt = error
-        needs_waiting = error.code in ("too_many_requests", "store_failed")
-        if needs_waiting and self._absent is not WhenAbsent.WAIT and not self._doubt:
+        if error.code == "too_many_requests" and self._absent is not WhenAbsent.WAIT and not self._doubt:
             raise error
         self._round.append(error)
         self._since = self._since or time.monotonic()
@@ -74,16 +73,21 @@ class Patience:
         """Its most telling setback, which is raised if the request has had its time."""
         setbacks, self._round = self._round, []
         error = min(setbacks, key=lambda each: _SETBACKS.index(each.code))
-        if all(each.code == "wrong_server" for each in setbacks) or self.waited_s >= self._limit_s(error):
+        if all(each.code == "wrong_server" for each in setbacks) or self.waited_s >= self._limit_s(
+            error, setbacks
+        ):
             raise self._doubt or error
         return error
 
     def pause(self) -> None:
         time.sleep(min(max(self.waited_s / 10, _PAUSE_MIN_S), _PAUSE_MAX_S))
 
-    def _limit_s(self, error: SubletError) -> float:
+    def _limit_s(self, error: SubletError, setbacks: list[SubletError]) -> float:
         if self._absent is WhenAbsent.WAIT:
             return float("inf")
         if error.code in _NOT_THERE and (self._absent is WhenAbsent.FAIL or not self._has_reached_one):
             return 0
-        return UNCERTAIN_S if error.code in _NO_STORE else TAKEOVER_S
+        # A server that stands by can reach the database, and so will take over from one that cannot.
+        if error.code not in _NO_STORE or any(each.code == "not_leader" for each in setbacks):
+            return TAKEOVER_S
+        return UNCERTAIN_S if self._doubt else 0
