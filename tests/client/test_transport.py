@@ -88,7 +88,9 @@ def test_a_request_that_a_frozen_server_took_goes_to_the_next(hasty, puppet):
     assert frozen.heard[0].headers["Idempotency-Key"] == leader.heard[0].headers["Idempotency-Key"]
 
 
-@pytest.mark.parametrize("first", [DROP, failure("uncertain")], ids=["unanswered", "uncertain"])
+@pytest.mark.parametrize(
+    "first", [DROP, failure("no_answer"), failure("uncertain")], ids=["unanswered", "relayed", "uncertain"]
+)
 def test_a_change_that_may_have_been_made_is_never_reported_as_refused(hasty, puppet, first):
     server = puppet(first, failure("store_failed"))
 
@@ -96,6 +98,16 @@ def test_a_change_that_may_have_been_made_is_never_reported_as_refused(hasty, pu
         client_of(server).submit({})
 
     assert (raised.value.code, len(server.heard) > 2) == ("uncertain", True)
+
+
+def test_a_server_that_has_lost_the_database_is_passed_over_and_its_standby_is_waited_for(puppet):
+    broken, standby = puppet(failure("store_failed")), puppet(STANDBY, answer(LEASE))
+    assert client_of(broken, standby).submit({}) == LEASE
+
+    others = [puppet(failure("store_failed")) for _ in range(2)]
+    with pytest.raises(Unavailable, match="store_failed"):
+        client_of(*others).submit({})
+    assert [len(each.heard) for each in others] == [1, 1]
 
 
 @pytest.mark.parametrize(("code", "status"), [("store_failed", 503), ("too_many_requests", 429)])

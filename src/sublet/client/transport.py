@@ -40,6 +40,10 @@ class Request(NamedTuple):
     may_block: bool = False
     """A server that is well may leave it unanswered for any time."""
 
+    @property
+    def is_change(self) -> bool:
+        return "Idempotency-Key" in self.headers
+
 
 class _Declined(Exception):
     """A server's error, with the headers that say where and when to try again."""
@@ -81,6 +85,8 @@ class Transport:
                 try:
                     answer = self._ask(address, request, patience)
                 except _Declined as declined:
+                    if declined.error.code == NoAnswer.default_code and request.is_change:
+                        patience.doubt(declined.error)
                     patience.bear(declined.error)
                     if isinstance(declined.error, TooMany):
                         time.sleep(declined.retry_after_s)
@@ -123,7 +129,7 @@ class Transport:
                 error = NoAnswer(self._why_unanswered(address))
                 if isinstance(cause, TimeoutError):
                     patience.allow_longer()
-                if "Idempotency-Key" in request.headers:
+                if request.is_change:
                     patience.doubt(error)
                 raise error from None
 

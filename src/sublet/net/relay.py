@@ -7,7 +7,7 @@ from urllib.parse import quote
 import h11
 from starlette.types import Receive, Scope, Send
 
-from sublet.model.errors import NotLeader, SubletError
+from sublet.model.errors import NotLeader, SubletError, Unavailable
 from sublet.net.addresses import parse_address
 from sublet.net.listening import account_of, peer_uid, send_error
 from sublet.net.waiting import first_of
@@ -139,7 +139,8 @@ class _Exchange:
     async def finish(self, scope: Scope) -> None:
         """A stream that broke off simply ends. It lacks its last line, so its client asks again."""
         if not (self._is_streaming or self._is_complete):
-            await send_error(scope, self._send, NotLeader("The connection to the pool's leader broke."))
+            error = Unavailable("The connection to the pool's leader broke.", code="no_answer")
+            await send_error(scope, self._send, error)
             return
         if self._head is not None and not self._is_streaming:
             await self._send(self._head)

@@ -59,6 +59,8 @@ class Writer:
         # Held from a round's first decision until its commit, so that nobody reads what may yet be undone.
         self._deciding = asyncio.Lock()
         self._watchers: dict[int | None, set[asyncio.Event]] = {}
+        self._complaint: str | None = None
+        """What was last logged, while rounds go on failing."""
         self.is_stopping = False
 
     def _built(self, stored: Snapshot) -> Controller:
@@ -129,7 +131,8 @@ class Writer:
                 ) from None
             raise
         if isinstance(call, Change):
-            await self._until_hosts_follow(call.lease)
+            with suppress(Unavailable):
+                await self._until_hosts_follow(call.lease)
         return done
 
     async def round(self) -> None:
@@ -141,6 +144,7 @@ class Writer:
             except Exception as error:
                 self._fail(error, [answer for _, answer in calls])
                 return
+        self._complaint = None
         for (_, answer), result in zip(calls, outcome.answers, strict=True):
             _settle(answer, result)
         self._publish(outcome)
@@ -172,7 +176,9 @@ class Writer:
         if isinstance(error, NotLeader):
             self.stop()
         elif isinstance(error, SubletError):
-            log.error("%s", error.message)
+            if error.message != self._complaint:
+                log.error("%s", error.message)
+            self._complaint = error.message
         else:
             log.error("A round failed.", exc_info=error)
             error = SubletError(

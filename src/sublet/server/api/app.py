@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sublet import __version__
-from sublet.model.errors import BadInput, SubletError
+from sublet.model.errors import BadInput, SubletError, Unavailable
 from sublet.model.units import format_size
 from sublet.protocol.errors import error_view, status_of
 from sublet.protocol.requests import BODY_MAX_BYTES
@@ -18,6 +18,7 @@ from sublet.server.api.context import Json, Service
 from sublet.server.api.guard import Guard
 
 _TOO_LARGE = f"A request is at most {format_size(BODY_MAX_BYTES)}, with its command and environment."
+_MADE_UNSEEN = "The change was made, but the server cannot show its result just now. Look at `sublet ls`."
 _CODES = {404: "not_found", 413: "too_large"}
 _UNREADABLE: dict[type, str] = {
     RecursionError: "The request's JSON is nested too deeply.",
@@ -47,7 +48,7 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-async def _explain(_request: Request, failure: Exception) -> Json:
+async def _explain(request: Request, failure: Exception) -> Json:
     if isinstance(failure, HTTPException):
         detail = _UNREADABLE.get(type(failure.__cause__), failure.detail)
         error = BadInput(f"{detail.rstrip('.')}.", code=_CODES.get(failure.status_code))
@@ -58,6 +59,9 @@ async def _explain(_request: Request, failure: Exception) -> Json:
         cause = first["msg"].removeprefix("Value error, ").rstrip(".")
         keys = [name for name in first["loc"][1:] if name not in ("stack", "shape")]
         failure = BadInput(f"Bad value for {field}: {cause}.", field=keys)
+    if isinstance(failure, Unavailable) and getattr(request.state, "has_committed", False):
+        # The store's own error would say that nothing was changed.
+        failure = Unavailable(_MADE_UNSEEN, code="uncertain")
     if not isinstance(failure, SubletError):
         failure = SubletError("The server met a fault of its own. Its log has the details.")
     return Json(error_view(failure), status_of(failure))

@@ -21,6 +21,7 @@ from sublet.protocol.home import Home
 from sublet.protocol.views import LeaseView
 from sublet.server.control.events import (
     Administer,
+    Call,
     Change,
     Done,
     HostEdit,
@@ -92,6 +93,7 @@ class Context:
     service: Service
     writer: Writer
     caller: Principal
+    request: Request
 
     @property
     def is_still_welcome(self) -> bool:
@@ -117,11 +119,16 @@ class Context:
             self.caller.name, text, hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
         )
 
+    async def call(self, call: Call) -> Done:
+        done = await self.writer.call(call)
+        self.request.state.has_committed = True
+        return done
+
     async def change(self, lease: int, edit: TermEdit | StackEdit, key: Key | None = None) -> Done:
-        return await self.writer.call(Change(lease, edit, key, self.caller.name, self.caller.origin))
+        return await self.call(Change(lease, edit, key, self.caller.name, self.caller.origin))
 
     async def administer(self, edit: HostEdit | RollEdit, key: Key | None = None) -> Done:
-        return await self.writer.call(Administer(edit, key, self.caller.name))
+        return await self.call(Administer(edit, key, self.caller.name))
 
     def seen(self, views: Views, lease: Lease) -> LeaseView:
         view = views.lease(lease)
@@ -160,7 +167,7 @@ async def _person(request: Request) -> Principal:
 
 async def _context(request: Request) -> Context:
     service = await _service(request)
-    return Context(service, service.office.writer, await _person(request))
+    return Context(service, service.office.writer, await _person(request), request)
 
 
 async def _as_admin(request: Request) -> Context:

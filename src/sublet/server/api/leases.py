@@ -31,9 +31,7 @@ router = APIRouter(prefix="/leases", tags=["leases"])
 @router.post("", response_model=LeaseView, status_code=201)
 async def submit(server: Server, asked: LeaseRequest, idempotency_key: IdempotencyKey = None) -> Json:
     """Queue a lease, or book it. A refusal lists slots that would be accepted."""
-    done = await server.writer.call(
-        await _submission(server, asked, server.key(idempotency_key, "submit", asked))
-    )
+    done = await server.call(await _submission(server, asked, server.key(idempotency_key, "submit", asked)))
     return Json(await server.show(done.lease), status_code=201)
 
 
