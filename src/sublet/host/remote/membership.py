@@ -19,6 +19,7 @@ from sublet.protocol.tls import check_pin, pinning_context
 
 _PATIENCE_S = 10.0
 _SERVERS_TRIED_MAX = 16
+_WRONG_SERVER = "wrong_server"
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +78,7 @@ def join(home: Home, servers: tuple[str, ...], token: str, fingerprint: str, nam
         if error.code == "unauthenticated" and old.name:
             # The same command is being run again, as a service or a shell's history would.
             return old
-        if not old.name and not isinstance(error, Unavailable):
+        if not old.name and (not isinstance(error, Unavailable) or error.code == _WRONG_SERVER):
             home.membership.unlink()
         raise
     write_membership(home.membership, joined := replace(old, name=name, given=servers))
@@ -100,7 +101,9 @@ def _ask_any(servers: tuple[str, ...], fingerprint: str, token: str, request: di
             failures.append(
                 Unavailable(f"Cannot reach {server}: {getattr(error, 'strerror', None) or error}.")
             )
-    raise Unavailable(" ".join(dict.fromkeys(each.message for each in failures)), code=failures[0].code)
+    # Only if every server was the wrong one is it sure that none has the credential.
+    code = next((each.code for each in failures if each.code != _WRONG_SERVER), _WRONG_SERVER)
+    raise Unavailable(" ".join(dict.fromkeys(each.message for each in failures)), code=code)
 
 
 def _post(server: str, fingerprint: str, token: str, body: str) -> tuple[int, bytes, str | None]:

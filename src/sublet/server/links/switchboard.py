@@ -148,7 +148,9 @@ async def _introduction(socket: WebSocket, host: str) -> wire.Introduction:
     await socket.accept()
     with suppress(TimeoutError):
         async with asyncio.timeout(_INTRODUCTION_PATIENCE_S):
-            message = wire.decode((await socket.receive()).get("text") or "")
+            if (received := await socket.receive())["type"] != "websocket.receive":
+                raise WebSocketDisconnect
+            message = wire.decode(received.get("text") or "")
             if isinstance(message, wire.Introduction):
                 vet_host(message.host, host)
                 return message
