@@ -10,6 +10,7 @@ import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
+from sublet.model.errors import Unavailable
 from sublet.net.addresses import parse_address
 from sublet.protocol.tls import pinning_context
 from tests.pools import Pool, until
@@ -50,6 +51,12 @@ class Member(Pool):
     def log(self):
         return self.home.log.read_text()
 
+    @property
+    def serves(self):
+        with suppress(Unavailable):
+            return self.client.hosts() is not None
+        return False
+
     def signal(self, number):
         self.process.send_signal(number)
 
@@ -80,11 +87,20 @@ class Cluster:
         self.settings, self.database = settings, database
         self.servers, self.agents = [], {}
 
+    def read(self, name):
+        """The lines that workloads have written to a file in the shared folder."""
+        file = self.folder / name
+        return file.read_text().splitlines() if file.exists() else []
+
     def host_table(self, more=""):
         return f'{HOST}shared_folders = ["{self.folder}"]\n{more}\n'
 
-    def add_server(self, *options, listen=None, prefix=(), host=""):
+    def add_server(self, *options, listen=None, prefix=(), host="", name=None):
+        """`name` is that of its own host, which is otherwise the machine's."""
         self.servers.append(server := Member(self, self.settings + self.host_table(host), prefix))
+        if name:
+            server.home.agent.mkdir()
+            (server.home.agent / "name").write_text(name)
         server.url = f"https://{listen or f'127.0.0.1:{free_port()}'}"
         database = ("--database", self.database) if self.database else ()
         return server.run("server", "run", "--listen", server.url, *database, *options)
@@ -102,6 +118,12 @@ class Cluster:
         for name in names or self.agents:
             self.agents[name].ready()
             self.until_host(name, "up")
+
+    def leader(self):
+        """The server that has begun to lead, if any. None may be frozen."""
+        return next(
+            (each for each in self.servers if each.serves and each.client.server()["is_leader"]), None
+        )
 
     def host(self, name):
         with suppress(Exception):

@@ -1,0 +1,120 @@
+"""Two servers that are hosts too, and the ways in which they lose their database or each other."""
+
+import signal
+from contextlib import closing, contextmanager
+
+import psycopg
+import pytest
+
+from sublet.client import Client, Destination
+from tests import needs
+from tests.clusters import QUICK, Cluster, request
+from tests.pools import is_alive, until, wait_for
+
+HOSTS = ("one", "two")
+
+
+@pytest.fixture(scope="module")
+def cluster(postgres):
+    needs.root()
+    with closing(Cluster(QUICK, database=postgres.url())) as made:
+        with psycopg.connect(made.database, autocommit=True) as connection:
+            for name in HOSTS:
+                connection.execute(f"CREATE ROLE {name} LOGIN SUPERUSER")
+        for name in HOSTS:
+            made.add_server("--database", f"{made.database}&user={name}", name=name, host="ratio = 4")
+        for server, name in zip(made.servers, HOSTS, strict=True):
+            server.name = name
+            server.ready()
+        yield made
+
+
+@pytest.fixture
+def roles(cluster):
+    """The leader and the standby, once both their hosts are up."""
+    leader = until(cluster.leader)
+    for name in HOSTS:
+        cluster.until_host(name, "up")
+    return leader, next(each for each in cluster.servers if each is not leader)
+
+
+@contextmanager
+def locked_out(cluster, server):
+    with psycopg.connect(cluster.database, autocommit=True) as connection:
+        connection.execute(f"ALTER ROLE {server.name} NOLOGIN")
+        connection.execute(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s", [server.name]
+        )
+        try:
+            yield
+        finally:
+            connection.execute(f"ALTER ROLE {server.name} LOGIN")
+
+
+def test_work_and_its_followed_output_outlast_a_frozen_leader_on_either_host(cluster, roles):
+    leader, standby = roles
+    script = f"echo before; {wait_for('thawed')}; echo after"
+    leases = [standby.start(script, "--host", host) for host in HOSTS]
+    followers = [standby.spawn("logs", "-f", lease, text=True) for lease in leases]
+    assert [each.stdout.readline() for each in followers] == ["before\n"] * 2
+
+    leader.signal(signal.SIGSTOP)
+    assert standby.sublet("run", "--host", standby.name, "--", "echo", "meanwhile").stdout == "meanwhile\n"
+    leader.signal(signal.SIGCONT)
+    standby.touch("thawed")
+
+    assert [each.stdout.read() for each in followers] == ["after\n"] * 2
+    assert [leader.ended(lease)["state"] for lease in leases] == ["done"] * 2
+    assert cluster.leader() is standby
+    assert [f"Following {each.url}" in each.log for each in roles] == [False, False]
+
+
+def test_a_client_turns_to_the_standby_when_the_leader_alone_has_lost_the_database(cluster, roles):
+    leader, standby = roles
+    token = leader.client.issue_token({})
+    client = Client(
+        Destination.of_servers(f"{leader.url},{standby.url}", token["token"], token["fingerprint"])
+    )
+
+    with locked_out(cluster, leader):
+        lease = client.submit({"command": {"argv": ["true"]}, "shape": {"host": standby.name}})
+
+        assert standby.ended(lease["id"])["state"] == "done"
+        assert standby.client.server()["is_leader"]
+
+
+@pytest.mark.parametrize(("fail", "mend"), [("stop", "start"), ("freeze", "thaw")])
+def test_without_the_database_calls_get_a_clear_error_and_running_work_carries_on(
+    cluster, roles, postgres, fail, mend
+):
+    leader, standby = roles
+    script = f"{wait_for(fail)}; echo $SUBLET_LEASE >> {mend}; echo finished"
+    attached = [leader.spawn("run", "--host", host, "--", "sh", "-c", script, text=True) for host in HOSTS]
+    until(lambda: [each["state"] for each in leader.client.leases()] == ["running"] * 2)
+    brief = leader.start(f"echo $$ > {fail}.pid; exec sleep 100", "-t", "3s")
+
+    getattr(postgres, fail)()
+    try:
+        errors = [each.refusal("book", "--at", "+1h", "-t", "1h") for each in roles]
+        leader.touch(fail)
+        until(lambda: len(cluster.read(mend)) == 2 and not is_alive(leader.pid(f"{fail}.pid")))
+    finally:
+        getattr(postgres, mend)()
+
+    assert [error["code"] for error in errors] == ["store_failed"] * 2
+    assert all("Check that PostgreSQL runs" in error["message"] for error in errors)
+    assert [(each.stdout.read(), each.wait(30)) for each in attached] == [("finished\n", 0)] * 2
+    until(lambda: all(each.serves for each in roles))
+    assert (standby.ended(brief)["state"], standby.client.leases()) == ("expired", [])
+
+
+def test_a_change_whose_result_cannot_be_read_is_not_reported_as_unmade(cluster, roles):
+    leader, _ = roles
+    asked, token = {"command": {"argv": ["true"]}}, leader.client.issue_token({})["token"]
+    leader.ended(leader.client.submit(asked, key="once")["id"])
+
+    with psycopg.connect(cluster.database) as connection:
+        connection.execute("LOCK TABLE leases")
+        status, answer = request(leader, "POST", "/leases", token, asked, {"Idempotency-Key": "once"})
+
+    assert (status, answer["error"]["code"]) == (503, "uncertain")
