@@ -80,9 +80,11 @@ class Planner:
         for lease in self._alarms.pop_due(now):
             self._pass_milestone(*self._find(lease))
         self.begun, decisions = [], []
+        queues = [self._queue, *self._rooms.values()]
         if self._lending.is_active:
             self._lending.run()
-        for queue in (self._queue, *self._rooms.values(), *self._lending.lodgings.values()):
+            queues += self._lending.lodgings.values()
+        for queue in queues:
             queue.run()
             if queue.calendar.fetching:
                 self._begin_fetches(queue)

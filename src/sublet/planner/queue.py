@@ -192,7 +192,8 @@ class Queue:
                 idle = calendar.ledger.total.free_at(calendar.now)
 
     def let_in(self, entry: Entry, plan: Plan) -> None:
-        """Start a lease out of its turn."""
+        """Start a lease out of its turn, whether or not it has waited here."""
+        self._waiting[entry.id] = entry
         self.calendar.assign(entry, plan)
         self._go(entry)
         self.is_disturbed = True
@@ -208,7 +209,7 @@ class Queue:
             granted_ms = plan.left_ms(0) + plan.cut_ms - term.grace_ms
             grace = term.grace if granted_ms == term.duration_ms else Grace(term.grace_ms)
             entry.set_term(replace(term, duration_ms=granted_ms, grace=grace, least_ms=None))
-        self._waiting.pop(entry.id, None)
+        del self._waiting[entry.id]
         self._departing.pop(entry.id, None)
         self.calendar.start(entry)
 

@@ -28,10 +28,8 @@ class Lending:
         self.on_lent_cores: dict[int, Entry] = {}
         self.next_ms = FOREVER
         """While there are lenders, when work that its owner has paused may borrow again."""
-
-    @property
-    def is_active(self) -> bool:
-        return bool(self.lenders or self.lodgings or self.on_lent_cores)
+        self.is_active = False
+        """Whether there may be a lender or a borrower. If not, the planner need not call at all."""
 
     def plan(self, entry: Entry) -> Plan:
         return with_loan(entry.planned, self._calendar.now, entry.lent_until_ms)
@@ -55,7 +53,7 @@ class Lending:
 
     def set_lent(self, lender: Entry, *, is_lent: bool) -> None:
         if is_lent:
-            self.lenders[lender.id] = lender
+            self.lenders[lender.id], self.is_active = lender, True
         else:
             self.lenders.pop(lender.id, None)
         self._queue.is_disturbed = True
@@ -119,13 +117,14 @@ class Lending:
         return self.lodgings[lender.id]
 
     def restore(self, entry: Entry, loan: Loan, plan: Plan) -> None:
-        entry.loan = loan
+        entry.loan, self.is_active = loan, True
         if loan.fallback:
             self.on_lent_cores[entry.id] = entry
             entry.lent_until_ms = (plan.run_at(self._calendar.now) or (0, 0))[1]
 
     def run(self) -> None:
         """The queue's pass, and then loans for what it leaves frozen or waiting."""
+        self.is_active = bool(self.lenders or self.lodgings or self.on_lent_cores)
         is_due = self.next_ms <= self._calendar.now
         if not (is_due or any(each.has_news for each in (self._queue, *self.lodgings.values()))):
             return
