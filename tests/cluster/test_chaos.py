@@ -21,6 +21,8 @@ from tests.clusters import QUICK, Cluster
 from tests.pools import until, wait_for
 
 TAKEOVER_MAX_S = 10
+REFUSALS = 8
+"""With a request every half second, the database is then away for longer than a leader's term."""
 HOSTS = ("a", "b", "c")
 
 WORKLOAD = """
@@ -147,9 +149,9 @@ def test_through_every_fault_no_lease_is_lost_or_runs_twice_and_nothing_is_held_
         lab.until_work_flows()
 
         postgres.stop(crash=True)
-        until(lambda: lab.refused)
+        until(lambda: sum(name.startswith("far") for name, _ in lab.refused) > REFUSALS)
         postgres.start()
-        until(cluster.leader)
+        until(lambda: all(server.serves for server in cluster.servers))
         lab.until_work_flows()
 
         cluster.agents["b"].kill()
@@ -167,7 +169,7 @@ def test_through_every_fault_no_lease_is_lost_or_runs_twice_and_nothing_is_held_
     client = cluster.leader().client
     (cluster.folder / "finish").touch()
     until(lambda: not client.leases(), timeout_s=60)
-    print(f"Takeovers: {takeovers_s}. Leases: {len(lab.acknowledged)}. Refused: {lab.refused}.")
+    print(f"Takeovers: {takeovers_s}. Leases: {len(lab.acknowledged)}. Refused: {len(lab.refused)}.")
 
     stored = [(each["name"], each["id"], each["state"]) for each in client.leases(ended=True)]
     started = [(name, int(lease)) for name, lease, _ in map(str.split, cluster.read("starts"))]
