@@ -143,9 +143,10 @@ def test_a_host_that_is_cut_off_enforces_an_end_and_tells_all_when_it_is_back(
 ):
     later = head.book("+1h", "1h", "--host", "b")["id"]
     lasting = head.start(f"{wait_for('cut')}; echo alone; touch said; exit 5", "--host", "b", "-t", "5m")
-    brief = head.start("echo $$ > brief; exec sleep 100", "--host", "b", "-t", "3s")
+    brief = head.start("echo $$ > brief; exec sleep 100", "--host", "b", "-t", "5s")
     network.cut_off(machines["b"])
     pid = head.pid("brief")
+    assert is_alive(pid)
     head.touch("cut")
 
     until(lambda: not is_alive(pid) and (cluster.folder / "said").exists())
@@ -156,6 +157,7 @@ def test_a_host_that_is_cut_off_enforces_an_end_and_tells_all_when_it_is_back(
 
     cluster.until_up("b")
     assert (head.ended(lasting)["exit_code"], head.logs(lasting)) == (5, "alone\n")
+    assert head.ended(brief)["state"] == "expired"
     until(lambda: notices_of(cluster, later) == ["at_risk", "repaired"])
     until(lambda: "failed" in notices_of(cluster, lasting))
     assert notices_of(cluster, brief)[:2] == ["started", "ending_soon"]
