@@ -118,3 +118,41 @@ def test_a_change_whose_result_cannot_be_read_is_not_reported_as_unmade(cluster,
         status, answer = request(leader, "POST", "/leases", token, asked, {"Idempotency-Key": "once"})
 
     assert (status, answer["error"]["code"]) == (503, "uncertain")
+
+
+def test_a_server_that_would_pass_for_the_leaders_host_is_refused_and_harms_no_work(cluster, roles):
+    leader, _ = roles
+    lease = leader.start(wait_for("refused"), "--host", leader.name)
+
+    twin = cluster.add_server(name=leader.name)
+    until(lambda: twin.process.poll() is not None or leader.client.lease(lease)["state"] != "running")
+
+    assert leader.client.lease(lease)["state"] == "running"
+    assert (twin.process.returncode, "--no-agent" in twin.log) == (1, True)
+    leader.touch("refused")
+    assert leader.ended(lease)["state"] == "done"
+
+
+def test_a_standbys_host_is_neither_removed_nor_replaced(roles):
+    leader, standby = roles
+
+    errors = [leader.refusal("host", verb, standby.name) for verb in ("remove", "add")]
+
+    assert [error["code"] for error in errors] == ["name_taken"] * 2
+
+
+def test_a_servers_host_rejoins_after_a_restore_has_brought_another_certificate(cluster, roles):
+    leader, standby = roles
+    backup = cluster.folder / "other.backup"
+    with closing(Cluster()) as other:
+        other.add_server("--no-agent").ready().sublet("backup", backup)
+
+    leader.sublet("restore", backup, "--force", "--database", cluster.database)
+    until(lambda: standby.serves)
+    leader.kill()
+    standby.signal(signal.SIGSTOP)
+    leader.run().ready()
+    standby.signal(signal.SIGCONT)
+
+    cluster.until_host(standby.name, "up")
+    assert cluster.leader() is leader

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from sublet.host.agent import Agent
 from sublet.host.machine import ThisMachine, host_name
@@ -56,7 +57,18 @@ class Embedded:
         try:
             await self.uplink.run()
         except SubletError as error:
+            if error.code == "name_taken":
+                # Once it led, it would give up all the work of the host that has that name.
+                raise
             log.error("The leader will not have this server's host. %s", error.message)
+
+    def take_identity(self, identity: Identity) -> None:
+        if self.uplink:
+            self.uplink.membership = replace(
+                self.uplink.membership,
+                fingerprint=identity.fingerprint,
+                secret=identity.server_secret(self.name),
+            )
 
     def stand_by(self) -> None:
         asyncio.get_running_loop().call_later(ALONE_AFTER_S, self.agent.go_it_alone)

@@ -37,7 +37,7 @@ class Office:
     ) -> None:
         self.store = store
         self.address = address
-        self.switchboard = Switchboard(settings.pool, address or "")
+        self.switchboard = Switchboard(settings.pool, address or "", embedded.name if embedded else None)
         self.standing = Standing(0, False, None, ())
         self.epoch_is_over = asyncio.Event()
         self.on_new_epoch: Callable[[], None] = lambda: None
@@ -152,10 +152,13 @@ class Office:
             writer = self._writer = await asyncio.to_thread(Writer, self.store, self._rules, stored, epoch)
             await self._gather_hosts(writer, stored)
             del stored
-            await self._serve(writer)
+            if not writer.is_stopping:
+                await self._serve(writer)
         except Exception as error:
             self._note_failure(error)
         finally:
+            if self._writer is not None:
+                self._writer.stop()
             self._writer, self._is_open = None, False
             self.switchboard.announce(None, self.standing.servers)
             self.is_settled.set()
@@ -165,6 +168,7 @@ class Office:
         if embedded := self._embedded:
             if embedded.uplink:
                 embedded.uplink.stand_aside(writer.epoch)
+                self.hear_of(embedded.uplink.membership.epoch)
             if self._rules.is_shared:
                 writer.hear(await self.switchboard.objections_of(embedded.name, embedded.agent, writer))
             writer.connect(embedded.name, embedded.agent)

@@ -68,6 +68,7 @@ async def _serve(
     force: bool,
 ) -> None:
     table = settings.server
+    refusal: Refused | None = None
     with ExitStack() as resources:
         store = resources.enter_context(closing(Store(store_of(home, table.database))))
         note_store(home, store, is_in_settings=not options.get("database"))
@@ -86,12 +87,20 @@ async def _serve(
             for http in listeners:
                 http.should_exit = True
 
+        async def follow_others(embedded: Embedded, identity: Identity) -> None:
+            nonlocal refusal
+            try:
+                await embedded.follow_others(identity, address, office.hear_of)
+            except Refused as error:
+                refusal = error
+                stop()
+
         service = Service(
             office, home, settings, options, embedded.name if embedded else host_name(), now_ms(), stop
         )
         app, loop = create_app(service), asyncio.get_running_loop()
         listeners = {
-            Http(app, _keep_identity(service) if each is table.listen else None): port
+            Http(app, _keep_identity(service, embedded) if each is table.listen else None): port
             for each, port in ports.items()
         }
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -100,9 +109,7 @@ async def _serve(
             loop.add_signal_handler(signal.SIGUSR2, lambda: tasks.create_task(_log_stacks(office)))
             duties = [tasks.create_task(office.switchboard.beat())] if address else []
             if embedded and service.identity:
-                duties.append(
-                    tasks.create_task(embedded.follow_others(service.identity, address, office.hear_of))
-                )
+                duties.append(tasks.create_task(follow_others(embedded, service.identity)))
             contending = tasks.create_task(office.run())
             for http, port in listeners.items():
                 tasks.create_task(http.serve([port]))
@@ -120,6 +127,8 @@ async def _serve(
             stop()
             for duty in duties:
                 duty.cancel()
+    if refusal:
+        raise refusal
     log.info("Stopped. Workloads keep running.")
 
 
@@ -138,15 +147,17 @@ def _name(home: Home) -> str:
     return f"{host_name()}-{file.read_text()}"
 
 
-def _keep_identity(service: Service) -> ssl.SSLContext:
+def _keep_identity(service: Service, embedded: Embedded | None) -> ssl.SSLContext:
     """A restore begins a new epoch, and brings the identity of the pool that was backed up."""
     service.identity = Identity.of(service.office.store)
-    context = serving_context(service.identity)
+    context, loop = serving_context(service.identity), asyncio.get_running_loop()
 
     def refresh() -> None:
         if (identity := Identity.of(service.office.store)) != service.identity:
             identity.load_into(context)
             service.identity = identity
+            if embedded:
+                loop.call_soon_threadsafe(embedded.take_identity, identity)
 
     service.office.on_new_epoch = refresh
     return context

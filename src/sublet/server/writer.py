@@ -73,8 +73,10 @@ class Writer:
     # Hosts
 
     def connect(self, host: str, link: Link) -> None:
-        self.links[host] = link
-        link.report_to(self.hear)
+        """A host reports to one listener, and once this writer stops, that may be its successor."""
+        if not self.is_stopping:
+            self.links[host] = link
+            link.report_to(self.hear)
 
     def disconnect(self, host: str, link: Link, since_ms: int) -> None:
         if self.links.get(host) is link:
@@ -176,7 +178,7 @@ class Writer:
         if isinstance(error, NotLeader):
             self.stop()
         elif isinstance(error, SubletError):
-            if error.message != self._complaint:
+            if error.message != self._complaint and not isinstance(error, Stopping):
                 log.error("%s", error.message)
             self._complaint = error.message
         else:
@@ -215,6 +217,8 @@ class Writer:
     async def _current(self) -> Controller:
         if self._controller is None:
             controller = self._built(await asyncio.to_thread(self.store.snapshot))
+            if self.is_stopping:
+                raise Stopping
             self._heard = [each for each in self._heard if isinstance(each, Objections)]
             for link in self.links.values():
                 link.report_to(self.hear)

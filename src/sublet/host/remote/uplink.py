@@ -67,9 +67,10 @@ class Uplink:
         self._dial()
 
     def stand_aside(self, epoch: int) -> None:
-        """The server in this very process leads."""
-        self._unfollow()
-        self.membership = replace(self.membership, epoch=max(epoch, self.membership.epoch))
+        """The server in this very process has won this epoch, which may be over already."""
+        if epoch >= self.membership.epoch:
+            self._unfollow()
+            self.membership = replace(self.membership, epoch=epoch)
 
     def _update(self, membership: Membership) -> None:
         if membership != self.membership:

@@ -130,7 +130,7 @@ def _effects(host: str, done: Done) -> Json:
 
 
 def _check_is_not_the_servers(service: Service, host: str | None) -> None:
-    if service.settings.server.agent and host == service.host:
+    if host and service.office.switchboard.is_a_servers(host):
         raise Refused(
-            f"Host {host} is this server's own. Restart the server with --no-agent first.", code="name_taken"
+            f"Host {host} is a server's own. Restart that server with --no-agent first.", code="name_taken"
         )

@@ -37,7 +37,8 @@ class _Line(NamedTuple):
 
 
 class Switchboard:
-    def __init__(self, settings: PoolTable, address: str) -> None:
+    def __init__(self, settings: PoolTable, address: str, own_host: str | None) -> None:
+        self._own_host = own_host
         self.inquiries = Inquiries()
         self._settings = settings
         self._welcome = wire.Welcome(address, None, (), settings.heartbeat)
@@ -48,6 +49,9 @@ class Switchboard:
     @property
     def hosts(self) -> set[str]:
         return set(self._lines)
+
+    def is_a_servers(self, host: str) -> bool:
+        return host == self._own_host or (host in self._lines and self._lines[host].digest is None)
 
     async def serve(self, host: str, digest: str | None, socket: WebSocket) -> None:
         link = RemoteLink(host, socket, self._settings.max_skew)
@@ -105,6 +109,7 @@ class Switchboard:
         host = line.link.host
         while self._lines.get(host) is line and self._writer is writer:
             try:
+                self._check_name(host)
                 await self._check_settings(line.introduction, writer)
                 objections = await self.objections_of(host, line.link, writer)
             except Refused as refusal:
@@ -125,6 +130,14 @@ class Switchboard:
         async with writer.reading() as controller:
             needs = needs_of_waiting(controller.pool)
         return Objections(host, await self.inquiries.of_one(link, needs))
+
+    def _check_name(self, host: str) -> None:
+        if host == self._own_host:
+            raise Refused(
+                f"Host {host} is that of the server at {self._welcome.server}. "
+                "Give this machine another name, or run its server with --no-agent.",
+                code="name_taken",
+            )
 
     async def _check_settings(self, introduction: wire.Introduction, writer: Writer) -> None:
         async with writer.reading() as controller:
