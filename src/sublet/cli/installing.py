@@ -97,11 +97,10 @@ def _files(service: Service, database: str | None, root: Path) -> list[File]:
     has_database = service.role == "server" and bool(database or secrets.exists())
     files: list[File | None] = [stamped(units / UNIT, service.unit(has_environment_file=has_database))]
     if database:
-        from sublet.store.location import database_at
+        from sublet.server.home_store import check_url
 
         files.append(stamped(secrets, environment(database), is_secret=True))
-        # This connects to nothing, but refuses a bad URL or a missing driver as the server would.
-        database_at(database).close()
+        check_url(database)
     if service.runs_leases:
         hierarchy = _hierarchy(root)
         cgroup = str(service.cgroup(hierarchy))

@@ -5,6 +5,7 @@ from pathlib import Path
 from sublet.model.errors import BadInput
 from sublet.model.text import printable
 from sublet.protocol.home import Home
+from sublet.store.location import database_at
 from sublet.store.store import Store
 
 
@@ -27,3 +28,8 @@ def note_store(home: Home, store: Store, *, is_in_settings: bool) -> None:
         home.database_note.unlink(missing_ok=True)
     elif not home.database_note.exists() or home.database_note.read_text(errors="replace") != str(store):
         home.database_note.write_text(str(store), errors="replace")
+
+
+def check_url(url: str) -> None:
+    """This connects to nothing, but refuses a bad URL or a missing driver as a server would."""
+    database_at(url).close()
