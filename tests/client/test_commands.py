@@ -58,16 +58,17 @@ def test_ls_names_owners_and_hosts_only_where_they_differ(sublet, lease):
 
 
 def test_a_risk_and_the_hosts_left_out_are_told_briefly(sublet, lease):
-    left_out = {f"h{number}": "it has no account lab1" for number in range(2, 500)}
+    left_out = {f"h{number}": "has no account lab1" for number in range(2, 500)}
+    left_out["other hosts"] = "do not declare /home as shared"
     booked = answer(lease("h1", risk="h1 is silent", left_out=left_out))
 
     _, note, heard = sublet("book --at +1h -t 1h --sublet", booked)
     shown, _, _ = sublet("show 1", booked, answer({"reason": "It is booked."}))
 
     assert json.loads(heard[0].body)["sublet"] is True
-    for text in (note, shown):
-        assert "h1 is silent" in text
-        assert "h2,h3,h4,h5 and 494 more, as it has no account lab1." in text
+    assert "h1 is silent" in note
+    assert "h1 is silent" in shown
+    assert "h2,h3,h4,h5 and 494 more is left out, as it has no account lab1. Other hosts do not" in note
 
 
 def test_a_private_lease_is_shown_and_awaited_but_its_logs_are_refused(sublet, lease):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from sublet.model.left_out import left_out_sentences
 from sublet.model.units import counted, format_amount, format_duration, format_size
 
 if TYPE_CHECKING:
@@ -90,16 +91,12 @@ def submitted(lease: LeaseView) -> str:
     limits = "; ".join(filter(None, (shape(lease), term(lease), if_in_the_way(lease))))
     price = f"Price: {lease['price']:,.2f}." if lease["price"] else None
     risk = lease["risk"] and f"It is at risk, because {lease['risk']}."
-    remarks = (charge(lease), price, lease["reason"], risk, *left_out(lease))
+    remarks = (charge(lease), price, lease["reason"], risk, *_left_out(lease))
     return " ".join(filter(None, (standing(lease), f"Limits: {limits}.", *remarks)))
 
 
-def left_out(lease: LeaseView) -> list[str]:
-    """A sentence for each cause, since hundreds of hosts may share one."""
-    hosts: dict[str, list[str]] = {}
-    for host, cause in lease["left_out"].items():
-        hosts.setdefault(cause, []).append(host)
-    sentences = [f"It cannot run on {some(names)}, as {cause}." for cause, names in hosts.items()]
+def _left_out(lease: LeaseView) -> list[str]:
+    sentences = left_out_sentences(lease["left_out"].items(), some)
     return (
         sentences
         if len(sentences) <= _NAMED_MAX

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from sublet.model.errors import Refused, SubletError
 from sublet.model.lease import Cause, Ending, Lease, OnPreempt, State
+from sublet.model.left_out import OTHER_HOSTS
 from sublet.model.stack import Exit, Input, Role
 from sublet.model.term import Kind
 from sublet.model.times import stamp
@@ -11,7 +12,6 @@ from sublet.model.units import SECOND, format_duration
 from sublet.protocol.reports import out_of_memory
 from sublet.server.control.pool import Pool
 from sublet.server.control.schedule import checkpoint_of
-from sublet.server.control.whereabouts import OTHER_HOSTS
 from sublet.stack.core.reading import describe_errors
 
 # A host makes up for less than this by itself. More than this is planned again, and told to the owner.

@@ -1,19 +1,17 @@
 """The hosts on which a lease can run, given that Sublet copies no files and makes no accounts."""
 
-from collections import defaultdict
 from dataclasses import replace
 from posixpath import commonpath
 
 from sublet.model.errors import BadInput, quoted
 from sublet.model.host import Host
 from sublet.model.lease import Lease, State
+from sublet.model.left_out import OTHER_HOSTS, left_out_sentences
 from sublet.planner.capacity.ledger import suits
 from sublet.planner.explain import listed
 from sublet.protocol.requests import CallerRequest, CommandRequest, LeaseRequest
 from sublet.server.control.events import Objections, Whence
 from sublet.server.control.pool import Pool
-
-OTHER_HOSTS = "other hosts"
 
 _NAMED_MAX = 5
 _WAY_OUT = "Give --chdir, or work in a folder that hosts declare in host.shared_folders."
@@ -116,14 +114,7 @@ def folder_inside(pool: Pool, lease: Lease, asked: CommandRequest, origin: str |
 
 
 def describe_left_out(lease: Lease) -> str:
-    by_cause = defaultdict(list)
-    for host, cause in lease.left_out:
-        by_cause[cause, host == OTHER_HOSTS].append(host)
-    sentences = []
-    for (cause, are_others), hosts in by_cause.items():
-        each = f"Host {hosts[0]}" if len(hosts) == 1 else f"Each of {listed(hosts, _NAMED_MAX)}"
-        sentences.append(f"Other hosts {cause}." if are_others else f"{each} is left out, as it {cause}.")
-    return " ".join(sentences)
+    return " ".join(left_out_sentences(lease.left_out, lambda hosts: listed(hosts, _NAMED_MAX)))
 
 
 def _is_a_shell(caller: CallerRequest) -> bool:
