@@ -255,6 +255,16 @@ def test_hosts_that_lack_the_account_are_left_out_and_why_says_so(fleet):
         fleet.queue(shape={"parts": 3}, whence=lacking)
 
 
+def test_a_pause_is_blamed_only_on_leases_of_its_own_host(make_fleet):
+    fleet = make_fleet(hosts=2)
+    elsewhere = fleet.book(HOUR // 2, shape={"host": "h2"})
+    paused = fleet.queue(shape={"host": "h1"})
+    beside = fleet.book(HOUR // 2, shape={"host": "h1"})
+
+    assert f"lease {beside} " in fleet.why(paused)
+    assert f"lease {elsewhere} " not in fleet.why(paused)
+
+
 def test_a_host_that_was_away_at_submission_is_asked_before_it_gets_the_lease(make_fleet):
     fleet = make_fleet(hosts=2)
     fleet.lose("h2")

@@ -67,7 +67,10 @@ class Outlook:
         with calendar.trial():
             calendar.assign(entry, None)
             end = max(plan.next_change(at) or at, at + 1) + calendar.policy.min_run_ms
-            return obstacles(calendar, [placement.draws], (at, end))
+            # Leases on other hosts count in the pool's total, but are not in this one's way.
+            total = None if calendar.ledger.is_one_cell else calendar.ledger.total
+            own = tuple(draw for draw in placement.draws if draw[0] is not total)
+            return obstacles(calendar, [own], (at, end))
 
     def _order(self, queue: Queue) -> dict[Entry, int]:
         if queue not in self._orders:
