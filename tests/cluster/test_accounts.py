@@ -143,6 +143,20 @@ def test_a_host_without_the_account_or_the_folder_is_left_out_and_why_says_so(la
 
     assert [each["parts"][0]["host"] for each in (no_account, no_folder)] == [lab.name] * 2
     assert "Host far is left out, as it has no account lab2." in lab2.json("why", no_account["id"])["reason"]
+    note = lab2.sublet("book", "--at", "+2d", "-t", "1h").stderr
+    assert note.endswith(" Host far is left out, as it has no account lab2.\n")
+    assert lab2.sublet("show", no_account["id"]).stdout.count("has no account") == 1
     why = lab1.json("why", no_folder["id"])["reason"]
     assert f"Host far is left out, as it has no folder {only_here} that lab1 can enter." in why
     assert "has no account lab2" in lab2.refusal("run", "-N", 2, "--", "true", code=125)["message"]
+
+
+def test_doctor_describes_the_hosts_own_home_to_root_and_warns_anyone_else(lab):
+    far = lab.agents["far"]
+    elsewhere = {"SUBLET_HOME": str(lab.folder / "lab1/personal")}
+
+    for_root = far.sublet("doctor", env=elsewhere)
+    for_lab1 = lab.login("lab1", far).sublet("doctor", env=elsewhere)
+
+    assert (str(far.home.folder) in for_root.stdout, for_root.stderr) == (True, "")
+    assert "a personal server of yours" in for_lab1.stderr

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sublet.cli import output
+from sublet.client.destination import Destination
 from sublet.host.layout import Hardware
 from sublet.model.cpuset import format_cpus
+from sublet.model.errors import SubletError
 from sublet.model.host import cpus_of
 from sublet.model.units import counted, format_size
 from sublet.protocol.home import Home
@@ -41,9 +44,11 @@ def doctor(sysroot: Path | None) -> None:
         topology, limits = read_topology(sysroot), read_limits(sysroot)
         output.result(_facts(topology, limits) | {"enforces": {}}, lambda: _draw(topology, limits, []))
         return
+    from sublet.host.remote.membership import read_membership
     from sublet.server.settings import read_settings
 
-    home, name = Home.find(), host_name()
+    home = _home()
+    name = membership.name if (membership := read_membership(home)) and membership.name else host_name()
     this = ThisMachine(name, read_settings(home.settings).for_host(name), home.agent)
     if not this.power.asleep:
         this.check_settings()
@@ -62,6 +67,24 @@ def doctor(sysroot: Path | None) -> None:
         "notes": {each.job: each.limit for each in enforced},
     }
     output.result(_facts(topology, limits) | details, describe)
+
+
+def _home() -> Home:
+    """That of the server or agent to which commands go, if it runs on this machine under this account."""
+    own = Home.find()
+    try:
+        destination = Destination.find()
+    except SubletError:
+        return own
+    home = destination.home
+    if home and os.path.exists(home.folder) and home.folder.stat().st_uid == os.geteuid():
+        return home
+    if destination.source:
+        output.note(
+            f"This is what a personal server of yours could enforce, but {destination.source} leads your "
+            "commands to a pool. To see what one of its hosts enforces, run this there as root."
+        )
+    return own
 
 
 def _facts(topology: Topology, limits: Limits) -> dict[str, Any]:
