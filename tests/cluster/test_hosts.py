@@ -76,6 +76,15 @@ def test_a_token_joins_one_machine_to_the_right_server_and_removal_ends_that(clu
         assert (head.ended(lease)["state"], cluster.host("new")) == ("failed", None)
 
 
+def test_a_machine_cannot_take_the_name_of_a_host_that_is_answering(cluster, head, machines):
+    command = shlex.split(head.json("host", "add", "a")["command"])[1:]
+
+    with closing(Member(cluster, "", machines["spare"].prefix)) as other:
+        assert other.refusal(*command)["code"] == "name_taken"
+
+    assert head.sublet("run", "--host", "a", "--", "sh", "-c", WHERE).stdout == f"{machines['a'].identity}\n"
+
+
 def test_each_part_runs_on_its_own_machine_and_knows_all_the_hosts(head, machines):
     script = f'echo "$SUBLET_PART $SUBLET_HOSTS $({WHERE})"'
 
@@ -163,6 +172,18 @@ def test_a_host_that_is_cut_off_enforces_an_end_and_tells_all_when_it_is_back(
     assert notices_of(cluster, brief)[:2] == ["started", "ending_soon"]
     cluster.agents["b"].assert_idle()
     head.sublet("cancel", later)
+
+
+def test_logs_fails_while_some_output_is_on_a_host_that_is_away(cluster, head):
+    lease = head.ended(head.queue("echo said", "-N", "2"))["id"]
+    cluster.agents["b"].stop()
+
+    partial = head.sublet("logs", lease, code=1)
+    cluster.agents["b"].run()
+    cluster.until_up()
+
+    assert (partial.stdout, "output on host b is missing" in partial.stderr) == ("said\n", True)
+    assert head.logs(lease) == "said\nsaid\n"
 
 
 def test_an_agent_takes_no_orders_from_an_epoch_older_than_one_it_has_followed(cluster, head):

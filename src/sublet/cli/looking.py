@@ -85,7 +85,6 @@ def _describe(lease: LeaseView, why: str) -> None:
             ("State", lease["state"]),
             ("Why", why),
             ("At risk", None if (lease["risk"] or "") in why else lease["risk"]),
-            *(("Left out", each) for each in wording.left_out(lease)),
             ("Command", "(private)" if lease["is_private"] else shlex.join(lease["command"] or ())),
             ("Exit code", lease["exit_code"]),
             ("Shape", wording.shape(lease)),
@@ -139,8 +138,11 @@ def why(lease: int) -> None:
 @click.option("--step", help="Only this step, as `show` names it.")
 @options.lease_argument
 @output.json_option
-def logs(lease: int, follow: bool, step: str | None) -> None:
-    """Print what a lease's steps wrote, each stream to its own."""
+def logs(lease: int, follow: bool, step: str | None) -> int:
+    """Print what a lease's steps wrote, each stream to its own.
+
+    It exits with 1 if some of that is on a host that does not answer.
+    """
     client = options.connect()
     found = client.lease(lease)
     if found["is_private"]:
@@ -149,12 +151,21 @@ def logs(lease: int, follow: bool, step: str | None) -> None:
     members = [node["name"] for node in nodes if node["role"] != "guest"]
     names = [step] if step else members or [node["name"] for node in nodes]
     streams = {name: client.output(lease, name, follow=follow) for name in names}
-    events = _headed(attach.together(streams) if follow else _in_turn(streams), found, len(names))
+    missing: set[str] = set()
+    named = attach.together(streams) if follow else _in_turn(streams)
+    events = _noting(missing, _headed(named, found, len(names)))
     if output.wants_json:
         output.result(_collected(events))
     else:
         for _ in attach.relay(events):
             pass
+    return 1 if missing else 0
+
+
+def _noting(missing: set[str], events: Iterable[OutputEvent]) -> Iterator[OutputEvent]:
+    for event in events:
+        missing.update(event.get("missing", ()))
+        yield event
 
 
 def _in_turn(streams: Mapping[str, Iterable[OutputEvent]]) -> Iterator[tuple[str, OutputEvent]]:

@@ -317,5 +317,7 @@ class OutputEvent(TypedDict, total=False):
     host: str
     offset: str
     """How far each of the lease's hosts has been read."""
+    missing: list[str]
+    """Hosts that do not answer, and whose output is left out. The `data` says so too."""
     lease: LeaseView
     end: Literal["over", "stopping"]

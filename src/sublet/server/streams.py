@@ -78,7 +78,8 @@ class _Reader:
         text = (
             f"sublet: The output on host {listed(self.silent, 10)} is missing here, as it is not answering.\n"
         )
-        return [{"stream": "stderr", "data": base64.b64encode(text.encode()).decode()}] if self.silent else []
+        data = base64.b64encode(text.encode()).decode()
+        return [{"stream": "stderr", "data": data, "missing": self.silent}] if self.silent else []
 
     def _event(self, output: Output, host: str) -> OutputEvent:
         offset, data = ",".join(map(str, self._offsets)), base64.b64encode(output.data).decode()

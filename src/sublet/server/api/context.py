@@ -141,7 +141,8 @@ class Context:
         user = self.writer.users.get(self.caller.name)
         if project and not self.caller.is_admin and project not in (user.projects if user else ()):
             raise Forbidden(
-                f"You are not in project {project}. An admin can add you, with `sublet user set NAME --join`."
+                f"You are not in project {project}. An admin can add you, with "
+                f"`sublet user add {self.caller.name} --project {project}`."
             )
 
     async def whence(self, folder: str = "") -> Whence:

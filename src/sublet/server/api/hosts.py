@@ -76,10 +76,16 @@ async def join(service: ThisService, request: Request, asked: JoinRequest) -> Js
     caller: Principal = request.state.caller
     if caller.bearer is not Bearer.JOINER or caller.token is None:
         raise Forbidden("A machine joins with the token that `sublet host add` prints, and with no other.")
-    writer = service.office.writer
+    writer, name = service.office.writer, caller.token.name
+    if name in writer.links:
+        raise Refused(
+            f"Host {name} is answering, and this machine would replace it and end its work. To do that, stop "
+            f"its agent or use `sublet host remove {name}` first. To add a host, give `host add` a new name.",
+            code="name_taken",
+        )
     await writer.call(Administer(Join(caller.token.digest, asked), author=caller.token.label))
     service.office.switchboard.drop_revoked()
-    return Json({"name": caller.token.name or asked.name}, status_code=201)
+    return Json({"name": name or asked.name}, status_code=201)
 
 
 @router.post("/hosts/{host}/drain", response_model=DrainView)
