@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 import tomllib
+from contextlib import closing
 
 import pytest
 from pydantic import TypeAdapter
@@ -16,6 +17,7 @@ from sublet.model.mounts import parse_mounts
 from sublet.protocol import views
 from sublet.protocol.home import Home, file_system_of
 from tests import needs
+from tests.clusters import Cluster
 from tests.pools import AS_NOBODY, until
 
 
@@ -221,3 +223,15 @@ def test_a_request_past_the_limit_is_refused(pool):
 
     with pytest.raises(Exception, match="at most 4M"):
         pool.client.submit({"command": {"argv": ["x" * 5_000_000]}})
+
+
+def test_no_command_starts_a_personal_server_in_place_of_one_that_listened_by_an_option():
+    with closing(Cluster()) as cluster:
+        server = cluster.add_server("--no-agent").ready()
+        del server.environment["SUBLET_SERVER"]
+        server.kill()
+
+        assert "`sublet server run`" in server.refusal("ls")["message"]
+
+        server.run("server", "run").ready().stop()
+        assert server.json("ls") == []

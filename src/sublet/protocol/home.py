@@ -41,6 +41,11 @@ class Home(NamedTuple):
         return self.folder / "sublet.db"
 
     @property
+    def options_note(self) -> Path:
+        """Exists if an option made the last server here a shared one."""
+        return self.folder / "server.options"
+
+    @property
     def database_note(self) -> Path:
         """Names the database that the last server here was given by an option or a variable."""
         return self.folder / "server.database"

@@ -1,5 +1,6 @@
-"""Which database holds a home's pool. Opening another by mistake would show an empty or a stale one."""
+"""Which database holds a home's pool, and how it was served. Another would show an empty or a stale pool."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from sublet.model.errors import BadInput
@@ -33,3 +34,11 @@ def note_store(home: Home, store: Store, *, is_in_settings: bool) -> None:
 def check_url(url: str) -> None:
     """This connects to nothing, but refuses a bad URL or a missing driver as a server would."""
     database_at(url).close()
+
+
+def note_options(home: Home, options: Mapping[str, object]) -> None:
+    """A server that a command starts would lack them, and so give up on all of the pool's other hosts."""
+    if options.get("listen") or options.get("shared"):
+        home.options_note.touch()
+    else:
+        home.options_note.unlink(missing_ok=True)

@@ -22,7 +22,7 @@ from sublet.protocol.home import Home
 from sublet.server.api.app import create_app
 from sublet.server.api.context import Service
 from sublet.server.embedded import Embedded
-from sublet.server.home_store import note_store, store_of
+from sublet.server.home_store import note_options, note_store, store_of
 from sublet.server.identity import Identity, serving_context
 from sublet.server.office import Office
 from sublet.server.settings import ServerTable, Settings, read_settings
@@ -72,6 +72,7 @@ async def _serve(
     with ExitStack() as resources:
         store = resources.enter_context(closing(Store(store_of(home, table.database))))
         note_store(home, store, is_in_settings=not options.get("database"))
+        note_options(home, options)
         ports = {
             each: resources.enter_context(on_a_port(each)) for each in (table.listen, table.http) if each
         }
