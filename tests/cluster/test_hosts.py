@@ -152,7 +152,8 @@ def test_a_host_that_is_cut_off_enforces_an_end_and_tells_all_when_it_is_back(
 ):
     later = head.book("+1h", "1h", "--host", "b")["id"]
     lasting = head.start(f"{wait_for('cut')}; echo alone; touch said; exit 5", "--host", "b", "-t", "5m")
-    brief = head.start("echo $$ > brief; exec sleep 100", "--host", "b", "-t", "5s")
+    # The server waits for a lost host only until the grace is over.
+    brief = head.start("echo $$ > brief; exec sleep 100", "--host", "b", "-t", "5s", "--grace", "1m")
     network.cut_off(machines["b"])
     pid = head.pid("brief")
     assert is_alive(pid)
