@@ -12,6 +12,7 @@ from sublet.protocol.errors import error_view, status_of
 from sublet.protocol.home import Home
 from sublet.protocol.system import SYSTEM_HOME, SystemSettings, system_file
 
+_TO_THE_SYSTEM_HOME = SystemSettings(f"unix:{SYSTEM_HOME.socket}")
 _ADDRESS = options.Parsed("host:port", parse_address)
 _force_option = click.option(
     "--force", is_flag=True, help="Apply new host settings even if leases then fail."
@@ -37,7 +38,8 @@ _force_option = click.option(
 def run_server(pipe: int | None, force: bool, **given: object) -> None:
     """Run the server in the foreground.
 
-    Each option has a key of the same name under [server] in sublet.toml.
+    Each option has a key of the same name under [server] in sublet.toml. Root's shared server lives in
+    /var/lib/sublet, unless SUBLET_HOME is set, and every account's commands then go to it.
 
     \b
       sublet server run --listen :7420
@@ -60,20 +62,44 @@ def run_server(pipe: int | None, force: bool, **given: object) -> None:
                 os.close(pipe)
                 pipe = None
 
-    home = Home.find()
+    is_settled = _may_take_the_machine() and _is_led_to_the_system_home()
+    is_the_machines = is_settled or (_may_take_the_machine() and bool(given["shared"] or given["listen"]))
+    home = SYSTEM_HOME if is_the_machines else Home.find()
+    given |= {"shared": True} if is_the_machines else {}
     if pipe is not None:
         os.set_inheritable(pipe, False)
         shed_inheritance()
     try:
         serve(
             home,
-            on_ready=lambda: answer(READY),
+            on_ready=_lead_accounts_here if is_the_machines and not is_settled else lambda: answer(READY),
             force=force,
             options={name: each for name, each in given.items() if each is not None},
         )
     except SubletError as error:
         answer(json.dumps([status_of(error), error_view(error)]))
         raise
+
+
+def _may_take_the_machine() -> bool:
+    return os.geteuid() == 0 and not os.environ.get("SUBLET_HOME")
+
+
+def _is_led_to_the_system_home() -> bool:
+    found = SystemSettings.read()
+    return found is not None and found.server == _TO_THE_SYSTEM_HOME.server
+
+
+def _lead_accounts_here() -> None:
+    try:
+        _TO_THE_SYSTEM_HOME.write()
+    except OSError as error:
+        output.note(
+            f"Cannot write {system_file()}: {error.strerror}. "
+            f"To reach the pool, people here must set SUBLET_SERVER={_TO_THE_SYSTEM_HOME.server}."
+        )
+    else:
+        output.note(f"{system_file()} leads every account here to the pool.")
 
 
 @click.group()
@@ -115,7 +141,7 @@ def run_agent(
 
     if len({servers is None, token is None, fingerprint is None}) > 1:
         raise click.UsageError("Give all of --join, --token and --fingerprint, or none.")
-    is_the_machines = os.geteuid() == 0 and not os.environ.get("SUBLET_HOME")
+    is_the_machines = _may_take_the_machine()
     home = SYSTEM_HOME if is_the_machines else Home.find()
     if home.store.exists():
         raise BadInput(f"{home.folder} is a server's home. Give the agent another in SUBLET_HOME.")
@@ -125,8 +151,7 @@ def run_agent(
             membership = join(home, servers, token.strip(), fingerprint, host_name())
             output.note(f"This machine has joined as host {membership.name}.")
             if is_the_machines:
-                SystemSettings(f"unix:{home.socket}").write()
-                output.note(f"{system_file()} now leads every account here to the pool.")
+                _lead_accounts_here()
         elif (found := read_membership(home)) and found.name:
             membership = found
         else:

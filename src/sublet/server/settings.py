@@ -243,7 +243,9 @@ class Settings(Table):
     def in_force(self) -> dict[str, object]:
         defaults = self.defaults.model_copy(update={"gpu": self.defaults.for_gpus})
         hosts = {name: own.model_copy(update=dict(self.merged(own))) for name, own in self.hosts.items()}
-        return self.model_copy(update={"defaults": defaults, "hosts": hosts}).model_dump(mode="json")
+        server = self.server.model_copy(update={"shared": self.server.is_shared})
+        implied = {"defaults": defaults, "hosts": hosts, "server": server}
+        return self.model_copy(update=implied).model_dump(mode="json")
 
 
 def read_settings(path: Path) -> Settings:

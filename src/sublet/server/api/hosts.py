@@ -41,8 +41,9 @@ async def invite(server: AsAdmin, asked: InviteRequest) -> Json:
     service, secret, now = server.service, new_secret(), now_ms()
     if service.fingerprint is None:
         raise WrongState(
-            'This server does not listen on a network, so no machine could reach it. Set listen = ":7420" '
-            f"under [server] in {service.home.settings}, and restart it with `sublet server stop`."
+            "This server does not listen on a network, so no machine could reach it. Start a pool as root, "
+            'with `sublet server run --listen :7420`, or set listen = ":7420" under [server] in '
+            f"{service.home.settings} and restart this server with `sublet server stop`."
         )
     _check_is_not_the_servers(service, asked.name)
     expires_ms = now + checked_validity(server, asked.valid_ms or _INVITATION_MS)
