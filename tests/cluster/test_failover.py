@@ -8,7 +8,7 @@ import pytest
 
 from sublet.client import Client, Destination
 from tests import needs
-from tests.clusters import QUICK, Cluster, request
+from tests.clusters import QUICK, Cluster, Member, request
 from tests.pools import is_alive, until, wait_for
 
 HOSTS = ("one", "two")
@@ -156,3 +156,16 @@ def test_a_servers_host_rejoins_after_a_restore_has_brought_another_certificate(
 
     cluster.until_host(standby.name, "up")
     assert cluster.leader() is leader
+
+
+def test_a_server_that_no_agent_could_reach_does_not_start(postgres):
+    with closing(Cluster(QUICK, database=postgres.url())) as cluster:
+        cluster.add_server("--no-agent").ready()
+        cluster.add_agent("a")
+        cluster.until_up()
+        cluster.servers.append(deaf := Member(cluster, QUICK))
+
+        deaf.run("server", "run", "--no-agent", "--database", cluster.database)
+
+        assert deaf.process.wait(30) == 1
+        assert "Run it with --listen" in deaf.log

@@ -12,6 +12,7 @@ import ssl
 import struct
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 
@@ -33,6 +34,9 @@ _BACKLOG = 1024
 _SHUTDOWN_PATIENCE_S = 3
 _NAMES_KEPT_S = 10
 _PEER = "sublet.peer_uid"
+
+# A directory service can hang, and must not take the threads that commit and that renew a leader's term.
+_directory = ThreadPoolExecutor(4, thread_name_prefix="directory")
 
 
 @contextmanager
@@ -202,8 +206,8 @@ def own_account() -> str:
 async def account_of(uid: int) -> str:
     if uid == os.geteuid():
         return own_account()
-    # A directory service can be slow.
-    name = await asyncio.to_thread(_account, uid, int(time.monotonic()) // _NAMES_KEPT_S)
+    period = int(time.monotonic()) // _NAMES_KEPT_S
+    name = await asyncio.get_running_loop().run_in_executor(_directory, _account, uid, period)
     if name is None:
         raise Unauthenticated(f"You are user number {uid}, which has no account name on this machine.")
     return name

@@ -158,7 +158,7 @@ class Office:
             self._note_failure(error)
         finally:
             if self._writer is not None:
-                self._writer.stop()
+                self._writer.abandon()
             self._writer, self._is_open = None, False
             self.switchboard.announce(None, self.standing.servers)
             self.is_settled.set()

@@ -16,6 +16,8 @@ import uvloop
 from sublet.host.machine import host_name
 from sublet.model.clock import now_ms
 from sublet.model.errors import Refused, SubletError
+from sublet.model.people import Bearer
+from sublet.model.records import Snapshot
 from sublet.net.addresses import Address
 from sublet.net.listening import Http, occupying, on_a_port, on_its_socket, own_account
 from sublet.protocol.home import Home
@@ -71,13 +73,16 @@ async def _serve(
     refusal: Refused | None = None
     with ExitStack() as resources:
         store = resources.enter_context(closing(Store(store_of(home, table.database))))
+        stored = store.snapshot()
+        _check_reach(table, stored)
         note_store(home, store, is_in_settings=not options.get("database"))
         note_options(home, options)
         ports = {
             each: resources.enter_context(on_a_port(each)) for each in (table.listen, table.http) if each
         }
         address = _advertised(table, ports[table.listen]) if table.listen else None
-        embedded = Embedded(home, settings, store.snapshot(), resources, force=force) if table.agent else None
+        embedded = Embedded(home, settings, stored, resources, force=force) if table.agent else None
+        del stored
         rules = replace(settings.rules, own_account=None if table.is_shared else own_account())
         office = Office(store, settings, rules, _name(home), address, embedded)
 
@@ -131,6 +136,15 @@ async def _serve(
     if refusal:
         raise refusal
     log.info("Stopped. Workloads keep running.")
+
+
+def _check_reach(table: ServerTable, stored: Snapshot) -> None:
+    """If it led, it would give up on every host that has joined."""
+    if not table.listen and any(token.bearer is Bearer.HOST for token in stored.tokens):
+        raise Refused(
+            "Hosts have joined this pool, and they could not reach this server. Run it with --listen.",
+            code="not_listening",
+        )
 
 
 def _advertised(table: ServerTable, listener: socket.socket) -> str:

@@ -115,6 +115,13 @@ class Writer:
         for lease in self._watchers:
             self._wake(lease)
 
+    def abandon(self) -> None:
+        """No round will follow, so the calls that still wait are sent away too."""
+        self.stop()
+        calls, self._calls = self._calls, []
+        for _, answer in calls:
+            _settle(answer, Stopping())
+
     # Writing
 
     async def call(self, call: Call) -> Done:
