@@ -24,7 +24,7 @@ async def read_output(
     writer: Writer, lease_id: int, step: str, offset: str, *, follow: bool
 ) -> AsyncIterator[OutputEvent]:
     reader, looks = _Reader(writer, lease_id, step, offset), 0
-    async with writer.watching(lease_id) as changed:
+    with writer.watching(lease_id) as changed:
         changed.set()
         while not writer.is_stopping:
             if changed.is_set():

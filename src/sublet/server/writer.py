@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TypeVar
 
 from sublet.host.alarm import Alarm
@@ -242,8 +242,8 @@ class Writer:
                 for host in (found.holders if found else ())
                 if host in connections
             }
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_HOST_PATIENCE_S), self.watching(None) as changed:
+        with suppress(TimeoutError), self.watching(None) as changed:
+            async with asyncio.timeout(_HOST_PATIENCE_S):
                 while not self.is_stopping:
                     changed.clear()
                     async with self.reading() as controller:
@@ -295,7 +295,7 @@ class Writer:
         self, after_id: int, lease: int | None = None, host: str | None = None
     ) -> AsyncIterator[Event]:
         """Each one after an id, as it is committed, until this writer stops."""
-        async with self.watching(None) as changed:
+        with self.watching(None) as changed:
             while not self.is_stopping:
                 changed.clear()
                 if after_id >= (last_id := self.last_event_id):
@@ -309,7 +309,7 @@ class Writer:
                 after_id = max(page[-1].id if page else 0, last_id if len(page) < _EVENTS_AT_ONCE else 0)
 
     async def until(self, lease_id: int, condition: Callable[[Lease], bool]) -> Lease:
-        async with self.watching(lease_id) as changed:
+        with self.watching(lease_id) as changed:
             while not condition(lease := await self.lease(lease_id)):
                 if self.is_stopping:
                     raise Stopping
@@ -317,8 +317,8 @@ class Writer:
                 changed.clear()
             return lease
 
-    @asynccontextmanager
-    async def watching(self, lease: int | None) -> AsyncIterator[asyncio.Event]:
+    @contextmanager
+    def watching(self, lease: int | None) -> Iterator[asyncio.Event]:
         """An event that is set by each commit that changes the lease, or with None by each round."""
         changed = asyncio.Event()
         watchers = self._watchers.setdefault(lease, set())

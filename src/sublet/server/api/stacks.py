@@ -52,7 +52,7 @@ async def watch(server: Server, lease: int) -> StreamingResponse:
     await writer.lease(lease)
 
     async def events() -> AsyncIterator[OutputEvent]:
-        async with writer.watching(lease) as changed:
+        with writer.watching(lease) as changed:
             while not writer.is_stopping:
                 changed.clear()
                 is_over, view = await writer.show(
