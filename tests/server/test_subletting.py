@@ -90,7 +90,7 @@ def test_gpus_and_memory_are_lent_only_to_work_that_can_be_requeued_at_short_not
     refused = {
         rig.queue(1, gpus=1): "needs memory and GPUs of its own",
         rig.queue(1, memory=4 * GIB): "needs memory and GPUs of its own",
-        rig.queue(1, on_preempt="never"): "only work that may be frozen or requeued borrows",
+        rig.queue(1, on_preempt="never"): "only work that may be frozen, saved or requeued borrows",
         rig.queue(1, on_preempt="requeue", grace_ms=2 * MINUTE): "come to more than 1m",
         rig.queue(1, 3 * HOUR, "requeue"): "finish before that ends",
     }

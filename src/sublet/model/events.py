@@ -22,6 +22,7 @@ class Topic(StrEnum):
     """A booking is unused, and is about to be lent or released."""
     LOAN = "loan"
     HOST = "host"
+    IMAGE = "image"
     PEOPLE = "people"
     SERVER = "server"
 

@@ -117,6 +117,11 @@ class Host:
     """The system has no CPU of its own, so it can be kept off dedicated cores only while one is left."""
     shared_folders: tuple[str, ...] = ()
     """Those that are the same on every host that declares them."""
+    runs_vms: bool = False
+    disk_bytes: int = 0
+    """For the images that leases use, and for what guests write over them."""
+    save_disk_bytes: int | None = None
+    """For guests that are saved. With None it never runs short."""
 
     def __post_init__(self) -> None:
         cells = (

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from sublet.model.errors import BadInput, quoted
 from sublet.model.loan import Idleness, IdleRule, Loan
+from sublet.model.moving import Migration, Save, Setback
 from sublet.model.place import Place
-from sublet.model.plan import Plan
+from sublet.model.plan import Interval, Plan
 from sublet.model.shape import Image, Shape
 from sublet.model.stack import Stack
 from sublet.model.term import Term
@@ -23,16 +24,12 @@ class OnPreempt(StrEnum):
 
 
 def parse_on_preempt(text: str) -> OnPreempt:
-    """For a lease that runs programs, which cannot be saved."""
-    word = text.strip().lower()
-    if word not in ("freeze", "requeue", "never"):
-        why = (
-            "Only a virtual machine can be saved"
-            if word == "save"
-            else f"{quoted(text)} is not a way to pause"
-        )
-        raise BadInput(f"{why}. Choose freeze, requeue or never.")
-    return OnPreempt(word)
+    try:
+        return OnPreempt(text.strip().lower())
+    except ValueError:
+        raise BadInput(
+            f"{quoted(text)} is not a way to pause. Choose freeze, save, requeue or never."
+        ) from None
 
 
 class State(StrEnum):
@@ -59,13 +56,13 @@ _UNDER_WAY = {State.STARTING, State.RUNNING, State.PAUSED, State.STUCK, State.EN
 
 # A host reports where a lease stands, not each move, so a lease may skip states.
 TRANSITIONS: dict[State, set[State]] = {
-    State.QUEUED: {State.STARTING, State.PLANNED, State.FAILED, State.CANCELLED},
+    State.QUEUED: {State.STARTING, State.PLANNED, State.PAUSED, State.FAILED, State.CANCELLED},
     State.PLANNED: _UNDER_WAY | _WAITING | _FINAL,
     State.STARTING: _UNDER_WAY | _WAITING | _FINAL,
     State.RUNNING: (_UNDER_WAY - {State.STARTING}) | _WAITING | _FINAL,
     State.PAUSED: _UNDER_WAY | _WAITING | _FINAL,
     State.STUCK: _UNDER_WAY | _WAITING | _FINAL,
-    State.ENDING: {State.STUCK} | _WAITING | _FINAL,
+    State.ENDING: {State.STUCK, State.PAUSED} | _WAITING | _FINAL,
 }
 
 
@@ -78,6 +75,7 @@ class Cause(StrEnum):
     MEMORY = "memory"
     CANCELLED = "cancelled"
     MOVED = "moved"
+    SAVED = "saved"
     MISSED = "missed"
     """Its time came and went without a start."""
     REBOOT = "reboot"
@@ -105,7 +103,10 @@ class Checkpoint(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """All that the planner knows of a lease. Ids rise in order of arrival."""
+    """All that the planner knows of a lease. Ids rise in order of arrival.
+
+    The room that a migrating lease holds on its other host has the negative of its id.
+    """
 
     id: int
     shape: Shape
@@ -135,7 +136,8 @@ class Request:
 
     def __str__(self) -> str:
         noun = "maintenance window" if self.is_maintenance else "lease"
-        return f"{noun} {self.id} ({self.name})" if self.name else f"{noun} {self.id}"
+        numbered = f"{noun} {self.id}" if self.id >= 0 else f"the migration of {noun} {-self.id}"
+        return f"{numbered} ({self.name})" if self.name else numbered
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +200,21 @@ class Lease:
     loan: Loan | None = None
     worked_before_ms: int = 0
     """In its earlier attempts."""
+    guest: str | None = None
+    """The step of its virtual machine, if that is all that it runs. Then it can be saved, and migrate."""
+    staging_on: tuple[str, ...] = ()
+    """The hosts to which its images have begun to go, while it has no plan yet."""
+    save: Save | None = None
+    saved_for: tuple[Interval, ...] = ()
+    """The latest spells that it has spent saved. One that goes on has no length yet."""
+    first_started_ms: int | None = None
+    """Of a lease that has been saved since."""
+    work_offset_ms: int = 0
+    """How much more it has worked than its present host has seen."""
+    migration: Migration | None = None
+    setback: Setback | None = None
+    last_attempt: int = 0
+    """The highest that any host has been given, if a migration has made that differ from `attempt`."""
 
     @property
     def id(self) -> int:
@@ -230,6 +247,25 @@ class Lease:
     def lodges_in(self) -> int | None:
         """The booking from which it has borrowed all that it holds."""
         return self.loan.lenders[0] if self.loan and self.loan.fallback is None else None
+
+    @property
+    def next_attempt(self) -> int:
+        return max(self.attempt, self.last_attempt) + 1
+
+    @property
+    def is_in_the_queue(self) -> bool:
+        """One that is saved waits there too."""
+        return self.plan is None and self.has_claims and not self.state.is_final
+
+    @property
+    def errands(self) -> set[str]:
+        """The hosts that hold or fetch something for it, apart from its own attempt."""
+        if self.state.is_final or not (self.request.image or self.guest):
+            return set()
+        planned = (cell for stay in (self.plan.stays if self.plan else ()) for cell in stay.cells)
+        saved = (*self.save.cells, *self.save.copy_to) if self.save else ()
+        other = self.migration.cells if self.migration else ()
+        return {*self.staging_on, *(cell.host for cell in (*planned, *saved, *other))}
 
     @property
     def is_gated(self) -> bool:

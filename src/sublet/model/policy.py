@@ -126,3 +126,7 @@ class Policy:
     staging: Staging | None = None
     """None if images are on every host already."""
     image_cache_bytes: int = 0
+    staging_lead_ms: int = 0
+    """A booking's image comes this early if it can, so that nobody is paused for one that is corrupt."""
+    disk_overhead_ms: int = 0
+    """What a save or a restore takes besides moving its bytes."""

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from sublet.model.events import Event
 from sublet.model.host import Host
+from sublet.model.images import ImageRecord
 from sublet.model.lease import Lease
+from sublet.model.moving import Speed
 from sublet.model.people import Token, User
 from sublet.model.policy import Used
 from sublet.model.recurrence import Recurrence
@@ -20,6 +22,8 @@ class HostRecord:
     drained: str | None = None
     """By whom and why, if it takes no new work."""
     is_lost: bool = False
+    speeds: tuple[Speed, ...] = ()
+    """The latest few of each kind."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +70,8 @@ class Changes:
     tokens: tuple[tuple[str, Token | None], ...] = ()
     """By digest. None for one that is revoked or spent."""
     events: tuple[Event, ...] = ()
+    images: tuple[tuple[str, ImageRecord | None], ...] = ()
+    """By name. None for one that is removed."""
 
     def __bool__(self) -> bool:
         return self != Changes()
@@ -83,3 +89,4 @@ class Snapshot:
     users: tuple[User, ...] = ()
     tokens: tuple[Token, ...] = ()
     last_event_id: int = 0
+    images: tuple[ImageRecord, ...] = ()

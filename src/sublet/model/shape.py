@@ -62,6 +62,9 @@ class Part:
     takes_small_pages: bool = False
     gpu_model: str = ""
     requires_isolation: bool = False
+    runs_vms: bool = False
+    disk_bytes: int = 0
+    """Its images, and the most that its guests can write over them."""
 
     @property
     def dedicated_cpus(self) -> int:
@@ -114,3 +117,5 @@ class Image(NamedTuple):
 
     name: str
     size_bytes: int
+    files: tuple[tuple[str, int], ...] = ()
+    """In a real pool, the digest and the size of each."""

@@ -243,6 +243,13 @@ class Steering:
     """The size of the terminal in which its program runs, if it has one."""
 
 
+class Arrival(NamedTuple):
+    """Where a guest comes from, if it is not to be booted. Its `up` loads it, and its `watch` lets it run."""
+
+    save: str | None = None
+    """The name of its save. With None it is migrating, over conduits named for this attempt."""
+
+
 @dataclass(frozen=True, slots=True)
 class Operation:
     """One attempt at one action of one step: all that is needed to perform it."""
@@ -256,6 +263,7 @@ class Operation:
     outputs: Values = field(default_factory=dict)
     old_settings: Values | None = None
     steering: Steering = field(default_factory=Steering)
+    arrival: Arrival | None = None
 
     @property
     def builds(self) -> bool:

@@ -192,9 +192,10 @@ class Admission:
                 give_way(calendar, entry, self.start)
             if not self._take_free_room():
                 return False
+            notice_ms = self._notice_ms + self._staging_ms()
             for entry, old in plans.items():
                 calendar.assign(entry, None)
-                new = self._another_plan(entry, old)
+                new = self._another_plan(entry, old, notice_ms)
                 if new is None:
                     self._last_stranded = entry
                     # One that only cannot be moved is no more to blame than any other booking.
@@ -206,10 +207,21 @@ class Admission:
             trial.keep()
         return True
 
-    def _another_plan(self, entry: Entry, old: Plan) -> Plan | None:
+    def _staging_ms(self) -> int:
+        """How long until its image is on its hosts, where that is to be checked before anyone is paused."""
+        calendar, entry = self._calendar, self.entry
+        if not (entry.image and calendar.policy.staging_lead_ms):
+            return 0
+        copies = calendar.depot.copies(entry.id, entry.image)
+        ends = [copies.get(host, 0) for host in entry.planned.hosts] + [
+            each.end_ms for each in entry.planned.fetches
+        ]
+        return max(max(ends) - calendar.now, 0)
+
+    def _another_plan(self, entry: Entry, old: Plan, notice_ms: int) -> Plan | None:
         calendar = self._calendar
         if entry.is_fixed:
             return Admission(calendar, entry, old.runs).plan()
         if entry.request.term.is_booking and fits(calendar, entry, old):
             return old
-        return planned_again(calendar, entry, self.start, old, self._notice_ms)
+        return planned_again(calendar, entry, self.start, old, notice_ms)

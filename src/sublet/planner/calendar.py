@@ -17,7 +17,8 @@ from sublet.planner.capacity.demand import Demand
 from sublet.planner.capacity.depot import Depot
 from sublet.planner.capacity.draws import Draws, take
 from sublet.planner.capacity.ledger import Closed, Ledger
-from sublet.planner.capacity.storage import Disks, Storage
+from sublet.planner.capacity.storage import Disks, Storage, most_saved
+from sublet.planner.capacity.timeline import NEVER
 from sublet.planner.entry import Entry
 from sublet.planner.policies import Policies
 from sublet.planner.usage import Usage, scopes_of
@@ -37,16 +38,27 @@ class Trial:
         self.kept = True
 
 
+def shelved_until(stay: Plan) -> int:
+    """Nobody knows when queued work will be restored."""
+    return stay.then.start_ms if stay.then else NEVER
+
+
 class Calendar:
     def __init__(
-        self, hosts: Iterable[Host], policy: Policy, policies: Policies, usage: Usage | None
+        self,
+        hosts: Iterable[Host],
+        policy: Policy,
+        policies: Policies,
+        usage: Usage | None,
+        outside: "Calendar | None" = None,
     ) -> None:
+        """The inside of a booking shares disks, links and images with what is `outside`."""
         self.now = 0
         self.policy = policy
         self.policies = policies
-        self.ledger = Ledger(hosts, policy)
-        self.storage = Storage(self.ledger.hosts, policy)
-        self.depot = Depot(policy)
+        self.ledger: Ledger = Ledger(hosts, policy, outside.ledger if outside else None)
+        self.storage: Storage = outside.storage if outside else Storage(self.ledger.hosts, policy)
+        self.depot: Depot = outside.depot if outside else Depot(policy)
         self.pool_cpus = sum(host.cpus for host in self.ledger.hosts)
         self.entries: dict[int, Entry] = {}
         self.holds: dict[int, Entry] = {}
@@ -133,9 +145,23 @@ class Calendar:
 
     def remove(self, entry: Entry) -> None:
         self.vacate(entry)
+        self.unshelve(entry)
         self.depot.forget(entry.id)
         self.changed.pop(entry.id, None)
         del self.entries[entry.id]
+
+    def shelve(self, entry: Entry, until_ms: int = NEVER) -> None:
+        """Claim the space that its save takes, where that lies now. Only a promised restore ends that."""
+        self.unshelve(entry)
+        rest = entry.rest
+        size_bytes = rest.size_bytes or most_saved(entry.request.shape)
+        entry.shelved = self.storage.shelves(rest.saved_on or (), size_bytes), until_ms
+        take(entry.shelved[0], self.now, until_ms, +1)
+
+    def unshelve(self, entry: Entry, since_ms: int = 0) -> None:
+        (shelves, until_ms), entry.shelved = entry.shelved, ((), 0)
+        if shelves:
+            take(shelves, max(since_ms, self.now), until_ms, -1)
 
     def begin_fetches(self, entry: Entry) -> list[Fetch]:
         """Those that are due leave the plan and become facts, which no later plan undoes."""
@@ -147,7 +173,10 @@ class Calendar:
             for fetch in (each for each in stay.fetches if each.start_ms <= self.now):
                 begun.append(fetch)
                 if fetch.sources:
+                    self.unshelve(entry, stay.start_ms)
+                    take(self.disks(entry, stay.cells).shelves, self.now, stay.start_ms, -1)
                     entry.rest = entry.rest._replace(saved_on=stay.cells, ready_ms=fetch.end_ms)
+                    self.shelve(entry)
                 elif entry.image:
                     self.depot.begin(entry.id, entry.image, fetch, self.now)
             plan = stay._replace(fetches=tuple(e for e in stay.fetches if e.start_ms > self.now), then=plan)
@@ -181,14 +210,17 @@ class Calendar:
     def _claim_channels(self, entry: Entry, plan: Plan, sign: int) -> None:
         now = self.now
         if plan.restore_ms or plan.save_ms:
-            disks = self.disks(entry, plan.cells).channels
-            take(disks, max(plan.arrives_ms, now), plan.start_ms, sign)
-            take(disks, max(plan.end_ms, now), plan.leaves_ms, sign)
+            disks = self.disks(entry, plan.cells)
+            take(disks.channels, max(plan.arrives_ms, now), plan.start_ms, sign)
+            take(disks.channels, max(plan.end_ms, now), plan.leaves_ms, sign)
+            if plan.save_ms:
+                take(disks.shelves, max(plan.end_ms, now), shelved_until(plan), sign)
         if entry.image:
             self.depot.pin(entry.image, entry.demand.at(plan.cells).hosts, sign)
         for fetch in plan.fetches:
             if fetch.sources:
                 take(self.storage.links(fetch), max(fetch.start_ms, now), fetch.end_ms, sign)
+                take(self.disks(entry, plan.cells).shelves, max(fetch.start_ms, now), plan.start_ms, sign)
             elif entry.image:
                 self.depot.claim(entry.image, fetch, now, sign)
         if plan.fetches and sign > 0:

@@ -10,6 +10,7 @@ from sublet.model.plan import Plan
 from sublet.model.shape import Image
 from sublet.model.term import Term
 from sublet.planner.capacity.demand import Demand, Placement
+from sublet.planner.capacity.draws import Channels
 
 
 class Rest(NamedTuple):
@@ -18,6 +19,8 @@ class Rest(NamedTuple):
     work_ms: int
     saved_on: tuple[Place, ...] | None = None
     ready_ms: int = 0
+    size_bytes: int = 0
+    """Of its save, once that is known."""
 
 
 class Entry:
@@ -25,7 +28,18 @@ class Entry:
 
     __slots__ = (
         *("cpus", "decided", "demand", "freezes", "has_run", "id", "image", "is_departing", "is_fixed"),
-        *("is_plain", "is_sent", "lent_until_ms", "loan", "plan", "request", "rest", "saves", "waiting"),
+        *(
+            "is_plain",
+            "is_sent",
+            "lent_until_ms",
+            "loan",
+            "plan",
+            "request",
+            "rest",
+            "saves",
+            "shelved",
+            "waiting",
+        ),
     )
 
     def __init__(self, request: Request, demand: Demand, image: Image | None) -> None:
@@ -51,6 +65,8 @@ class Entry:
         self.plan: Plan | None = None
         self.decided: Plan | None = None
         """The plan as the planner's caller last heard it."""
+        self.shelved: tuple[Channels, int] = ((), 0)
+        """The space that its save takes now, and until when that is claimed."""
         self.loan: Loan | None = None
         self.lent_until_ms = 0
         """Until then it runs on lent cores wherever its plan would have it frozen."""
@@ -90,7 +106,7 @@ class Entry:
     def rest_after(self, stay: Plan) -> Rest:
         """What is left once a stay that was cut short is over."""
         if stay.save_ms:
-            return Rest(stay.cut_ms, stay.cells, stay.leaves_ms)
+            return Rest(stay.cut_ms, stay.cells, max(stay.leaves_ms, stay.paused_until_ms))
         return Rest(self.request.term.claimed_ms, None, stay.leaves_ms)
 
     def keeps_deadline(self, plan: Plan) -> bool:
@@ -107,5 +123,5 @@ class Entry:
         """Whether its TERM, checkpoint or save is due already. From then on this stay is firm."""
         plan, request = plan or self.planned, self.request
         if plan.save_ms:
-            return plan.end_ms < now
+            return plan.end_ms < now or plan.paused_until_ms > plan.end_ms
         return plan.stop_ms(request.notice_ms if plan.cut_ms else request.term.grace_ms) <= now

@@ -10,7 +10,7 @@ from sublet.model.times import stamp
 from sublet.model.units import format_duration
 from sublet.planner.admission import Admission
 from sublet.planner.calendar import Calendar
-from sublet.planner.capacity.draws import Draws, Resource
+from sublet.planner.capacity.draws import Draws, Resource, is_free
 from sublet.planner.capacity.ledger import CPUS
 from sublet.planner.capacity.timeline import NEVER
 from sublet.planner.entry import Entry
@@ -80,8 +80,10 @@ def _stranded(calendar: Calendar, victim: Entry, start: int) -> str:
     if plan.paused_until_ms >= start:
         return f"{request} is paused by its owner, and keeps its memory and GPUs"
     if victim.saves:
-        save_ms = calendar.disks(victim, plan.cells).save_ms
-        return f"{request} needs {format_duration(save_ms)} of disk time to be saved"
+        disks = calendar.disks(victim, plan.cells)
+        if not (plan.save_ms or is_free(disks.shelves, start, NEVER)):
+            return f"{request} could not be saved, as its host has too little of host.save_disk left"
+        return f"{request} needs {format_duration(disks.save_ms)} of disk time to be saved"
     return f"{request} needs {format_duration(request.notice_ms)} to stop before it is requeued"
 
 
@@ -114,7 +116,7 @@ def obstacles(calendar: Calendar, needs: Iterable[Draws], window: Interval) -> F
     clauses = [_holding(entry, holders[entry]) for entry in first[:_NAMED_MAX]]
     if len(first) > _NAMED_MAX:
         clauses.append(f"and {len(first) - _NAMED_MAX} more")
-    return Forecast("; ".join(clauses), tuple(entry.id for entry in first))
+    return Forecast("; ".join(clauses), tuple(abs(entry.id) for entry in first))
 
 
 def _held(entry: Entry, short: dict[Resource, int]) -> set[Resource]:

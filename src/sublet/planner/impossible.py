@@ -44,6 +44,7 @@ def _causes(calendar: Calendar, entry: Entry) -> Iterator[str]:
             else "There is no host. Add one with `sublet host add`."
         )
     for part in dict.fromkeys(shape.parts):
+        yield from _of_vms(part, suited)
         yield from _of_cpus(part, suited)
         yield from _of_memory(part, suited)
         yield from _of_counters(part, suited, calendar.ledger.counters)
@@ -55,6 +56,19 @@ def _causes(calendar: Calendar, entry: Entry) -> Iterator[str]:
     if any(part.numa for part in shape.parts):
         yield "No host has nodes that hold the CPUs and memory as --numa divides them. See `sublet hosts`."
     yield "The pool cannot hold all of this at once, even when it is empty. Ask for less."
+
+
+def _of_vms(part: Part, hosts: Sequence[Host]) -> Iterator[str]:
+    if part.runs_vms and not any(host.runs_vms for host in hosts):
+        yield (
+            "No host that suits it can run a virtual machine. Install QEMU there (on Debian and Ubuntu, "
+            "qemu-system-x86 and qemu-utils) and Sublet's extra `vm`, and restart its server or agent."
+        )
+    if part.disk_bytes > (most := max(host.disk_bytes for host in hosts)):
+        yield (
+            f"Its images and disks can take {format_size(part.disk_bytes)}, and no host has more than "
+            f"{format_size(most)} for them. Use smaller ones, or raise host.vm_disk."
+        )
 
 
 def _of_cpus(part: Part, hosts: Sequence[Host]) -> Iterator[str]:

@@ -68,7 +68,12 @@ def _first_room(calendar: Calendar, entry: Entry, after: int, notice_ms: int) ->
 def _next_chance(calendar: Calendar, entry: Entry, after: int, notice_ms: int) -> int:
     lead_ms = entry.request.ahead_ms
     lead_changes = entry.demand.next_change(max(after - lead_ms, calendar.now)) + lead_ms
-    cleared = (at for at in _cleared(calendar, notice_ms) if at > after)
+    notices = [notice_ms]
+    if entry.image and calendar.policy.staging_lead_ms:
+        notices.append(
+            notice_ms + calendar.depot.soonest_transfer_ms(entry.image, calendar.now) - calendar.now
+        )
+    cleared = (at for each in notices for at in _cleared(calendar, each) if at > after)
     chance = min([entry.demand.next_change(after), lead_changes, *cleared])
     if chance >= NEVER and entry.image:
         # The hosts are free for good, so only its image is late.

@@ -23,7 +23,7 @@ class Outlook:
 
     def ahead_of(self, lease: int) -> int:
         queue, entry = self._find(lease)
-        return self._order(queue)[entry]
+        return self._order(queue).get(entry, 0)
 
     def estimate(self, lease: int) -> Plan | None:
         """For the front of a queue, and for every lease that has a hold."""
@@ -37,6 +37,8 @@ class Outlook:
     def why_waiting(self, lease: int) -> Forecast:
         queue, entry = self._find(lease)
         calendar, order = queue.calendar, self._order(queue)
+        if entry not in order:
+            return Forecast("its owner has paused it")
         head = next(iter(order))
         if calendar.policy.backfill.depth == 0 and entry is not head:
             return Forecast(f"{head.request} is ahead in the queue, and backfilling is off", (head.id,))

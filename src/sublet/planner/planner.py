@@ -1,6 +1,6 @@
 """The planner's face: tell it what happened at an instant, and then `advance` to get its decisions."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,17 +8,19 @@ from sublet.model.errors import Refused
 from sublet.model.host import Host
 from sublet.model.lease import Request
 from sublet.model.loan import Loan
+from sublet.model.moving import Migration, Save
+from sublet.model.place import Place
 from sublet.model.plan import Fetch, Interval, Plan
 from sublet.model.policy import Policy
 from sublet.model.term import Term
 from sublet.model.times import stamp
 from sublet.model.units import SECOND
-from sublet.planner import booking, changes, restoring
+from sublet.planner import booking, changes, migrating, restoring, saving
 from sublet.planner.alarms import Alarms
-from sublet.planner.calendar import Calendar
+from sublet.planner.calendar import Calendar, shelved_until
 from sublet.planner.capacity.draws import take
 from sublet.planner.capacity.ledger import Closed
-from sublet.planner.capacity.timeline import FOREVER
+from sublet.planner.capacity.timeline import FOREVER, NEVER
 from sublet.planner.entry import Entry
 from sublet.planner.explain import check_hosts_are_open
 from sublet.planner.holds import holds_aside
@@ -163,6 +165,7 @@ class Planner:
         request: Request,
         plan: Plan,
         loan: Loan | None = None,
+        save: Save | None = None,
         *,
         is_sent: bool = False,
         has_host_changed: bool = False,
@@ -171,7 +174,8 @@ class Planner:
 
         A quota that was lowered since takes nothing away, so a plan that breaks it is left out of its count.
         """
-        queue, own, now = self._queue_for(request), plan, self._calendar.now
+        queue, now = self._queue_for(request), self._calendar.now
+        own = restoring.without_overdue_fetches(plan, now)
         if loan and loan.fallback:
             own = after_loan(loan.fallback, plan, now)
         elif loan and loan.lenders[0] in self:
@@ -183,7 +187,10 @@ class Planner:
         if not restoring.is_intact(calendar, entry, own):
             entry = calendar.entry_for(request, is_exempt=True)
         entry.waiting, entry.has_run, entry.is_sent, entry.decided = False, True, is_sent, plan
+        entry.rest = saving.rest_of(entry, save, now) if save else entry.rest
         restoring.restore(calendar, entry, own, has_host_changed=has_host_changed)
+        if save and not plan.save_ms:
+            calendar.shelve(entry, plan.start_ms)
         self._enter(queue, entry)
         if loan:
             self._lending.restore(entry, loan, plan)
@@ -215,11 +222,14 @@ class Planner:
         if within is not None and not queue.calendar.entries and self._rooms.pop(within).is_deserted:
             self.release(within)
 
-    def requeue(self, request: Request) -> None:
+    def requeue(self, request: Request, save: Save | None = None) -> None:
         """A stay that was cut short is over. If it was not saved, or was released, the lease starts afresh.
 
         Queued work gets its old place in the queue, and a `by` booking its next stay.
         """
+        if request.id not in self and save:
+            self._submit_saved(request, save)
+            return
         if request.id not in self:
             self.submit(replace(request, max_price=None))
             self._find(request.id)[1].has_run = True
@@ -231,12 +241,112 @@ class Planner:
         queue.calendar.vacate(entry)
         entry.rest = entry.rest_after(stay)._replace(ready_ms=queue.calendar.now)
         entry.is_sent, entry.decided = False, None
+        if save:
+            entry.rest = saving.rest_of(entry, save, queue.calendar.now)
+        queue.calendar.shelve(entry, shelved_until(stay))
         if stay.then:
             queue.calendar.assign(entry, stay.then)
         else:
             entry.waiting = True
             queue.add(entry)
         queue.is_freed = True
+
+    def _submit_saved(self, request: Request, save: Save) -> None:
+        """It was admitted once, so no policy is asked again."""
+        queue = self._queue_for(request)
+        calendar, entry = queue.calendar, queue.calendar.entry_for(request)
+        if not entry.demand.is_possible:
+            raise impossible(calendar, entry)
+        entry.rest, entry.has_run = saving.rest_of(entry, save, calendar.now), True
+        if entry.waiting:
+            queue.add(entry)
+        else:
+            booking.book(calendar, entry)
+        self._enter(queue, entry)
+        calendar.shelve(entry, NEVER if entry.waiting else entry.planned.start_ms)
+        queue.is_freed = True
+
+    # Saves and images
+
+    def set_stock(self, host: str, digests: Collection[str]) -> None:
+        """What a host really has. Work that waits for an image which has come early need wait no longer."""
+        self._calendar.depot.set_stock(host, digests, self._calendar.now)
+        for queue in (self._queue, *self._rooms.values()):
+            for entry in [each for each in queue.calendar.holds.values() if each.image]:
+                if host in entry.placement.hosts:
+                    queue.calendar.assign(entry, None)
+            queue.is_disturbed = True
+
+    def set_save(self, lease: int, save: Save | None) -> None:
+        """Its save has been copied, or its owner's pause is over. With None it has been restored."""
+        queue, entry = self._find(lease)
+        if save is None:
+            entry.rest = entry.rest._replace(saved_on=None, size_bytes=0)
+            queue.calendar.unshelve(entry)
+        elif not entry.is_sent:
+            entry.rest = saving.rest_of(entry, save, queue.calendar.now)
+            if entry.waiting:
+                queue.remove(entry)
+                queue.calendar.assign(entry, None)
+                queue.calendar.shelve(entry)
+                entry.is_departing = False
+                queue.add(entry)
+        queue.is_freed = True
+
+    def save_bound_for(self, lease: int) -> tuple[Place, ...]:
+        """Where the save of a lease should be by now, or be going."""
+        entry = self._find(lease)[1]
+        is_placed = not entry.waiting and not any(each.sources for each in entry.planned.fetches)
+        return entry.planned.cells if is_placed else entry.rest.saved_on or ()
+
+    def do_without_save(self, lease: int, worked_ms: int) -> bool:
+        queue, entry = self._find(lease)
+        self._end_overstay(entry)
+        term = entry.request.term
+        work_ms = max(term.duration_ms - worked_ms, 0) + term.grace_ms
+        queue.is_freed = True
+        self._alarms.set(lease, queue.calendar.now)
+        return saving.do_without_save(queue.calendar, entry, work_ms)
+
+    # Migrating
+
+    def reserve(self, lease: int, to: str | None) -> tuple[Place, ...]:
+        """Room on another host for all that a running lease has left. `release(-lease)` gives it up."""
+        calendar = self._calendar
+        twin = migrating.twin_of(calendar, self._find(lease)[1], to)
+        if not twin.demand.is_possible:
+            raise impossible(calendar, twin)
+        booking.book(calendar, twin)
+        self._enter(self._queue, twin)
+        self._queue.is_disturbed = True
+        return twin.planned.cells
+
+    def restore_reservation(self, lease: int, migration: Migration) -> None:
+        """None is made if the other host no longer has that place."""
+        calendar = self._calendar
+        if not all(cell in calendar.ledger for cell in migration.cells):
+            return
+        twin = migrating.twin_of(calendar, self._find(lease)[1], None)
+        self._enter(self._queue, twin)
+        if migration.is_decided:
+            migrating.linger(calendar, twin, migration.cells)
+        else:
+            calendar.assign(twin, Plan(migration.cells, ((calendar.now, calendar.now + twin.left_ms),)))
+
+    def switch(self, request: Request) -> None:
+        """The guest has moved. Its old room stays claimed as its reservation."""
+        entry, twin = self._find(request.id)[1], self._find(-request.id)[1]
+        self._end_overstay(entry)
+        self._end_overstay(twin)
+        migrating.switch(self._calendar, entry, twin, request)
+        self._queue.is_freed = True
+
+    def call_off(self, lease: int) -> None:
+        """The guest stays. Its reservation lasts only until it is released."""
+        twin = self._find(-lease)[1]
+        self._end_overstay(twin)
+        migrating.linger(self._calendar, twin, twin.planned.cells)
+        self._queue.is_freed = True
 
     # Changing
 
@@ -277,7 +387,13 @@ class Planner:
 
     def pause(self, lease: int, until_ms: int) -> None:
         queue, entry = self._find(lease)
-        changes.pause(queue.calendar, entry, until_ms)
+        plan, now = entry.planned, queue.calendar.now
+        if plan.save_ms and entry.is_stopping(now):
+            queue.calendar.assign(entry, plan._replace(paused_until_ms=until_ms))
+        elif entry.saves and until_ms > now and (plan.run_at(now) or now < plan.start_ms):
+            saving.save_until(queue.calendar, entry, until_ms)
+        else:
+            changes.pause(queue.calendar, entry, until_ms)
         entry.lent_until_ms = 0
         queue.is_freed = True
 
@@ -319,6 +435,20 @@ class Planner:
         if entry.loan:
             return self._lending.plan(entry)
         return None if entry.waiting else entry.plan
+
+    def gone_by(self, lease: int) -> int:
+        """The first instant by which started work could be saved or evicted."""
+        queue, entry = self._find(lease)
+        calendar, plan = queue.calendar, entry.planned
+        if not entry.saves:
+            return calendar.now + entry.request.notice_ms + 1
+        if entry.is_stopping(calendar.now):
+            return plan.leaves_ms
+        savers = (
+            each for each in calendar.pausable.values() if each.saves and each.planned.hosts == plan.hosts
+        )
+        one_after_another = sum(calendar.disks(each, each.planned.cells).save_ms for each in savers)
+        return max(calendar.now, plan.start_ms) + one_after_another + 1
 
     def loan(self, lease: int) -> Loan | None:
         return self._find(lease)[1].loan

@@ -27,6 +27,8 @@ class Queue:
         self._last = (0, -1)
         self._arrived: list[Entry] = []
         self._departing: dict[int, Entry] = {}
+        self.resting: dict[int, Entry] = {}
+        """Saved, and paused by their owners. They are in nobody's way until they are ready."""
         self._next_victim_ms = FOREVER
         self.is_disturbed = False
         """Otherwise only new arrivals can have a new answer."""
@@ -35,6 +37,9 @@ class Queue:
         self.next_ms = FOREVER
 
     def add(self, entry: Entry) -> None:
+        if entry.rest.ready_ms > self.calendar.now:
+            self.resting[entry.id], self.is_disturbed = entry, True
+            return
         place = (-entry.request.priority, entry.id)
         is_last = place > self._last or not self._waiting
         self._last = place if is_last else self._last
@@ -44,7 +49,7 @@ class Queue:
         self._arrived.append(entry)
 
     def remove(self, entry: Entry) -> None:
-        del self._waiting[entry.id]
+        del (self.resting if entry.id in self.resting else self._waiting)[entry.id]
         self._departing.pop(entry.id, None)
         self.is_disturbed = True
 
@@ -67,6 +72,8 @@ class Queue:
     def run(self) -> None:
         """One pass."""
         calendar, freed = self.calendar, self.is_freed
+        if self.resting:
+            self._wake()
         if freed and calendar.interrupted:
             shorten_pauses(calendar)
         if freed and calendar.deadlines:
@@ -92,11 +99,17 @@ class Queue:
                 self._backfill(rest)
         self.next_ms = self._next_ms()
 
+    def _wake(self) -> None:
+        for entry in [each for each in self.resting.values() if each.rest.ready_ms <= self.calendar.now]:
+            self.add(self.resting.pop(entry.id))
+
     def _next_ms(self) -> int:
         calendar, next_ms = self.calendar, self._next_victim_ms
         for entry in calendar.holds.values():
             plan = entry.planned
             next_ms = min(next_ms, plan.begins_ms if plan.fetches else plan.arrives_ms)
+        for entry in self.resting.values():
+            next_ms = min(next_ms, entry.rest.ready_ms)
         if calendar.policy.staging and self._waiting:
             next_ms = min(next_ms, calendar.depot.link.next_change(calendar.now))
         return next_ms

@@ -20,7 +20,7 @@ class Room(Queue):
             for host in outside.ledger.hosts
             if host.name in booking.planned.hosts
         ]
-        super().__init__(Calendar(hosts, policy, outside.policies, usage))
+        super().__init__(Calendar(hosts, policy, outside.policies, usage, outside))
         self.calendar.now = outside.now
         self.calendar.ledger.closed = outside.out_of_reach
         self.is_deserted = False

@@ -37,7 +37,11 @@ class TrialRuns:
         trial_ms, soonest = min(trial_ms, entry.left_ms), now
         if entry.rest.saved_on:
             trial_ms += calendar.storage.at_best(entry.demand).restore_ms
-            soonest += calendar.storage.least_copy_ms(entry.request.shape) if calendar.policy.migrates else 0
+            soonest += (
+                calendar.storage.least_copy_ms(entry.request.shape, entry.rest.size_bytes)
+                if calendar.policy.migrates
+                else 0
+            )
         if entry.image and len(calendar.depot.copies(entry.id, entry.image)) < len(entry.request.shape.parts):
             soonest = max(soonest, ready := calendar.depot.soonest_transfer_ms(entry.image, now))
             if ready > now + calendar.depot.transfer_ms(entry.image):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from sublet.protocol.orders import Desired
-from sublet.protocol.reports import Hello, Report, Skew
+from sublet.protocol.reports import Hello, Report, Skew, Stock
 
-Tell = Callable[[Hello | Report | Skew], None]
+Tell = Callable[[Hello | Report | Skew | Stock], None]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """What the controller tells a host: never what to do next, but the whole of what should be."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
 from sublet.model.host import slices_of
@@ -31,6 +32,15 @@ class Share:
         return slices_of(self.part, self.place)
 
 
+class Departure(NamedTuple):
+    """An order to save a step's guest to disk, or to send it to another host while it runs."""
+
+    step: str
+    at_ms: int
+    to: Attempt | None = None
+    """The attempt that takes it over, or None for a save."""
+
+
 @dataclass(frozen=True, slots=True)
 class Assignment:
     """One attempt of a lease on one host. The host's own timer starts, freezes, thaws and ends it."""
@@ -58,6 +68,29 @@ class Assignment:
     """A booking that is lent holds no cores, memory or GPUs. It gets fresh ones when it no longer is."""
     lender: int | None = None
     """The booking that can take nothing back until this has gone."""
+    departure: Departure | None = None
+
+
+class WantedImage(NamedTuple):
+    digest: str
+    size_bytes: int
+    is_due: bool
+    """Otherwise a copy that is there is kept and checked, but none is fetched yet."""
+
+
+class Duty(StrEnum):
+    KEEP = "keep"
+    OFFER = "offer"
+    """Keep it, and send it to the host that fetches it."""
+    FETCH = "fetch"
+
+
+class WantedSave(NamedTuple):
+    attempt: Attempt
+    """The one that made it, which is also its name."""
+    size_bytes: int
+    """Of all its files together."""
+    duty: Duty
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,3 +99,6 @@ class Desired:
 
     revision: int
     assignments: tuple[Assignment, ...]
+    images: tuple[WantedImage, ...] = ()
+    saves: tuple[WantedSave, ...] = ()
+    """Any other is deleted, unless the attempt that made it is still assigned."""

@@ -5,9 +5,10 @@ from enum import StrEnum
 
 from sublet.model.host import Host
 from sublet.model.lease import Cause, Grant
+from sublet.model.moving import Speed
 from sublet.model.stack import Result
 from sublet.model.units import format_size
-from sublet.protocol.orders import Attempt
+from sublet.protocol.orders import Attempt, Departure
 
 
 def out_of_memory(limit_bytes: int) -> str:
@@ -20,6 +21,25 @@ class Phase(StrEnum):
     PAUSED = "paused"
     ENDING = "ending"
     RELEASED = "released"
+
+
+class Stage(StrEnum):
+    UNDER_WAY = "under way"
+    FAILED = "failed"
+    """The guest runs on."""
+    DONE = "done"
+
+
+@dataclass(frozen=True, slots=True)
+class Leaving:
+    """How far a departure has got."""
+
+    departure: Departure
+    stage: Stage
+    since_ms: int
+    failures: int = 0
+    error: str | None = None
+    size_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +57,7 @@ class Progress:
     notice: str | None = None
     has_leftovers: bool = False
     """Something that a command put in the background still runs."""
+    leaving: Leaving | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,3 +92,16 @@ class Skew:
 
     host: str
     skew_ms: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Stock:
+    """The images and saves that a host has, whole and checked. It follows each hello, and each change."""
+
+    host: str
+    images: tuple[str, ...] = ()
+    saves: tuple[Attempt, ...] = ()
+    damaged: tuple[str, ...] = ()
+    """Images that have just come from the server with another digest, or that the server did not have."""
+    speeds: tuple[Speed, ...] = ()
+    """Measured since the last of these."""

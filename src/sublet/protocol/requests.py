@@ -220,6 +220,7 @@ class WhenRequest(Message):
     duration_ms: Duration
     after: Time = "now"
     project: Word | None = None
+    stack: StackRequest | None = Field(default=None, description="Its images and disks need time and space.")
 
 
 class ExtendRequest(Message):
@@ -228,6 +229,10 @@ class ExtendRequest(Message):
 
 class MoveRequest(Message):
     at: Time
+
+
+class MigrateRequest(Message):
+    to: Word | None = Field(default=None, description="By default, any other host that has room.")
 
 
 class PauseRequest(Message):

@@ -5,7 +5,7 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 Certainty = Literal["guaranteed", "estimated", "actual"]
-Fate = Literal["moves", "finishes", "is requeued", "loses"]
+Fate = Literal["moves", "finishes", "is requeued", "is saved", "migrates", "loses"]
 HostState = Literal["up", "unknown", "lost", "skewed", "draining", "drained"]
 
 
@@ -79,6 +79,16 @@ class StackView(TypedDict):
     change_error: str | None
 
 
+class SaveView(TypedDict):
+    host: str
+    size_bytes: int
+
+
+class MigrationView(TypedDict):
+    to: str
+    since: str
+
+
 class LeaseView(TypedDict):
     id: int
     name: str | None
@@ -129,6 +139,9 @@ class LeaseView(TypedDict):
     """Why its promise may not be kept."""
     left_out: dict[str, str]
     """The hosts on which it cannot run, each with the cause."""
+    save: SaveView | None
+    """Where its guest lies while it is saved."""
+    migration: MigrationView | None
     is_private: bool
     """It is someone else's, so its command, steps, reason and exit code are left out."""
 

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from sublet.model.documents import Codec
 from sublet.model.host import Host
 from sublet.protocol.orders import Desired
-from sublet.protocol.reports import Hello, Report
+from sublet.protocol.reports import Hello, Report, Stock
 
 PATH = "/v1/link"
 VERSION = 1
@@ -107,7 +107,7 @@ class DiscardInput:
 
 Question = ReadOutput | WriteInput | AskObjection
 FromServer = Welcome | Dismissal | Greet | Beat | Desired | Question | Withdraw | DiscardInput
-FromAgent = Introduction | Echo | Hello | Report | Answer
+FromAgent = Introduction | Echo | Hello | Report | Stock | Answer
 
 _KINDS: dict[str, type] = {kind.__name__: kind for kind in get_args(FromServer | FromAgent)}
 

@@ -24,7 +24,7 @@ from sublet.model.lease import OnPreempt, parse_on_preempt
 from sublet.model.loan import IdleRule, IfIdle
 from sublet.model.policy import EASY, Backfill, Policy, Quota, Rates, Scope, parse_backfill
 from sublet.model.text import read_text
-from sublet.model.units import DAY, HOUR, MINUTE, SECOND
+from sublet.model.units import DAY, HOUR, MIB, MINUTE, SECOND, exact_size, parse_rate
 from sublet.net.addresses import Address, parse_address, parse_loopback
 from sublet.planner.policies import named
 from sublet.server.control.rules import Defaults, Rules
@@ -83,12 +83,20 @@ class QuotasTable(Table):
         )
 
 
+def _on_preempt(text: str) -> OnPreempt:
+    if (chosen := parse_on_preempt(text)) is OnPreempt.SAVE:
+        raise BadInput(
+            "Only a virtual machine can be saved, and it is by default. Choose freeze, requeue or never."
+        )
+    return chosen
+
+
 class LeaseDefaults(Table):
     time: Duration = HOUR
     max_time: Duration = 30 * DAY
     grace: GracePeriod = 30 * SECOND
     pause: Duration = HOUR
-    on_preempt: Annotated[OnPreempt, read_by(parse_on_preempt), PlainSerializer(str, return_type=str)] = (
+    on_preempt: Annotated[OnPreempt, read_by(_on_preempt), PlainSerializer(str, return_type=str)] = (
         OnPreempt.FREEZE
     )
     mem_per_cpu: Size | None = None
@@ -165,6 +173,21 @@ class LimitsTable(Table):
     live_leases: _Limit = 10_000
 
 
+_Speed = Annotated[
+    int, read_by(parse_rate), PlainSerializer(lambda rate: f"{exact_size(rate).removesuffix('B')}B/s")
+]
+
+
+class VmsTable(Table):
+    """The rates hold until hosts have measured their own."""
+
+    save_rate: _Speed = 100 * MIB
+    restore_rate: _Speed = 100 * MIB
+    copy_rate: _Speed = 50 * MIB
+    margin: Annotated[float, Field(ge=1, le=100)] = 1.5
+    save_patience: Duration = 2 * MINUTE
+
+
 class Settings(Table):
     server: ServerTable = ServerTable()
     pool: PoolTable = PoolTable()
@@ -175,6 +198,7 @@ class Settings(Table):
     defaults: DefaultsTable = DefaultsTable()
     rates: RatesTable = RatesTable()
     quotas: QuotasTable = QuotasTable()
+    vms: VmsTable = VmsTable()
     counters: dict[CounterName, Amount] = {}
     host: HostTable = HostTable()
     hosts: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,63}$")], NamedHostTable] = {}
@@ -217,6 +241,9 @@ class Settings(Table):
             host_choice=chosen.host_choice,
             victims=chosen.victims,
             price=chosen.price,
+            save_bytes_per_s=self.vms.save_rate,
+            restore_bytes_per_s=self.vms.restore_rate,
+            copy_bytes_per_s=self.vms.copy_rate,
         )
         defaults = (self.defaults.as_defaults(), self.defaults.for_gpus.as_defaults())
         return Rules(
@@ -229,6 +256,8 @@ class Settings(Table):
             max_skew_ms=self.pool.max_skew,
             ending_soon_ms=self.notices.ending_soon,
             idle_ms=self.pool.idle,
+            margin=self.vms.margin,
+            save_patience_ms=self.vms.save_patience,
             no_show=IdleRule(IfIdle(self.pool.on_no_show), self.pool.no_show) if self.pool.no_show else None,
         )
 

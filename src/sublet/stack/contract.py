@@ -8,7 +8,10 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from sublet.model.stack import Action, Caller, Values
+from sublet.model.conduits import Conduit, ConduitName
+from sublet.model.images import ImageRecord
+from sublet.model.moving import Speed
+from sublet.model.stack import Action, Arrival, Caller, Values
 
 Ports = Mapping[str, type]
 """Names with their types: `str`, `int`, `float`, `bool`, `list`, `dict`, or `object` for any of them."""
@@ -117,6 +120,20 @@ class Keyed(Protocol):
     def is_busy(self, key: str, sub_key: str = "") -> bool: ...
 
 
+class Cargo(Protocol):
+    """What the pool brings to a host."""
+
+    async def image(self, digest: str) -> str:
+        """Its path, once it is here and checked. Only the agent can reach it, so link it for an owner."""
+
+    async def save(self, name: str) -> str:
+        """A folder of plain files, once it is here. Fails the step if it is neither here nor on its way."""
+
+    def dial(self, name: ConduitName) -> AbstractAsyncContextManager[Conduit]: ...
+
+    def note(self, speed: Speed) -> None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Host:
     """What all steps on one machine share."""
@@ -125,6 +142,8 @@ class Host:
     """For state that must outlive a crash."""
     keyed: Keyed
     site: Site
+    cargo: Cargo | None = None
+    """None outside a pool."""
 
 
 class Run(Protocol):
@@ -142,6 +161,7 @@ class Run(Protocol):
     owner: Owner
     host: Host
     programs: Programs
+    arrival: Arrival | None
     is_forced: bool
     ended: Ended | None
     """Set this to make a program's exit code the step's own."""
@@ -195,6 +215,10 @@ class StepType:
     acts_only_through_programs: bool = False
     """If so, an `up` that was called off before it started any has nothing to take down."""
     first_check_s: float = 0.001
+    image_keys: ClassVar[Sequence[str]] = ()
+    """Settings that may name an image of the pool. A step is given its digest, and the pool brings it."""
+    is_a_guest: ClassVar[bool] = False
+    """Whether it runs a virtual machine."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -204,6 +228,10 @@ class StepType:
 
     def check_site(self, site: Site) -> None:
         """Raise ValueError if this site could never run the step."""
+
+    def disk_bytes(self, images: Mapping[str, ImageRecord]) -> int:
+        """The most that it writes to its host's disk, given the image that each of its `image_keys` names."""
+        return 0
 
     def can_update(self, old: Any) -> bool:
         return self.has("update")

@@ -72,6 +72,7 @@ class Performance:
         self.owner = programs.owner
         self.host = host
         self.programs: Programs = programs
+        self.arrival = operation.arrival
         self.is_forced = False
         self.ended: Ended | None = None
         self._catalogue = catalogue

@@ -7,6 +7,7 @@ from sublet.host.logic import events
 from sublet.host.logic.events import Instruction
 from sublet.host.logic.workload import TaskState, Workload
 from sublet.protocol.orders import Assignment
+from sublet.protocol.reports import Stage
 
 
 def difference(old: Workload | None, new: Workload, assignment: Assignment | None) -> Iterator[Instruction]:
@@ -18,6 +19,7 @@ def difference(old: Workload | None, new: Workload, assignment: Assignment | Non
         yield events.Pin(attempt, new.grants, new.aside_cpus)
     if not new.killed:
         yield from _run_difference(old, new)
+        yield from _leaving_difference(old, new)
     elif not new.released and not (old and old.killed):
         yield events.Kill(attempt)
     yield from _task_difference(old, new, assignment)
@@ -32,6 +34,16 @@ def _run_difference(old: Workload | None, new: Workload) -> Iterator[Instruction
         yield events.Freeze(new.attempt)
     if new.has_cores and (old is None or old.is_frozen or old.is_lent):
         yield events.Thaw(new.attempt)
+
+
+def _leaving_difference(old: Workload | None, new: Workload) -> Iterator[Instruction]:
+    leaving = new.leaving
+    if leaving is None or (old and old.leaving == leaving):
+        return
+    if leaving.stage is Stage.UNDER_WAY:
+        yield events.Depart(new.attempt, leaving.departure)
+    elif leaving.stage is Stage.FAILED:
+        yield events.Stay(new.attempt, leaving.departure.step)
 
 
 def _task_difference(

@@ -7,7 +7,7 @@ from sublet.host.logic.workload import Workload
 from sublet.model.cpuset import CpuSet
 from sublet.model.lease import Grant
 from sublet.model.stack import Operation, OperationId, Result, Steering
-from sublet.protocol.orders import Attempt, Desired
+from sublet.protocol.orders import Attempt, Departure, Desired
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +53,14 @@ class Cleared(About):
     """Nothing of a killed attempt is left on the leased cores."""
 
 
+@dataclass(frozen=True, slots=True)
+class Departed(About):
+    departure: Departure
+    size_bytes: int | None = None
+    """None if there was no guest to save yet."""
+    error: str | None = None
+
+
 class Tick:
     pass
 
@@ -88,7 +96,7 @@ class Unfenced:
     error: str
 
 
-AttemptEvent = Ready | Finished | Drained | Leftovers | OverMemory | Broken | Cleared
+AttemptEvent = Ready | Finished | Drained | Leftovers | OverMemory | Broken | Departed | Cleared
 Event = Desired | Tick | CutOff | Troubled | Reshaped | GpusSeen | Powered | Unfenced | AttemptEvent
 
 
@@ -153,6 +161,20 @@ class Prepare(About):
     is_resumed: bool
 
 
+@dataclass(frozen=True, slots=True)
+class Depart(About):
+    """Answered by Departed."""
+
+    departure: Departure
+
+
+@dataclass(frozen=True, slots=True)
+class Stay(About):
+    """Give up a departure, and let the guest run on."""
+
+    step: str
+
+
 class Forget(About):
     pass
 
@@ -172,9 +194,39 @@ class Power:
 
 
 AttemptInstruction = (
-    Record | Signal | Terminate | Kill | Freeze | Pin | Thaw | Cue | Steer | Drop | Prepare | Forget
+    Record
+    | Signal
+    | Terminate
+    | Kill
+    | Freeze
+    | Pin
+    | Thaw
+    | Cue
+    | Steer
+    | Drop
+    | Prepare
+    | Depart
+    | Stay
+    | Forget
 )
 Instruction = AttemptInstruction | Fence | Power
 
-ORDER = (Record, Signal, Terminate, Kill, Freeze, Fence, Pin, Thaw, Cue, Steer, Drop, Prepare, Forget, Power)
+ORDER = (
+    Record,
+    Signal,
+    Terminate,
+    Kill,
+    Freeze,
+    Fence,
+    Pin,
+    Thaw,
+    Cue,
+    Steer,
+    Drop,
+    Prepare,
+    Stay,
+    Depart,
+    Forget,
+    Power,
+)
 """Intent is journalled first, and cores are vacated before anything is let onto them."""

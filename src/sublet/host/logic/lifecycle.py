@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from sublet.host.logic import departures
 from sublet.host.logic.events import (
     AttemptEvent,
     Broken,
     Cleared,
+    Departed,
     Drained,
     Finished,
     Leftovers,
@@ -34,6 +36,8 @@ def after(event: AttemptEvent, workload: Workload, now: int) -> Workload:
             return workload.killed_for(Cause.MEMORY, now)
         case Broken():
             return workload.killed_for(Cause.ERROR, now, event.error)
+        case Departed():
+            return departures.after(event, workload, now)
         case Cleared():
             return replace(workload, released=True)
     return workload
@@ -41,6 +45,7 @@ def after(event: AttemptEvent, workload: Workload, now: int) -> Workload:
 
 def adopted(workload: Workload, *, has_programs: bool) -> Workload:
     """As the next agent takes it up. A start that a crash cut short, before anything ran, is made again."""
+    workload = departures.adopted(workload)
     has_run = has_programs or workload.has_used_cores or not any(task.needs_cores for task in workload.tasks)
     tasks = tuple(
         task
@@ -65,6 +70,8 @@ def by_the_clock(workload: Workload, assignment: Assignment | None, now: int) ->
         return workload.killed_for(Cause.CANCELLED, now)
     if workload.ends_ms != (ends_ms := (assignment.stop_ms, assignment.kill_ms)):
         workload = replace(workload, ends_ms=ends_ms)
+    if assignment.departure and departures.is_being_saved(workload):
+        return workload
     if assignment.checkpoint and now >= assignment.checkpoint[0] and workload.has_cores:
         workload = replace(workload, checkpoint=assignment.checkpoint)
     if now >= stop_ms(workload, assignment):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from sublet.host.logic import cores, events, gpus, isolation, lifecycle
+from sublet.host.logic import cores, departures, events, gpus, isolation, lifecycle
 from sublet.host.logic.difference import difference
 from sublet.host.logic.events import ORDER, Event, Instruction
 from sublet.host.logic.inside import landlord, machine_inside, neighbours, with_its_booking
@@ -89,6 +89,7 @@ class HostState:
                 instants += [lifecycle.stop_ms(workload, assignment), lifecycle.kill_ms(workload, assignment)]
                 instants += [instant for run in assignment.runs for instant in run]
                 instants += assignment.checkpoint[:1] if assignment.checkpoint else ()
+                instants.append(departures.next_ms(workload, assignment) or now)
         return min((instant for instant in instants if instant > now), default=None)
 
     def _news(self, now: int) -> Report:
@@ -120,6 +121,7 @@ class HostState:
         for attempt, workload in workloads.items():
             assignment = assignments.get(attempt)
             workload = lifecycle.by_the_clock(self._checked(workload, assignment, now), assignment, now)
+            workload = departures.by_the_clock(workload, assignment, now)
             workloads[attempt] = lifecycle.with_operations(workload, assignment)
         for attempt, workload in workloads.items():
             workloads[attempt] = with_its_booking(workload, workloads.values(), now)

@@ -6,7 +6,7 @@ from enum import StrEnum
 from sublet.model.lease import Cause, Grant
 from sublet.model.stack import Action, OperationId, Result, Steering
 from sublet.protocol.orders import Attempt, Share
-from sublet.protocol.reports import Phase, Progress
+from sublet.protocol.reports import Leaving, Phase, Progress
 
 
 class TaskState(StrEnum):
@@ -69,6 +69,7 @@ class Workload:
     stopping: Stopping | None = None
     spared: tuple[str, ...] = ()
     notice: str | None = None
+    leaving: Leaving | None = None
     killed: bool = False
     released: bool = False
 
@@ -145,4 +146,5 @@ class Workload:
             stopping.detail if stopping else None,
             self.notice,
             self.has_leftovers,
+            self.leaving,
         )

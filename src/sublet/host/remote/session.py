@@ -18,7 +18,7 @@ from sublet.protocol import wire
 from sublet.protocol.errors import error_from
 from sublet.protocol.link import Link
 from sublet.protocol.orders import Desired
-from sublet.protocol.reports import Hello, Report, Skew
+from sublet.protocol.reports import Hello, Report, Skew, Stock
 from sublet.protocol.tls import check_pin, pinning_context
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Session:
     def _send(self, message: wire.FromAgent) -> None:
         self._outbox.put_nowait(wire.encode(message))
 
-    def _report(self, message: Hello | Report | Skew) -> None:
+    def _report(self, message: Hello | Report | Skew | Stock) -> None:
         if self.is_followed and not isinstance(message, Skew):
             self._send(message)
 

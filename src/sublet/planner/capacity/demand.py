@@ -108,6 +108,10 @@ class Demand:
             self.anywhere.kept + merged([draw for part in parts for draw in part.needs.kept]),
         )
 
+    def allows(self, cells: Sequence[Place]) -> bool:
+        known = (choices for count, choices in self._kinds for _ in range(count))
+        return all(cell in choices for cell, choices in zip(cells, known, strict=True))
+
     def staying_put(self, placement: Placement, old: Sequence[Place]) -> Placement:
         """The same cells, dealt so that as many parts as possible are where they were."""
         cells: list[Place] = []

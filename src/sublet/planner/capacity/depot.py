@@ -3,17 +3,19 @@
 A transfer belongs to the plans that list it until it begins. From then on it is a fact: it keeps the link,
 and leaves a copy on each of its hosts. That copy goes into the host's cache if room can be made there, and
 otherwise belongs to the leases that it was sent for, and goes when they do.
+
+Real hosts run their own caches and say what they have, so for them only copies on their way are kept here.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from sublet.model.plan import Fetch, Interval
 from sublet.model.policy import Policy, Staging
 from sublet.model.shape import Image
 from sublet.model.units import time_to_move
 from sublet.planner.capacity.draws import latest, take
-from sublet.planner.capacity.timeline import Timeline
+from sublet.planner.capacity.timeline import FOREVER, Timeline
 
 Copies = dict[str, int]
 """For each host, when its copy is complete."""
@@ -28,14 +30,26 @@ class Depot:
         self._caches: defaultdict[str, dict[Image, None]] = defaultdict(dict)
         """Each with the image that was used longest ago first."""
         self._own: dict[int, Copies] = {}
+        self._stock: defaultdict[str, set[str]] = defaultdict(set)
+        """For each digest, the hosts that have it."""
         self._pins: defaultdict[Image, Counter[str]] = defaultdict(Counter)
 
     def transfer_ms(self, image: Image) -> int:
         return time_to_move(image.size_bytes, self._policy.copy_bytes_per_s)
 
     def copies(self, lease: int, image: Image) -> Copies:
+        if image.files:
+            stocked = set.intersection(*(self._stock[digest] for digest, _ in image.files))
+            return self._cached[image] | dict.fromkeys(stocked, 0)
         own = self._own.get(lease)
         return self._cached[image] | own if own else self._cached[image]
+
+    def set_stock(self, host: str, digests: Collection[str], now: int) -> None:
+        for digest in {*self._stock, *digests}:
+            (self._stock[digest].add if digest in digests else self._stock[digest].discard)(host)
+        for copies in self._cached.values():
+            if copies.get(host, FOREVER) <= now:
+                del copies[host]
 
     def soonest_transfer_ms(self, image: Image, now: int) -> int:
         """The first instant at which a host that lacks the image could have it."""
@@ -108,7 +122,7 @@ class Depot:
             take(((self.link, 1),), max(fetch.start_ms, now), fetch.end_ms, +1)
             self.link.forget(now)
         for host in fetch.hosts:
-            is_cached = host in self._cached[image] or self._make_room(host, image)
+            is_cached = image.files or host in self._cached[image] or self._make_room(host, image)
             copies = self._cached[image] if is_cached else self._own.setdefault(lease, {})
             copies.setdefault(host, fetch.end_ms)
 

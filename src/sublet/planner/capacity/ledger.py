@@ -13,7 +13,7 @@ from sublet.planner.capacity.places import places
 from sublet.planner.capacity.timeline import FOREVER, NEVER, Timeline
 from sublet.planner.capacity.widths import Widths, width_amount
 
-CPUS, MEMORY = "CPUs", "memory"
+CPUS, MEMORY, DISK = "CPUs", "memory", "disk space"
 WHEN_EMPTY = 2 * NEVER
 
 _CHOICES_REMEMBERED = 4096
@@ -47,7 +47,7 @@ class Choice(NamedTuple):
 class _Books:
     """One host's resources. CPUs are counted in units that make their cell's ratio whole."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, disk: Timeline) -> None:
         self.host = host
         self.cells = {cell.name: cell for cell in host.cells}
         self.cpus = {cell.name: Timeline(CPUS, cell.cpus * cell.ratio.numerator) for cell in host.cells}
@@ -63,6 +63,7 @@ class _Books:
         self._kept: defaultdict[object, Timeline] = defaultdict(lambda: Timeline("nothing", 0))
         self._kept |= {name: _counter(name, count) for name, count in host.counters}
         self._kept |= {kind: _counter(GPU, count) for kind, count in host.gpu_kinds}
+        self._kept[DISK] = disk
         for cell in host.cells:
             self._kept[cell.bank, 0] = Timeline(MEMORY, cell.memory_bytes)
             self._kept |= {
@@ -88,6 +89,7 @@ class _Books:
             )
         wanted: list[tuple[object, int]] = [((cell.bank, 0), each.memory_bytes) for cell, each in held]
         wanted += [((cell.bank, place.page_bytes), each.huge_bytes) for cell, each in held]
+        wanted.append((DISK, part.disk_bytes))
         kept = [(self._kept[key], amount) for key, amount in (*wanted, *counters, *place.gpus) if amount]
         needs = Needs(tuple(draw for draw in cores if draw[1]), merged(kept))
         return Choice(
@@ -140,14 +142,18 @@ class Closed(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, hosts: Iterable[Host], policy: Policy) -> None:
+    def __init__(self, hosts: Iterable[Host], policy: Policy, outside: "Ledger | None" = None) -> None:
+        """The inside of a booking has no disks of its own, and draws on those `outside`."""
         self.hosts: Sequence[Host] = tuple(hosts)
+        self.disks: dict[str, Timeline] = (
+            outside.disks if outside else {host.name: Timeline(DISK, host.disk_bytes) for host in self.hosts}
+        )
         self.counters = {name: _counter(name, count) for name, count in policy.counters}
         self.closed: dict[str, Closed] = {}
         self._quotas = dict(policy.quotas)
         self._allowances: dict[tuple[Scope, str], Timeline] = {}
         self._choices: dict[tuple[Part, Shape], list[Choice]] = {}
-        self._books = {host.name: _Books(host) for host in self.hosts}
+        self._books = {host.name: _Books(host, self.disks[host.name]) for host in self.hosts}
         self.cpus = [cpus for books in self._books.values() for cpus in books.cpus.values()]
         self.is_one_cell = len(self.cpus) == 1
         self.total = self.cpus[0] if self.is_one_cell else Timeline(CPUS, sum(e.capacity for e in self.cpus))
@@ -170,7 +176,9 @@ class Ledger:
         if key not in self._choices:
             if len(self._choices) >= _CHOICES_REMEMBERED:
                 self._choices.clear()
-            hosts = (host for host in self.hosts if suits(host, shape))
+            hosts = (
+                host for host in self.hosts if suits(host, shape) and (host.runs_vms or not part.runs_vms)
+            )
             choices = (self.choice(part, place) for host in hosts for place in places(host, part))
             self._choices[key] = [each for each in choices if earliest(each.draws, WHEN_EMPTY, 1) < FOREVER]
         return self._choices[key]

@@ -66,11 +66,13 @@ class Lending:
         now, end = self._calendar.now, lender.planned.end_ms
         is_lent = lender.id in self.lenders
         for entry in lodging.started:
-            gone_by = end if is_lent else min(end, now + min(entry.request.notice_ms, RECALL_MAX_MS))
-            is_in_the_way = entry.planned.end_ms > (end if is_lent else now)
+            gone_by = end if is_lent else min(end, now + min(lodging.notice_ms(entry), RECALL_MAX_MS))
+            is_in_the_way = entry.planned.leaves_ms > (end if is_lent else now)
             if is_in_the_way and not self._move_out(lodging, entry):
                 lodging.evict(entry, gone_by)
-        lodging.close_at(end if is_lent else max([now, *(each.planned.end_ms for each in lodging.started)]))
+        lodging.close_at(
+            end if is_lent else max([now, *(each.planned.leaves_ms for each in lodging.started)])
+        )
 
     def is_party(self, entry: Entry) -> bool:
         """Whether it lends, waits for its lodgers to go, or runs on lent cores."""
@@ -99,11 +101,14 @@ class Lending:
         calendar, plan = self._calendar, lodger.planned
         entry = calendar.entry_for(lodger.request)
         entry.waiting, entry.has_run, entry.is_sent = False, True, lodger.is_sent
+        entry.rest = lodger.rest
+        # Disks are the same inside and out, so its claims on them must not count against it.
+        lodging.calendar.assign(lodger, None)
         with holds_aside(calendar):
             if not (has_room or fits(calendar, entry, plan)):
+                lodging.calendar.assign(lodger, plan)
                 return False
             calendar.assign(entry, plan)
-        lodging.calendar.assign(lodger, None)
         lodging.calendar.remove(lodger)
         self._enter(self._queue, entry)
         self._queue.is_freed = True
@@ -143,7 +148,7 @@ class Lending:
         """Queued work must fit in a quota beside its lodgers. A booking need not, so they make way for it."""
         if draws := lodging.quotas_of(entry):
             now, end = self._calendar.now, entry.planned.end_ms
-            lodging.evict(entry, free_until(draws, min(now + entry.request.notice_ms, end), end))
+            lodging.evict(entry, free_until(draws, min(now + lodging.notice_ms(entry), end), end))
             quotas.take(draws, now, entry.planned.end_ms)
 
     def _deal(self, quotas: Overlay) -> bool:
@@ -156,7 +161,7 @@ class Lending:
             for lender in self.lenders.keys() & self.lodgings.keys():
                 lodging = self.lodgings[lender]
                 for entry in lodging.started:
-                    cores.take(lodging.cores_of(entry, entry.planned), calendar.now, entry.planned.end_ms)
+                    cores.take(lodging.cores_of(entry, entry.planned), calendar.now, entry.planned.leaves_ms)
             for entry in sorted({*frozen, *self.on_lent_cores.values()}, key=self._rank):
                 if entry.loan or calendar.ledger.opens_ms(entry.planned.hosts) <= calendar.now:
                     self._note_loan(entry, *cores.borrow(entry))
@@ -226,16 +231,18 @@ class Lending:
         for lender in (each for each in self.lenders.values() if each.planned.run_at(now)):
             lodging = self.lodging_in(lender)
             entry = lodging.calendar.entry_for(waiting.request)
+            entry.rest = waiting.rest
             if (plan := lodging.plan_for(entry)) is None:
                 continue
             own_cores, own_quotas = lodging.cores_of(entry, plan), lodging.quotas_of(entry)
-            if is_free(own_cores + own_quotas, now, plan.end_ms):
-                cores.take(own_cores, now, plan.end_ms)
+            if is_free(own_cores + own_quotas, now, plan.leaves_ms):
+                cores.take(own_cores, now, plan.leaves_ms)
                 quotas.take(own_quotas, now, plan.end_ms)
                 self._queue.remove(waiting)
                 self._calendar.remove(waiting)
                 entry.loan = Loan((lender.id,))
                 self._enter(lodging, entry)
+                lodging.calendar.shelve(entry, plan.start_ms)
                 lodging.let_in(entry, plan)
                 return True
         return False
@@ -247,6 +254,6 @@ class Lending:
 
 def _may_borrow(entry: Entry) -> bool:
     request = entry.request
-    if request.term.is_booking or entry.image or entry.is_departing:
+    if request.term.is_booking or entry.is_departing or request.on_preempt is OnPreempt.NEVER:
         return False
-    return entry.freezes or (request.on_preempt is OnPreempt.REQUEUE and request.notice_ms <= RECALL_MAX_MS)
+    return entry.image is None if entry.freezes else entry.saves or request.notice_ms <= RECALL_MAX_MS

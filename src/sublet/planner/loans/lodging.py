@@ -1,5 +1,6 @@
-"""Lent memory, GPUs and counters, for work that can be requeued. It lives wholly inside its lender."""
+"""Lent memory, GPUs and counters, for work that can be saved or requeued. It lives inside its lender."""
 
+from sublet.model.loan import RECALL_MAX_MS
 from sublet.model.place import Place
 from sublet.model.plan import Plan
 from sublet.model.shape import Part
@@ -22,7 +23,9 @@ class Lodging(Room):
     def plan_for(self, entry: Entry) -> Plan | None:
         """In places that mean the same outside."""
         plan = plan_now(self.calendar, entry) if entry.demand.is_possible else None
-        if plan is None:
+        if plan is None or plan.fetches or plan.arrives_ms > self.calendar.now:
+            return None
+        if entry.saves and self.calendar.disks(entry, plan.cells).save_ms > RECALL_MAX_MS:
             return None
         return plan._replace(cells=tuple(map(self._with_kind_of_gpu, entry.request.shape.parts, plan.cells)))
 
@@ -36,9 +39,23 @@ class Lodging(Room):
         )
         return place._replace(gpus=((booked[0][0], part.gpus),)) if len(all_kinds) > 1 else place
 
+    def notice_ms(self, entry: Entry) -> int:
+        if entry.saves:
+            return self.calendar.disks(entry, entry.planned.cells).save_ms
+        return entry.request.notice_ms
+
     def evict(self, entry: Entry, gone_by: int) -> None:
-        plan = entry.planned
-        if gone_by < plan.end_ms:
+        """A guest is saved even if that takes longer."""
+        plan, now = entry.planned, self.calendar.now
+        if entry.saves:
+            save_ms = self.notice_ms(entry)
+            begin = max(gone_by - save_ms, now, plan.start_ms)
+            if begin < plan.end_ms and gone_by < plan.leaves_ms:
+                cut_ms = plan.cut_ms + plan.left_ms(begin)
+                self.calendar.assign(
+                    entry, plan._replace(runs=plan.runs_before(begin), cut_ms=cut_ms, save_ms=save_ms)
+                )
+        elif gone_by < plan.end_ms:
             cut_ms = plan.cut_ms + plan.left_ms(gone_by)
             self.calendar.assign(entry, plan._replace(runs=plan.runs_before(gone_by), cut_ms=cut_ms))
 

@@ -1,11 +1,14 @@
 """A lease's next stay: where and when it could arrive, what it must fetch, and how long it can stay."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from functools import partial
 
+from sublet.model.place import Place
 from sublet.model.plan import Fetch, Plan
 from sublet.planner.calendar import Calendar
 from sublet.planner.capacity.demand import Placement, Wish
 from sublet.planner.capacity.draws import earliest, free_until, is_free, latest
+from sublet.planner.capacity.storage import most_saved
 from sublet.planner.capacity.timeline import NEVER
 from sublet.planner.entry import Entry, Rest
 from sublet.planner.search.continuing import in_gaps, until_saved, worthwhile_ms
@@ -60,9 +63,7 @@ class Search:
 
     def at_once(self) -> Plan | None:
         now, image, depot = self._calendar.now, self._entry.image, self._calendar.depot
-        fetch_ms = (
-            self._calendar.storage.least_copy_ms(self._entry.request.shape) if self._rest.saved_on else 0
-        )
+        fetch_ms = self._least_copy_ms if self._rest.saved_on else 0
         ready_by = now + max(fetch_ms, depot.transfer_ms(image) if image else 0)
         for wish, arrives in self._wishes(max(now, self._rest.ready_ms)):
             while arrives <= ready_by or (image and is_free(((depot.link, 1),), now, now + 1)):
@@ -76,6 +77,10 @@ class Search:
                 ready_by = max(ready_by, arrives) if self._rest.saved_on else ready_by
         return None
 
+    @property
+    def _least_copy_ms(self) -> int:
+        return self._calendar.storage.least_copy_ms(self._entry.request.shape, self._rest.size_bytes)
+
     def _is_worth_fetching(self, plan: Plan, other: Plan) -> bool:
         """A hold moves from pass to pass, and would otherwise send its image after it each time."""
         staging_ms = sum(each.end_ms - each.start_ms for each in plan.fetches if not each.sources)
@@ -87,19 +92,28 @@ class Search:
         kept_ms = rest.work_ms if self._pauses and entry.freezes else 0
         near: set[str] = set()
         if rest.saved_on:
-            placement = entry.demand.at(rest.saved_on)
-            yield Wish(only=placement), after
-            if not calendar.policy.migrates:
+            if entry.demand.allows(rest.saved_on):
+                yield Wish(only=entry.demand.at(rest.saved_on)), after
+            near.update(cell.host for cell in rest.saved_on)
+            if not calendar.policy.migrates or near & calendar.out_of_reach.keys():
                 return
-            near.update(placement.hosts)
-            copy_ms = calendar.storage.least_copy_ms(entry.request.shape)
-            after = max(after, max(calendar.now, rest.ready_ms) + copy_ms)
+            after = max(after, max(calendar.now, rest.ready_ms) + self._least_copy_ms)
+        can_take_it = self._can_take_its_save if rest.saved_on else None
         if entry.image:
             if copies := calendar.depot.copies(entry.id, entry.image):
-                yield Wish(self._whole_ms, kept_ms, near, lambda cell: cell.host in copies), after
+                yield Wish(self._whole_ms, kept_ms, near, partial(self._is_ready, copies)), after
             near = near | copies.keys()
             after = max(after, calendar.depot.soonest_transfer_ms(entry.image, calendar.now))
-        yield Wish(self._whole_ms, kept_ms, near), after
+        yield Wish(self._whole_ms, kept_ms, near, can_take_it), after
+
+    def _is_ready(self, copies: Container[str], cell: Place) -> bool:
+        return cell.host in copies and (not self._rest.saved_on or self._can_take_its_save(cell))
+
+    def _can_take_its_save(self, cell: Place) -> bool:
+        """It has that already, or will some day have space for it."""
+        shelves = self._calendar.storage.shelves((cell,), most_saved(self._entry.request.shape))
+        is_home = any(each.host == cell.host for each in self._rest.saved_on or ())
+        return is_home or is_free(shelves, NEVER - 1, NEVER)
 
     def _first_with(self, wish: Wish, after: int) -> Plan | None:
         demand = self._entry.demand
@@ -115,9 +129,9 @@ class Search:
         calendar, entry, saved_on = self._calendar, self._entry, self._rest.saved_on
         restore_ms = 0
         if saved_on:
-            if placement.cells != saved_on:
+            if placement.cells != saved_on and entry.demand.allows(saved_on):
                 placement = entry.demand.staying_put(placement, saved_on)
-            channels, _, restore_ms = calendar.disks(entry, placement.cells)
+            channels, _, restore_ms, _ = calendar.disks(entry, placement.cells)
             if (free := earliest(channels, arrives, restore_ms)) > arrives:
                 return free
         images, saves = staging(calendar, entry, placement, arrives), self._migration(placement, arrives)
@@ -134,10 +148,12 @@ class Search:
         storage, saved_on = self._calendar.storage, self._rest.saved_on
         if not saved_on or placement.cells == saved_on:
             return ()
-        copy = storage.copy(self._entry.request.shape, saved_on, placement.cells)
+        copy = storage.copy(self._entry.request.shape, saved_on, placement.cells, self._rest.size_bytes)
         if copy is None:
             return ()
         links, after = storage.links(copy), max(self._calendar.now, self._rest.ready_ms)
+        if shelves := self._calendar.disks(self._entry, placement.cells).shelves:
+            after = earliest(shelves, after, NEVER)
         start = latest(links, due, copy.length_ms, after)
         if start is None:
             return earliest(links, after, copy.length_ms) + copy.length_ms
@@ -163,7 +179,10 @@ def staging(calendar: Calendar, entry: Entry, placement: Placement, due: int) ->
     """Transfers that bring a lease's image in time, or else a later instant that is worth a try."""
     if entry.image is None:
         return ()
-    is_booking = entry.request.term.is_booking
-    return calendar.depot.deliver(
-        entry.id, entry.image, placement.hosts, calendar.now, due, just_in_time=is_booking
-    )
+    now, lead_ms = calendar.now, calendar.policy.staging_lead_ms
+    deliver = partial(calendar.depot.deliver, entry.id, entry.image, placement.hosts, now)
+    if entry.request.term.is_booking:
+        fetches = deliver(due - lead_ms, just_in_time=True)
+        if not (lead_ms and isinstance(fetches, int)):
+            return fetches
+    return deliver(due, just_in_time=False)

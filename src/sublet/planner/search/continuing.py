@@ -1,7 +1,7 @@
 """Going on in the same place: whether a plan fits, and how it must pause or end if it does not."""
 
 from sublet.model.plan import Interval, Plan, Runs
-from sublet.planner.calendar import Calendar
+from sublet.planner.calendar import Calendar, shelved_until
 from sublet.planner.capacity.demand import Placement
 from sublet.planner.capacity.draws import earliest, free_until, is_free, latest
 from sublet.planner.capacity.timeline import NEVER
@@ -63,7 +63,7 @@ def until_saved(calendar: Calendar, entry: Entry, plan: Plan, gone_by: int, not_
     if runs[-1][1] < gone_by or gone_by <= plan.start_ms:
         return None
     begin = latest(disks.channels, gone_by, disks.save_ms, max(not_before, runs[-1][0]))
-    if begin is None:
+    if begin is None or not is_free(disks.shelves, begin, NEVER):
         return None
     runs = (*runs[:-1], (runs[-1][0], begin))
     return plan._replace(runs=runs, cut_ms=plan.left_ms(begin), save_ms=disks.save_ms)
@@ -94,9 +94,13 @@ def first_conflict(entry: Entry, stay: Plan, since: int) -> int:
 def _has_channels(calendar: Calendar, entry: Entry, stay: Plan) -> bool:
     now = calendar.now
     if stay.restore_ms or stay.save_ms:
-        disks = calendar.disks(entry, stay.cells).channels
-        windows = ((stay.arrives_ms, stay.start_ms), (stay.end_ms, stay.leaves_ms))
-        if not all(is_free(disks, max(start, now), end) for start, end in windows):
+        disks = calendar.disks(entry, stay.cells)
+        claims = (
+            (disks.channels, stay.arrives_ms, stay.start_ms),
+            (disks.channels, stay.end_ms, stay.leaves_ms),
+            (disks.shelves if stay.save_ms else (), stay.end_ms, shelved_until(stay)),
+        )
+        if not all(is_free(draws, max(start, now), end) for draws, start, end in claims):
             return False
     return all(
         is_free(calendar.storage.links(fetch), max(fetch.start_ms, now), fetch.end_ms)

@@ -25,6 +25,7 @@ from sublet.server.control.events import (
     Change,
     Done,
     HostEdit,
+    ImageEdit,
     RollEdit,
     StackEdit,
     TermEdit,
@@ -127,7 +128,7 @@ class Context:
     async def change(self, lease: int, edit: TermEdit | StackEdit, key: Key | None = None) -> Done:
         return await self.call(Change(lease, edit, key, self.caller.name, self.caller.origin))
 
-    async def administer(self, edit: HostEdit | RollEdit, key: Key | None = None) -> Done:
+    async def administer(self, edit: HostEdit | RollEdit | ImageEdit, key: Key | None = None) -> Done:
         return await self.call(Administer(edit, key, self.caller.name))
 
     def seen(self, views: Views, lease: Lease) -> LeaseView:

@@ -4,14 +4,34 @@ from dataclasses import replace
 
 from sublet.model.errors import BadInput, Refused, WrongState
 from sublet.model.events import SUBLET, Topic
-from sublet.model.lease import Cause, Ending, Lease, State
+from sublet.model.lease import Cause, Ending, Lease, OnPreempt, State
 from sublet.model.times import Moment, parse_exact_time, stamp
-from sublet.protocol.requests import CancelRequest, ExtendRequest, MoveRequest, PauseRequest
-from sublet.server.control import chronicle, draining, gates, roll, rules, stack_calls, submitting
+from sublet.protocol.requests import CancelRequest, ExtendRequest, MigrateRequest, MoveRequest, PauseRequest
+from sublet.server.control import (
+    chronicle,
+    draining,
+    gates,
+    images,
+    migrations,
+    roll,
+    rules,
+    stack_calls,
+    submitting,
+)
 from sublet.server.control.driving import drive
 from sublet.server.control.endings import begun_ending
-from sublet.server.control.events import Administer, Call, Change, Done, HostEdit, Remark, Resume, Submit
-from sublet.server.control.guards import require_reach, require_running, require_time_left
+from sublet.server.control.events import (
+    Administer,
+    Call,
+    Change,
+    Done,
+    HostEdit,
+    ImageEdit,
+    Remark,
+    Resume,
+    Submit,
+)
+from sublet.server.control.guards import require_reach, require_running, require_staying, require_time_left
 from sublet.server.control.pool import Pool
 from sublet.stack.core.engine import Engine
 
@@ -43,6 +63,8 @@ def _administer(pool: Pool, call: Administer) -> Done:
         return draining.perform(pool, call.edit)
     if isinstance(call.edit, Remark):
         pool.note(Topic.SERVER, call.edit.text)
+    elif isinstance(call.edit, ImageEdit):
+        images.perform(pool, call.edit)
     else:
         roll.perform(pool, call.edit)
     return Done()
@@ -74,6 +96,8 @@ def _change(pool: Pool, call: Change) -> Done:
             drive(pool, _pause(pool, lease, for_ms or pool.rules.defaults_for(lease.request.shape).pause_ms))
         case Resume():
             drive(pool, _resume(pool, lease))
+        case MigrateRequest(to=to):
+            drive(pool, migrations.begun(pool, lease, to))
         case edit:
             return Done(lease.id, stack_calls.perform(pool, lease, edit, call.origin))
     return Done(lease.id)
@@ -112,12 +136,13 @@ def _cancel(pool: Pool, lease: Lease, *, force: bool) -> None:
 def _extend(pool: Pool, lease: Lease, asked: ExtendRequest) -> Lease:
     require_time_left(pool, lease, "extended")
     require_reach(pool, lease, "extended")
+    require_staying(lease, "extended")
     old, defaults = lease.term, pool.rules.defaults_for(lease.request.shape)
     if asked.by_ms == "max":
         # If nothing more fits, asking for the least gets the refusal that names the cause.
         most_ms = (
             gates.longest_ms(pool, lease, defaults.max_time_ms)
-            if lease.state is State.QUEUED
+            if lease.plan is None
             else pool.planner.longest(lease.id, defaults.max_time_ms)
         )
         duration_ms = max(most_ms, old.duration_ms + 1)
@@ -134,9 +159,7 @@ def _extend(pool: Pool, lease: Lease, asked: ExtendRequest) -> Lease:
     drained = [host for host in lease.holders if pool.records[host].drained]
     if drained and duration_ms > old.duration_ms and lease.request.within is None:
         raise Refused(f"Host {drained[0]} is being drained, so {lease.request} cannot be extended.")
-    if lease.state is State.QUEUED and duration_ms > max(
-        old.duration_ms, gates.longest_ms(pool, lease, duration_ms)
-    ):
+    if lease.plan is None and duration_ms > max(old.duration_ms, gates.longest_ms(pool, lease, duration_ms)):
         raise Refused(
             f"There is no room to extend {lease.request}: lease {lease.request.within}, inside which it is "
             "queued, ends before it would finish. Extend that first."
@@ -150,7 +173,7 @@ def _extend(pool: Pool, lease: Lease, asked: ExtendRequest) -> Lease:
 def _used_ms(pool: Pool, lease: Lease) -> int:
     plan = lease.plan
     if plan is None:
-        return 0
+        return lease.work_offset_ms
     if lease.term.is_fixed:
         return max(pool.now - plan.start_ms, 0)
     return lease.term.claimed_ms - plan.left_ms(pool.now) - plan.cut_ms
@@ -178,23 +201,40 @@ def _move(pool: Pool, lease: Lease, to: Moment) -> Lease:
 
 
 def _pause(pool: Pool, lease: Lease, for_ms: int) -> Lease:
+    rules.check_length(for_ms, pool.rules.defaults_for(lease.request.shape))
+    if lease.save and not (lease.term.is_booking or _is_being_restored(lease)):
+        return _saved_until(pool, lease, pool.now + for_ms)
     require_running(pool, lease, "paused", or_paused=True)
+    require_staying(lease, "paused")
     require_time_left(pool, lease, "paused")
-    if gates.has_work_inside(pool, lease):
+    if pool.has_work_inside(lease):
         raise WrongState(f"Work runs or waits inside {lease.request}. Pause that work instead.")
     if lease.is_lent or pool.planner.lodgers(lease.id):
         raise WrongState(f"Nothing runs in {lease.request} that could be paused: it is lent.")
-    if lease.lodges_in is not None:
+    if lease.lodges_in is not None and lease.request.on_preempt is not OnPreempt.SAVE:
         raise WrongState(
             f"A paused lease keeps its memory and GPUs, and {lease.request} has only borrowed them from "
             f"lease {lease.lodges_in}. Let it run, or cancel it."
         )
-    rules.check_length(for_ms, pool.rules.defaults_for(lease.request.shape))
     pool.planner.pause(lease.id, pool.now + for_ms)
     return lease
 
 
+def _is_being_restored(lease: Lease) -> bool:
+    return lease.sent and lease.ending is None
+
+
+def _saved_until(pool: Pool, lease: Lease, until_ms: int) -> Lease:
+    assert lease.save is not None
+    save = replace(lease.save, not_before_ms=until_ms)
+    if lease.has_claims:
+        pool.planner.set_save(lease.id, save)
+    return replace(lease, save=save)
+
+
 def _resume(pool: Pool, lease: Lease) -> Lease:
+    if lease.save:
+        return _saved_until(pool, lease, 0) if lease.save.not_before_ms > pool.now else lease
     require_running(pool, lease, "resumed", or_paused=True)
     assert lease.plan is not None
     if lease.plan.paused_until_ms > pool.now:

@@ -30,7 +30,8 @@ def of_lease(old: Lease | None, new: Lease) -> Iterator[Entry]:
         yield Entry(Topic.SUBMITTED, "was submitted" if start is None else f"was booked for {stamp(start)}")
         old = new if not new.state.is_final else Lease(new.request, new.stack, State.QUEUED)
     if old.started_ms is None and new.started_ms is not None:
-        yield Entry(Topic.STARTED, f"has started on {hosts_of(new)}")
+        topic, text = (Topic.STATE, "is being restored") if new.save else (Topic.STARTED, "has started")
+        yield Entry(topic, f"{text} on {hosts_of(new)}")
     if new.state is not old.state:
         yield from _of_state(old, new)
     if not (new.ending or new.state.is_final):
@@ -88,6 +89,7 @@ def of_edit(edit: events.TermEdit | events.StackEdit, lease: Lease) -> Entry | N
 _PLAIN_EDITS: dict[type, str] = {
     requests.PauseRequest: "was paused",
     events.Resume: "was resumed",
+    requests.MigrateRequest: "was told to migrate",
     requests.ReviseRequest: "was given other steps",
     events.Recover: "was told to recover",
 }

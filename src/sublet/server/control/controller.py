@@ -1,17 +1,17 @@
 """One round: all waiting events in, one planning pass, and one transaction and its orders out."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sublet.model.errors import BadInput, SubletError
 from sublet.model.lease import Lease
 from sublet.model.records import Receipt, Snapshot
 from sublet.planner.alarms import Alarms
 from sublet.planner.capacity.timeline import FOREVER
-from sublet.protocol.orders import Assignment, Desired
+from sublet.protocol.orders import Desired
 from sublet.protocol.reports import Hello, Report
-from sublet.server.control import calls, gates, news, series, timers
-from sublet.server.control.assignments import assignment
+from sublet.server.control import calls, cargo, gates, news, series, timers
+from sublet.server.control.assignments import assignments_of
 from sublet.server.control.driving import drive
 from sublet.server.control.events import Call, Done, News, Round, Silence
 from sublet.server.control.pool import Pool
@@ -27,7 +27,7 @@ class Connection:
 
     sent: int
     carried_out: int
-    assignments: tuple[Assignment, ...] | None = None
+    desired: Desired | None = None
 
 
 class Controller:
@@ -146,6 +146,7 @@ class Controller:
                 # A booking that has ended keeps its plan while work inside it is being stopped.
                 if lease in pool.leases:
                     drive(pool, pool.leases[lease])
+            cargo.begin_fetches(pool)
             is_settled = not (pool.stirred or pool.visited or pool.is_replanned)
         for lease, wake_ms in pool.stack_wakes.items():
             due = [wake_ms, timers.next_due_ms(pool, pool.leases[lease])] if lease in pool.leases else []
@@ -156,12 +157,14 @@ class Controller:
         orders = {}
         for host in sorted(self.pool.stale_hosts & self.connections.keys()):
             connection = self.connections[host]
-            assignments = tuple(
-                assignment(self.pool, lease, host) for _, lease in sorted(self.pool.sent[host].items())
+            desired = Desired(
+                connection.sent,
+                assignments_of(self.pool, host),
+                cargo.images_for(self.pool, host),
+                cargo.saves_for(self.pool, host),
             )
-            if assignments != connection.assignments:
+            if desired != connection.desired:
                 connection.sent += 1
-                connection.assignments = assignments
-                orders[host] = Desired(connection.sent, assignments)
+                orders[host] = connection.desired = replace(desired, revision=connection.sent)
         self.pool.stale_hosts.clear()
         return orders

@@ -8,28 +8,29 @@ from typing import Any
 from sublet.model.shape import Shape
 from sublet.model.stack import MAIN, Caller, Conduct, Input, Role, Spec, Stack, Step, Terminal
 from sublet.protocol.requests import CallerRequest, CommandRequest, LeaseRequest
+from sublet.server.control.guests import FindImage, with_digests
 from sublet.stack.core.checking import check
 from sublet.stack.core.declaration import Catalogue, fault
 
 _GUEST_NAME = re.compile(r"exec-[0-9]+")
 
 
-def stack_of(catalogue: Catalogue, asked: LeaseRequest) -> Stack:
+def stack_of(catalogue: Catalogue, asked: LeaseRequest, find: FindImage) -> Stack:
     if asked.command is not None:
         where = {} if asked.command.terminal else {"on": "all"}
         step = _command_step(catalogue, MAIN, asked.command, main=True, **where)
         return Stack((step,), caller=_caller(asked.command))
     if asked.stack is None:
         return Stack()
-    steps = tuple(Step(name, spec) for name, spec in specs_of(catalogue, asked.stack.steps).items())
+    steps = tuple(Step(name, spec) for name, spec in specs_of(catalogue, asked.stack.steps, find).items())
     conduct = Conduct(asked.stack.on_failure == "keep", asked.stack.keep_going, asked.stack.parallel)
     return Stack(steps, conduct, _caller(asked.stack))
 
 
-def specs_of(catalogue: Catalogue, declared: Mapping[str, Any]) -> dict[str, Spec]:
+def specs_of(catalogue: Catalogue, declared: Mapping[str, Any], find: FindImage) -> dict[str, Spec]:
     for name in filter(_GUEST_NAME.fullmatch, declared):
         raise fault(name, "that name is kept for what `sublet exec` adds. Choose another.")
-    return check(declared, catalogue)
+    return check(with_digests(catalogue, declared, find), catalogue)
 
 
 def guest_of(catalogue: Catalogue, asked: CommandRequest, number: int) -> Step:

@@ -15,8 +15,8 @@ from sublet.planner.explain import listed
 from sublet.protocol.administration import DrainRequest
 from sublet.protocol.requests import LeaseRequest, ShapeRequest
 from sublet.protocol.views import EffectView, Fate
-from sublet.server.control import chronicle, roll, rules, submitting
-from sublet.server.control.driving import drive
+from sublet.server.control import cargo, chronicle, migrations, roll, rules, submitting
+from sublet.server.control.driving import drive, fail
 from sublet.server.control.endings import begun_ending
 from sublet.server.control.events import Done, Drain, HostEdit, RemoveHost, Submit
 from sublet.server.control.pool import Pool
@@ -95,7 +95,9 @@ def _drain(pool: Pool, host: str, asked: DrainRequest) -> Done:
     for old in leases:
         drive(pool, pool.leases[old.id])
         new = pool.find(old.id)
-        if new.sent:
+        if new.migration and not new.migration.is_decided:
+            effects.append(_effect(new, "migrates", f"to {new.migration.host}"))
+        elif new.sent:
             effects.append(_effect(new, "finishes", f"by {stamp(stop_ms(new))}, and is not extended"))
         elif new.plan is None or host in new.plan.hosts:
             start = stamp(old.plan.start_ms if old.plan else pool.now)
@@ -122,7 +124,7 @@ def _book_window(pool: Pool, host: str, asked: DrainRequest) -> Done:
     in_the_way = [
         each
         for each in _leases_on(pool, host)
-        if each.plan and each.plan.start_ms - each.request.ahead_ms < end and start < each.plan.end_ms
+        if each.plan and each.plan.start_ms - each.request.ahead_ms < end and start < each.plan.leaves_ms
     ]
     # Work inside a booking goes first, since the booking cannot end before it.
     in_the_way.sort(key=lambda each: each.request.within is None)
@@ -147,13 +149,20 @@ def _clear(pool: Pool, lease: Lease, host: str, start: int) -> EffectView | None
         return None
     if not lease.sent and _placed_elsewhere(pool, lease, host, cause):
         return _moved(pool.leases[lease.id])
+    if _can_be_saved(lease):
+        return _effect(lease, "is saved", f"by {stamp(start)}, to resume on whichever host has room")
     is_requeued = lease.request.on_preempt is OnPreempt.REQUEUE and not lease.term.is_booking
     if is_requeued and lease.request.within is None:
         return _effect(lease, "is requeued", f"at {stamp(start)}, to start from the beginning")
     if _cut_short(pool, lease, start, cause):
         return _effect(lease, "loses", f"its time after {stamp(start)}")
-    _fail(pool, lease, f"It had to make way, because {cause}.")
+    fail(pool, lease, f"It had to make way, because {cause}.")
     return _effect(lease, "loses", "the rest of its time" if lease.started_ms else "its booking")
+
+
+def _can_be_saved(lease: Lease) -> bool:
+    is_queued_work = not lease.term.is_booking and lease.request.within is None
+    return lease.request.on_preempt is OnPreempt.SAVE and is_queued_work and not lease.is_frozen
 
 
 def _placed_elsewhere(pool: Pool, lease: Lease, host: str, cause: str) -> bool:
@@ -188,19 +197,12 @@ def _cut_short(pool: Pool, lease: Lease, start: int, cause: str) -> bool:
     return True
 
 
-def _fail(pool: Pool, lease: Lease, reason: str) -> None:
-    if lease.sent:
-        drive(pool, begun_ending(pool, lease, Cause.ERROR, reason))
-    else:
-        pool.close(lease, State.FAILED, reason, pool.now)
-
-
 def _cleared_ms(pool: Pool, leases: list[Lease], host: str, start: int) -> int:
     """Work that must stop at once still gets its grace period, and the window waits for that."""
     instants = [start]
     for lease in filter(None, (pool.leases.get(each.id) for each in leases)):
-        if lease.has_claims and lease.plan and host in lease.plan.hosts and lease.plan.end_ms > start:
-            instants.append(lease.plan.end_ms if lease.ending else pool.now + lease.request.notice_ms + 1)
+        if lease.has_claims and lease.plan and host in lease.plan.hosts and lease.plan.leaves_ms > start:
+            instants.append(lease.plan.leaves_ms if lease.ending else pool.planner.gone_by(lease.id))
     return max(instants)
 
 
@@ -223,8 +225,16 @@ def _remove(pool: Pool, host: str) -> Done:
         elif lease and _placed_elsewhere(pool, lease, host, f"host {host} was removed"):
             effects.append(_moved(pool.leases[lease.id]))
         elif lease:
-            _fail(pool, lease, reason)
+            fail(pool, lease, reason)
             effects.append(_effect(lease, "loses", "its booking"))
+    for lease in list(pool.errands[host].values()):
+        if lease.migration:
+            drive(pool, migrations.called_off(pool, lease, reason))
+        elif lease.save and host in (cell.host for cell in (*lease.save.cells, *lease.save.copy_to)):
+            has_failed = cargo.lose_save(
+                pool, lease, host, f"It was saved on host {host}, which was removed."
+            )
+            effects += [_effect(lease, "loses", "its saved guest")] if has_failed else []
     waiting = [each for each in pool.leases.values() if each.plan is None]
     pool.unregister(host)
     effects += [

@@ -6,8 +6,8 @@ from functools import partial
 
 from sublet.model.lease import Cause, Lease, State
 from sublet.model.stack import Goal, Spec
-from sublet.server.control import gathering, idleness, risks
-from sublet.server.control.endings import concluded, ending_by_its_stack, never_sent
+from sublet.server.control import gathering, idleness, migrations, risks, saves
+from sublet.server.control.endings import begun_ending, concluded, ending_by_its_stack, never_sent
 from sublet.server.control.pool import Pool
 from sublet.server.control.schedule import SEND_AHEAD_MS, last_chance_ms, send_ms
 from sublet.stack.core.engine import Condition, Engine
@@ -28,6 +28,9 @@ def drive(pool: Pool, lease: Lease, act: Callable[[Engine], None] | None = None)
     engine = engine_of(lease)
     if act is not None:
         act(engine)
+    # A guest leaves only files behind, which its host clears away by itself.
+    if lease.guest and lease.ending and gathering.forsaken(pool, lease):
+        engine.force()
     if lease.sent:
         _advance(pool, lease, engine)
     if engine.head.goal is Goal.DOWN and lease.ending is None:
@@ -37,11 +40,20 @@ def drive(pool: Pool, lease: Lease, act: Callable[[Engine], None] | None = None)
         _advance(pool, lease, engine)
     lease = gathering.with_releases(pool, replace(lease, stack=engine.stack))
     lease = idleness.reviewed(pool, lease)
+    if lease.guest:
+        lease = migrations.reviewed(pool, saves.reviewed(pool, lease))
     pool.stack_wakes[lease.id] = engine.next_wake_ms()
     if not (lease.is_released and engine.condition is Condition.DOWN):
-        pool.put(lease.became(_state(lease, engine.condition, pool.now)))
+        pool.put(lease.became(_state(pool, lease, engine.condition)))
     elif again := concluded(pool, lease):
         drive(pool, again, Engine.rewind)
+
+
+def fail(pool: Pool, lease: Lease, reason: str) -> None:
+    if lease.sent:
+        drive(pool, begun_ending(pool, lease, Cause.ERROR, reason))
+    else:
+        pool.close(lease, State.FAILED, reason, pool.now)
 
 
 def _sent_if_due(pool: Pool, lease: Lease) -> Lease:
@@ -50,7 +62,7 @@ def _sent_if_due(pool: Pool, lease: Lease) -> Lease:
     pool.planner.mark_sent(lease.id)
     pool.progress.pop(lease.id, None)
     sent_to = tuple(dict.fromkeys((*lease.sent_to, *lease.plan.hosts)))
-    return replace(lease, sent=True, attempt=lease.attempt + 1, sent_to=sent_to)
+    return replace(lease, sent=True, attempt=lease.next_attempt, sent_to=sent_to, staging_on=())
 
 
 def _advance(pool: Pool, lease: Lease, engine: Engine) -> None:
@@ -102,17 +114,19 @@ def _opens_ms(lease: Lease, spec: Spec) -> int:
     return 0 if promise is None else promise - (spec.ahead_ms or SEND_AHEAD_MS)
 
 
-def _state(lease: Lease, condition: Condition, now: int) -> State:
+def _state(pool: Pool, lease: Lease, condition: Condition) -> State:
     if lease.ending and lease.ending.cause is Cause.MOVED:
         return State.PLANNED
     if lease.sent and condition is Condition.STUCK:
         return State.STUCK
+    if lease.save and not (lease.ending and lease.ending.cause is Cause.CANCELLED):
+        return State.PAUSED
     if lease.ending:
         return State.ENDING
     if lease.plan is None:
         return State.QUEUED
     if lease.started_ms is None:
-        return State.PLANNED if now < lease.plan.start_ms or not lease.sent else State.STARTING
-    if lease.is_frozen:
+        return State.PLANNED if pool.now < lease.plan.start_ms or not lease.sent else State.STARTING
+    if lease.is_frozen or saves.is_being_saved(pool, lease):
         return State.PAUSED
     return State.RUNNING if lease.stack.has_been_up else State.STARTING

@@ -10,6 +10,7 @@ from sublet.model.term import Kind
 from sublet.model.times import stamp
 from sublet.model.units import SECOND, format_duration
 from sublet.protocol.reports import out_of_memory
+from sublet.server.control import saves
 from sublet.server.control.pool import Pool
 from sublet.server.control.schedule import checkpoint_of
 from sublet.stack.core.reading import describe_errors
@@ -49,7 +50,8 @@ def may_start_again(lease: Lease) -> bool:
     cause = lease.ending and lease.ending.cause
     if lease.term.is_fixed:
         return cause in (Cause.MOVED, Cause.REBOOT)
-    return cause in (Cause.TIME, Cause.MISSED) and lease.plan is not None and lease.plan.then is not None
+    goes_on = (Cause.SAVED,) if lease.request.on_preempt is OnPreempt.SAVE else (Cause.TIME, Cause.MISSED)
+    return cause in goes_on and lease.plan is not None and lease.plan.then is not None
 
 
 def concluded(pool: Pool, lease: Lease) -> Lease | None:
@@ -60,6 +62,10 @@ def concluded(pool: Pool, lease: Lease) -> Lease | None:
     failures = errors_of(lease)
     if ending.cause is Cause.CANCELLED:
         _close(pool, lease, State.CANCELLED, "Cancelled.", *failures)
+    elif lease.save:
+        return _left_saved(
+            pool, saves.after_an_attempt(pool, lease, [] if ending.cause is Cause.LOST else failures)
+        )
     elif ending.cause is Cause.MOVED:
         return _again(pool, lease, lease.reason)
     elif ending.cause is Cause.STACK or _ended_by_itself(lease, ending):
@@ -79,6 +85,14 @@ def concluded(pool: Pool, lease: Lease) -> Lease | None:
         return _interrupted(pool, lease, ending.detail or "Its host was lost.")
     else:
         _close(pool, replace(lease, exit_code=None), State.FAILED, ending.detail or "Its host dropped it.")
+    return None
+
+
+def _left_saved(pool: Pool, lease: Lease) -> Lease | None:
+    assert lease.save is not None
+    if lease.save.failures < saves.RESTORES_MAX:
+        return _again(pool, lease, lease.reason)
+    _close(pool, replace(lease, exit_code=None), State.FAILED, f"That was tried {saves.RESTORES_MAX} times.")
     return None
 
 
@@ -129,7 +143,7 @@ def _timed_out(pool: Pool, lease: Lease, ending: Ending, failures: list[str]) ->
         _close(pool, lease, State.FAILED, *failures, ended_ms=ended_ms)
     elif not term.is_fixed and (was_cut_short or prefers_to_restart):
         return _interrupted(pool, lease, f"Stopped at {stamp(ending.at_ms)} to make room for a booking.")
-    elif lease.stack.main is None and lease.stack.has_been_up:
+    elif lease.stack.has_been_up and (lease.stack.main is None or (term.is_fixed and _runs_vms(lease))):
         _close(pool, lease, State.DONE, ended_ms=ended_ms)
     else:
         cause = "could not be extended past" if term.open_ended else "reached its time limit of"
@@ -138,6 +152,11 @@ def _timed_out(pool: Pool, lease: Lease, ending: Ending, failures: list[str]) ->
         reason = f"Stopped because it {cause} {format_duration(term.duration_ms)}{early}. {way_out}"
         _close(pool, lease, State.EXPIRED, reason, ended_ms=ended_ms)
     return None
+
+
+def _runs_vms(lease: Lease) -> bool:
+    """A booked guest has no work of its own to finish, so the end of its term is no failure."""
+    return lease.stack.main is not None and lease.stack.main.spec.type == "vm"
 
 
 def _missed(pool: Pool, lease: Lease) -> Lease | None:
@@ -169,14 +188,18 @@ def _interrupted(pool: Pool, lease: Lease, cause: str) -> Lease | None:
 
 def _again(pool: Pool, lease: Lease, reason: str | None) -> Lease | None:
     """Queued work gets its old place in the queue, and a fixed booking what is left of its term."""
-    lease = replace(lease, reason=reason)
+    lease = replace(pool.without_its_twin(lease), reason=reason)
+    if lease.save is None:
+        lease = replace(lease, work_offset_ms=0, first_started_ms=None)
     try:
         lease = lease if lease.term.is_fixed else _requeued(pool, lease)
     except SubletError as error:
         _close(pool, replace(lease, exit_code=None), State.FAILED, error.message)
         return None
     return replace(
-        lease.became(State.PLANNED if lease.term.is_booking else State.QUEUED),
+        lease.became(
+            State.PAUSED if lease.save else State.PLANNED if lease.term.is_booking else State.QUEUED
+        ),
         plan=None,
         sent=False,
         is_frozen=False,
@@ -200,14 +223,14 @@ def _requeued(pool: Pool, lease: Lease) -> Lease:
     if len(pool.records) > 1 and any(step.input is not Input.NONE for step in lease.stack.steps):
         lease = _beside_its_input(pool, lease)
     try:
-        pool.planner.requeue(lease.request)
+        pool.planner.requeue(lease.request, lease.save)
     except Refused:
         if lease.term.deadline_ms is None:
             raise
         note = f"After an outage it cannot finish by {stamp(lease.term.deadline_ms)}, so it joined the queue."
         term = replace(lease.term, kind=Kind.QUEUED, deadline_ms=None, earliest_ms=0)
         lease = replace(lease.with_term(term), reason=note)
-        pool.planner.requeue(lease.request)
+        pool.planner.requeue(lease.request, lease.save)
     return lease
 
 

@@ -5,17 +5,19 @@ from dataclasses import dataclass, field
 
 from sublet.model.errors import SubletError
 from sublet.model.events import SUBLET
+from sublet.model.images import ImageRecord
 from sublet.model.people import Token
 from sublet.model.records import Changes, Key
 from sublet.model.stack import Terminal
 from sublet.protocol.administration import DrainRequest, JoinRequest, UserRequest
 from sublet.protocol.orders import Desired
-from sublet.protocol.reports import Hello, Report, Skew
+from sublet.protocol.reports import Hello, Report, Skew, Stock
 from sublet.protocol.requests import (
     CancelRequest,
     CommandRequest,
     ExtendRequest,
     LeaseRequest,
+    MigrateRequest,
     MoveRequest,
     PauseRequest,
     ReviseRequest,
@@ -55,7 +57,7 @@ class ResizeTerminal:
     size: Terminal
 
 
-TermEdit = CancelRequest | ExtendRequest | MoveRequest | PauseRequest | Resume
+TermEdit = CancelRequest | ExtendRequest | MoveRequest | PauseRequest | Resume | MigrateRequest
 StackEdit = CommandRequest | ReviseRequest | Recover | CloseInput | StopStep | SignalStep | ResizeTerminal
 
 
@@ -131,13 +133,20 @@ class Remark:
     text: str
 
 
+@dataclass(frozen=True, slots=True)
+class RemoveImage:
+    name: str
+    is_admin: bool = False
+
+
+ImageEdit = ImageRecord | RemoveImage
 HostEdit = Drain | Undrain | RemoveHost
 RollEdit = SetUser | RemoveUser | Token | Revoke | Join
 
 
 @dataclass(frozen=True, slots=True)
 class Administer:
-    edit: HostEdit | RollEdit | Remark
+    edit: HostEdit | RollEdit | ImageEdit | Remark
     key: Key | None = None
     author: str = SUBLET
 
@@ -159,7 +168,7 @@ class Objections:
 
 
 Call = Submit | Change | Administer
-News = Hello | Report | Silence | Skew | Objections
+News = Hello | Report | Silence | Skew | Stock | Objections
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,11 +91,6 @@ def _has_all_it_booked(pool: Pool, booking: Lease) -> bool:
     return booking.state is State.RUNNING and not (booking.is_lent or pool.planner.lodgers(booking.id))
 
 
-def has_work_inside(pool: Pool, booking: Lease) -> bool:
-    followers = (pool.leases[each] for each in pool.followers.get(booking.id, ()))
-    return any(each.request.within == booking.id and each.has_claims for each in followers)
-
-
 def settle(pool: Pool) -> None:
     """Pass each change of a lease on to the booking that it is in and to those that follow it, and so on."""
     while pool.stirred or pool.visited:

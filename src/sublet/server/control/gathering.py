@@ -5,22 +5,28 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from sublet.model.lease import Cause, Ending, Lease
-from sublet.model.stack import Action, Operation, Result, Stack
+from sublet.model.stack import Action, Arrival, Operation, Result, Stack
 from sublet.planner.explain import listed
+from sublet.protocol.orders import Attempt
 from sublet.protocol.reports import Phase
 from sublet.server.control.endings import may_start_again
 from sublet.server.control.pool import Pool
+from sublet.server.control.schedule import gone_ms
 from sublet.stack.core.engine import Engine
 from sublet.stack.core.reading import operations
 
 
 def operations_for(pool: Pool, lease: Lease, host: str) -> Iterator[Operation]:
     """The first failure of what runs on every host ends it on them all."""
-    account = None if lease.request.owner == pool.rules.own_account else lease.request.owner
     for operation in _operations(lease.stack):
         hosts = _performers(lease, operation)
         if host not in hosts:
             continue
+        if lease.save and operation.id.step == lease.guest:
+            # A guest that ran would write to its disk, and so spoil the save on which the lease still relies.
+            if operation.id.action is Action.WATCH:
+                continue
+            operation = replace(operation, arrival=Arrival(str(Attempt(lease.id, lease.save.attempt))))
         if (
             len(hosts) > 1
             and _is_contagious(operation)
@@ -29,7 +35,14 @@ def operations_for(pool: Pool, lease: Lease, host: str) -> Iterator[Operation]:
             kill_with = signal.SIGTERM.value if operation.id.action is Action.WATCH else None
             steering = replace(operation.steering, is_called_off=True, kill_with=kill_with)
             operation = replace(operation, steering=steering)
-        yield replace(operation, caller=replace(operation.caller, account=account)) if account else operation
+        yield as_its_owner(pool, lease, operation)
+
+
+def as_its_owner(pool: Pool, lease: Lease, operation: Operation) -> Operation:
+    account = lease.request.owner
+    if account == pool.rules.own_account:
+        return operation
+    return replace(operation, caller=replace(operation.caller, account=account))
 
 
 def settle(pool: Pool, lease: Lease, engine: Engine) -> bool:
@@ -48,9 +61,12 @@ def lost_holders(pool: Pool, lease: Lease) -> list[str]:
 
 
 def forsaken(pool: Pool, lease: Lease) -> list[str]:
-    """A lost host may still be running its part, so it is waited for until the term is over."""
-    is_over = lease.stack.is_forced or (lease.plan is not None and lease.plan.end_ms <= pool.now)
-    return lost_holders(pool, lease) if is_over or not lease.has_claims else []
+    """A lost host may still be running its part, so it is waited for until the term is over.
+
+    A guest that is being restored runs only once it is told to.
+    """
+    is_over = lease.stack.is_forced or (lease.plan is not None and gone_ms(lease) <= pool.now)
+    return lost_holders(pool, lease) if is_over or lease.save or not lease.has_claims else []
 
 
 def with_releases(pool: Pool, lease: Lease) -> Lease:

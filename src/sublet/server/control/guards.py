@@ -23,8 +23,15 @@ def require_running(pool: Pool, lease: Lease, verb: str, *, or_paused: bool = Fa
 def require_time_left(pool: Pool, lease: Lease, verb: str) -> None:
     if lease.ending and lease.ending.cause is Cause.MOVED:
         return
+    if lease.ending and lease.ending.cause is Cause.SAVED:
+        raise WrongState(f"Just now {lease.request} is being saved, so it cannot be {verb}. Try again.")
     if lease.ending or (lease.plan is not None and last_change_ms(lease) <= pool.now):
         raise _too_late(lease, verb)
+
+
+def require_staying(lease: Lease, verb: str) -> None:
+    if lease.migration and not lease.migration.is_decided:
+        raise WrongState(f"While it migrates, {lease.request} cannot be {verb}. Try again once it has.")
 
 
 def require_workload(lease: Lease, verb: str) -> None:

@@ -27,7 +27,7 @@ def describe(pool: Pool, lease: Lease) -> str | None:
         to = f"to {_leases(borrowers)}" if borrowers else "though nobody borrows from it now"
         return f"It is idle and lent, {to}. It gets everything back when its owner runs something in it."
     if lodgers := pool.planner.lodgers(lease.id):
-        gone_ms = max(plan.end_ms for each in lodgers if (plan := pool.planner.plan(each)))
+        gone_ms = max(plan.leaves_ms for each in lodgers if (plan := pool.planner.plan(each)))
         return f"It is taking back what it lent, and {_leases(lodgers)} will be gone by {stamp(gone_ms)}."
     if rule.action is IfIdle.SUBLET and lease.idleness.leftovers_on:
         return "It is not lent, because something that a command left in the background still runs in it."
@@ -42,7 +42,8 @@ def describe(pool: Pool, lease: Lease) -> str | None:
 def _borrowing(lease: Lease, lenders: Iterable[int]) -> str:
     if lease.lodges_in is None:
         return f"It borrows cores from {_leases(lenders)}, and is frozen if they are taken back."
-    return f"It borrows all that it has from {_leases(lenders)}, and is requeued if that is taken back."
+    fate = "saved" if lease.request.on_preempt is OnPreempt.SAVE else "requeued"
+    return f"It borrows all that it has from {_leases(lenders)}, and is {fate} if that is taken back."
 
 
 def why_not_borrowing(pool: Pool, lease: Lease, blockers: Iterable[int]) -> str:
@@ -52,11 +53,15 @@ def why_not_borrowing(pool: Pool, lease: Lease, blockers: Iterable[int]) -> str:
     if not lenders or request.within is not None:
         return ""
     if request.on_preempt is OnPreempt.NEVER:
-        cause = "only work that may be frozen or requeued borrows"
+        cause = "only work that may be frozen, saved or requeued borrows"
     elif request.on_preempt is OnPreempt.FREEZE:
         cause = (
             "work that may be frozen borrows only cores that are still spare, and needs memory and GPUs of "
             "its own. With --on-preempt requeue it could borrow those too"
+        )
+    elif request.on_preempt is OnPreempt.SAVE:
+        cause = (
+            f"it would have to fit in one booking, have its files there, and be saved within {_RECALL_MAX}"
         )
     elif request.notice_ms > RECALL_MAX_MS:
         cause = f"its grace period and checkpoint wait come to more than {_RECALL_MAX}"

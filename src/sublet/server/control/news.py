@@ -9,8 +9,8 @@ from sublet.model.times import stamp
 from sublet.model.units import counted, format_duration
 from sublet.planner.capacity.timeline import FOREVER
 from sublet.protocol.orders import Attempt
-from sublet.protocol.reports import Hello, Phase, Progress, Report, Skew
-from sublet.server.control import idleness, whereabouts
+from sublet.protocol.reports import Hello, Phase, Progress, Report, Skew, Stock
+from sublet.server.control import cargo, idleness, migrations, saves, whereabouts
 from sublet.server.control.driving import drive
 from sublet.server.control.endings import DRIFT_MAX_MS, begun_ending
 from sublet.server.control.events import News, Objections
@@ -30,11 +30,20 @@ def hear(pool: Pool, heard: News) -> None:
         return
     elif isinstance(heard, Report):
         _hear_report(pool, heard)
+    elif isinstance(heard, Stock):
+        cargo.hear(pool, heard)
     elif isinstance(heard, Skew):
         _hear_skew(pool, heard)
     elif pool.is_in_reach(heard.host):
         pool.set_presence(heard.host, replace(pool.presence[heard.host], silent_since_ms=heard.since_ms))
         pool.note(Topic.HOST, f"Host {heard.host} is not answering.", host=heard.host)
+        _call_off_migrations(pool, heard.host, f"Host {heard.host} is not answering.")
+
+
+def _call_off_migrations(pool: Pool, host: str, cause: str) -> None:
+    """Their conduits have broken, and what was heard of them may no longer be so."""
+    for lease in [each for each in pool.errands[host].values() if each.migration]:
+        drive(pool, migrations.called_off(pool, lease, cause))
 
 
 def next_loss_ms(pool: Pool) -> int:
@@ -85,9 +94,11 @@ def _greet(pool: Pool, hello: Hello) -> None:
     presence = pool.presence.get(name, Presence())
     if old is None or old.is_lost or (presence.silent_since_ms or pool.up_since_ms) != pool.up_since_ms:
         pool.note(Topic.HOST, f"Host {name} is up{', after a reboot' * has_rebooted}.", host=name)
-    pool.register(HostRecord(hello.host, hello.boot_id, hello.settings, old.drained if old else None))
+    record = HostRecord(hello.host, hello.boot_id, hello.settings)
+    pool.register(replace(record, drained=old.drained, speeds=old.speeds) if old else record)
     pool.set_presence(name, replace(presence, silent_since_ms=None))
     pool.last_id = max(pool.last_id, min(hello.last_lease, pool.last_id + _IDS_SKIPPED_MAX))
+    _call_off_migrations(pool, name, f"Host {name} lost its connection.")
     given = {Attempt(lease.id, lease.attempt) for lease in pool.sent[name].values()}
     missing = given - {progress.attempt for progress in hello.attempts}
     for attempt in missing:
@@ -125,9 +136,10 @@ def _after_outage(pool: Pool, lease: Lease, hello: Hello, *, is_missing: bool, h
 def _hear_progress(pool: Pool, host: str, progress: Progress) -> None:
     lease = pool.sent[host].get(progress.attempt.lease)
     if lease is None or lease.attempt != progress.attempt.number:
+        _hear_of_other_attempt(pool, host, progress)
         return
     heard = pool.progress.setdefault(lease.id, {})
-    heard[host] = progress
+    earlier, heard[host] = heard.get(host), progress
     if any(result.error is not None for result in progress.results):
         pool.stale_hosts.update(lease.holders)
     if lease.started_ms is None and progress.started_ms is not None:
@@ -143,12 +155,31 @@ def _hear_progress(pool: Pool, host: str, progress: Progress) -> None:
     if progress.cause is not None and lease.ending is None:
         assert lease.plan is not None
         term_end_ms = progress.at_ms if progress.cause is not Cause.MEMORY else lease.plan.end_ms
-        ending = Ending(progress.cause, progress.at_ms, term_end_ms, progress.worked_ms, progress.detail)
+        ending = Ending(
+            progress.cause,
+            progress.at_ms,
+            term_end_ms,
+            saves.worked_ms(pool, lease, progress),
+            progress.detail,
+        )
         lease = replace(lease, ending=ending)
+        lease = saves.made(pool, lease, progress) if progress.cause is Cause.SAVED and lease.guest else lease
+    lease = saves.after_failure(pool, lease, progress, earlier)
     keeps_time = host == lease.holders[0] and progress.started_ms is not None
     if keeps_time and not lease.ending and not lease.term.is_fixed:
         lease = _without_drift(pool, lease, progress)
     drive(pool, lease)
+
+
+def _hear_of_other_attempt(pool: Pool, host: str, progress: Progress) -> None:
+    lease = pool.errands[host].get(progress.attempt.lease)
+    if (
+        lease
+        and lease.migration
+        and (lease.migration.host, lease.migration.attempt) == (host, progress.attempt.number)
+    ):
+        pool.heard_elsewhere[lease.id] = progress
+        drive(pool, lease)
 
 
 def _grants(lease: Lease, host: str, progress: Progress) -> tuple[Grant, ...]:
@@ -174,7 +205,12 @@ def _without_drift(pool: Pool, lease: Lease, progress: Progress) -> Lease:
     plan, term = pool.planner.plan(lease.id), lease.term
     assert plan is not None
     running = progress.phase is Phase.RUNNING
-    worked_ms = progress.worked_ms + (max(pool.now - progress.at_ms, 0) if running else 0)
+    is_at_its_disk = (plan.restore_ms and pool.now < plan.start_ms) or (
+        plan.save_ms and pool.now >= plan.end_ms
+    )
+    if is_at_its_disk or saves.is_being_saved(pool, lease):
+        return lease
+    worked_ms = saves.worked_ms(pool, lease, progress)
     planned_ms = term.claimed_ms - plan.left_ms(pool.now) - plan.cut_ms
     if abs(worked_ms - planned_ms) <= DRIFT_MAX_MS and plan.end_ms > pool.now:
         return lease

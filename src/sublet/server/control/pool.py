@@ -1,12 +1,14 @@
 """The controller's memory: the hosts, the live leases and the planner that holds their claims."""
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
 from sublet.model.cpuset import CpuSet
 from sublet.model.errors import NotFound, SubletError
 from sublet.model.events import SUBLET, Event, Topic
 from sublet.model.host import Host
+from sublet.model.images import ImageRecord
 from sublet.model.lease import Cause, Ending, Lease, OnPreempt, State
 from sublet.model.people import Token, User
 from sublet.model.records import Changes, HostRecord, Receipt, Series, Snapshot
@@ -15,7 +17,7 @@ from sublet.planner import Closed, Planner
 from sublet.planner.alarms import Alarms
 from sublet.planner.usage import Usage
 from sublet.protocol.reports import Progress
-from sublet.server.control import chronicle
+from sublet.server.control import chronicle, estimates
 from sublet.server.control.losses import Loss
 from sublet.server.control.presence import Presence, closure
 from sublet.server.control.rules import Rules
@@ -44,6 +46,15 @@ class Pool:
         """How many of them each owner has."""
         self.progress: dict[int, dict[str, Progress]] = {}
         """What each of its hosts last said of a lease's current attempt."""
+        self.heard_elsewhere: dict[int, Progress] = {}
+        """The same, of a migrating lease's other attempt."""
+        self.errands: defaultdict[str, dict[int, Lease]] = defaultdict(dict)
+        """For each host, the leases whose images, save or other attempt it has or is to have."""
+        self.images = {image.name: image for image in snapshot.images}
+        self.stock: dict[str, frozenset[str]] = {}
+        """The digests of the images that each host has."""
+        self.unsaved: dict[int, str] = {}
+        """Leases whose save has failed while others need their room, each with its host."""
         self.uneasy: set[int] = set()
         """Leases that wait for a host to come back, or for room on another."""
         self.is_replanned = False
@@ -67,6 +78,7 @@ class Pool:
         self._changed_users: dict[str, User] = {}
         self._changed_tokens: dict[str, Token | None] = {}
         self._changed_series: dict[int, Series | None] = {}
+        self._changed_images: dict[str, ImageRecord | None] = {}
         self._replanned: list[int] = []
         self._newcomer: Host | None = None
         self._usage = Usage(rules.policy.half_life_ms, snapshot.usage)
@@ -87,6 +99,7 @@ class Pool:
         live, records = tuple(self.leases.values()), tuple(self.records.values())
         copy = Pool(self.rules, Snapshot(live, records, self.last_id), self.now)
         copy.progress = {lease: dict(heard) for lease, heard in self.progress.items()}
+        copy.heard_elsewhere = dict(self.heard_elsewhere)
         for host, presence in self.presence.items():
             copy.set_presence(host, presence)
         return copy
@@ -116,10 +129,12 @@ class Pool:
             tuple(self._changed_users.values()),
             tuple(self._changed_tokens.items()),
             tuple(replace(each, id=self._last_event_id + n) for n, each in enumerate(self.events, 1)),
+            tuple(self._changed_images.items()),
         )
         self._last_event_id += len(self.events)
         self.changed, self._changed_hosts, self._changed_series, self._usage.changed = {}, {}, {}, {}
         self._changed_users, self._changed_tokens, self.events, self.past = {}, {}, [], {}
+        self._changed_images = {}
         return changes
 
     def note(self, topic: Topic, text: str, *, host: str | None = None, owner: str | None = None) -> None:
@@ -144,6 +159,13 @@ class Pool:
         else:
             self.tokens[digest] = token
 
+    def put_image(self, name: str, image: ImageRecord | None) -> None:
+        self._changed_images[name] = image
+        if image is None:
+            del self.images[name]
+        else:
+            self.images[name] = image
+
     def put_series(self, series: int, record: Series | None) -> None:
         self._changed_series[series] = record
         self.series_alarms.set(series, record.next_ms - HELD_AHEAD_MS if record else None)
@@ -156,12 +178,8 @@ class Pool:
         old = self.leases.get(lease.id)
         if lease == old:
             return
-        for host in old.holders if old else ():
-            del self.sent[host][lease.id]
-            self.stale_hosts.add(host)
-        for host in lease.holders:
-            self.sent[host][lease.id] = lease
-            self.stale_hosts.add(host)
+        self._index(self.sent, lease, old.holders if old else (), lease.holders)
+        self._index(self.errands, lease, old.errands if old else (), lease.errands)
         for entry in chronicle.of_lease(old, lease):
             self.note_lease(lease, entry)
         self.changed[lease.id] = self.leases[lease.id] = lease
@@ -180,6 +198,19 @@ class Pool:
             lease.id, set(old.leaders if old else ()), set(() if lease.state.is_final else lease.leaders)
         )
 
+    def _index(
+        self, by_host: dict[str, dict[int, Lease]], lease: Lease, old: Collection[str], new: Collection[str]
+    ) -> None:
+        for host in old:
+            del by_host[host][lease.id]
+        for host in new:
+            by_host[host][lease.id] = lease
+        self.stale_hosts.update(old, new)
+
+    def has_work_inside(self, booking: Lease) -> bool:
+        followers = (self.leases[each] for each in self.followers.get(booking.id, ()))
+        return any(each.request.within == booking.id and each.has_claims for each in followers)
+
     def _follow(self, lease: int, old: set[int], new: set[int]) -> None:
         for leader in new - old:
             self.followers.setdefault(leader, set()).add(lease)
@@ -190,7 +221,8 @@ class Pool:
 
     def close(self, lease: Lease, state: State, reason: str | None, ended_ms: int) -> None:
         """Environments may hold secrets, so they are erased."""
-        lease = self.without_claims(lease)
+        lease = replace(self.without_its_twin(self.without_claims(lease)), save=None)
+        self.unsaved.pop(lease.id, None)
         steps = tuple(replace(step, caller=None) if step.caller else step for step in lease.stack.steps)
         stack = replace(lease.stack, steps=steps, caller=replace(lease.stack.caller, environment={}))
         self.put(
@@ -201,6 +233,16 @@ class Pool:
         if lease.id in self.planner:
             self.planner.release(lease.id)
         return replace(lease, has_claims=False)
+
+    def without_its_twin(self, lease: Lease) -> Lease:
+        """Its other attempt is over, or is left to its host to clear away."""
+        if lease.migration is None:
+            return lease
+        if -lease.id in self.planner:
+            self.planner.release(-lease.id)
+            self.is_replanned = True
+        self.heard_elsewhere.pop(lease.id, None)
+        return replace(lease, migration=None)
 
     def register(self, record: HostRecord) -> None:
         old = self.records.get(record.host.name)
@@ -220,7 +262,7 @@ class Pool:
 
     def unregister(self, host: str) -> None:
         self._changed_hosts[host] = None
-        for table in (self.records, self.presence, self.closed):
+        for table in (self.records, self.presence, self.closed, self.stock):
             table.pop(host, None)
         self.replan(Loss(host, frozenset(), CpuSet()))
 
@@ -263,8 +305,11 @@ class Pool:
         has_host_changed = loss is not None
         self.hosts = [record.host for record in self.records.values()]
         self.half_a_share = half_a_share(self.hosts)
-        self.planner = Planner(self.hosts, self.rules.policy, self._usage)
+        self.policy = estimates.policy_for(self.rules, self.records.values())
+        self.planner = Planner(self.hosts, self.policy, self._usage)
         self.planner.at(self.now)
+        for host, digests in self.stock.items():
+            self.planner.set_stock(host, digests)
 
         def rank(lease: Lease) -> tuple[bool, bool, bool, bool, int, int]:
             is_unstarted = lease.plan is not None and lease.plan.start_ms > self.now
@@ -285,7 +330,7 @@ class Pool:
                 self.put(lease := self._covering_its_hosts(lease))
             try:
                 if lease.plan is None and lease.attempt:
-                    self.planner.requeue(lease.request)
+                    self.planner.requeue(lease.request, lease.save)
                 elif lease.plan is None:
                     self.planner.submit(replace(lease.request, max_price=None))
                 else:
@@ -293,6 +338,7 @@ class Pool:
                         lease.request,
                         lease.plan,
                         lease.loan,
+                        lease.save,
                         is_sent=lease.sent,
                         has_host_changed=has_host_changed,
                     )
@@ -301,6 +347,8 @@ class Pool:
         for lease in self.leases.values():
             if lease.idle_rule and lease.id in self.planner:
                 self.planner.set_lent(lease.id, is_lent=lease.is_lent)
+            if lease.migration and lease.id in self.planner:
+                self.planner.restore_reservation(lease.id, lease.migration)
         for host in self.records:
             self._close(host)
 

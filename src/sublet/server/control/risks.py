@@ -23,7 +23,7 @@ def hindrances(pool: Pool, lease: Lease) -> list[str]:
 
 
 def assessed(pool: Pool, lease: Lease) -> Lease:
-    if not (pool.closed or lease.risk or lease.id in pool.uneasy):
+    if not (pool.closed or pool.unsaved or lease.risk or lease.id in pool.uneasy):
         return lease
     if lease.sent:
         hosts = [host for host in lost_holders(pool, lease) if host in pool.closed]
@@ -38,7 +38,18 @@ def assessed(pool: Pool, lease: Lease) -> Lease:
     risk = _describe(pool, hosts) or None
     if risk and not lease.sent:
         risk += ", and no other has room for it"
+    if risk is None and (risk := _unsaved_in_its_way(pool, lease)):
+        pool.uneasy.add(lease.id)
     return lease if risk == lease.risk else replace(lease, risk=risk)
+
+
+def _unsaved_in_its_way(pool: Pool, lease: Lease) -> str | None:
+    if lease.started_ms is not None or not lease.term.is_booking:
+        return None
+    others = [
+        f"lease {other} on host {host}" for other, host in pool.unsaved.items() if host in lease.holders
+    ]
+    return f"{listed(others, _NAMED_MAX)} could not be saved, and is in its way" if others else None
 
 
 def _must_leave(pool: Pool, lease: Lease) -> bool:

@@ -4,7 +4,7 @@ import signal
 from dataclasses import dataclass, replace
 
 from sublet.model.errors import BadInput
-from sublet.model.lease import Checkpoint, Lease, OnPreempt, Request, State, parse_on_preempt
+from sublet.model.lease import Checkpoint, Lease, OnPreempt, Request, State
 from sublet.model.loan import IdleRule, IfIdle
 from sublet.model.policy import Policy
 from sublet.model.shape import Shape
@@ -15,6 +15,7 @@ from sublet.model.units import MINUTE, SECOND, format_duration
 from sublet.protocol.requests import CheckpointRequest, LeaseRequest, ShapeRequest
 from sublet.server.control import shapes
 from sublet.server.control.definitions import check_shares, stack_of
+from sublet.server.control.guests import FindImage, needs_of
 from sublet.stack.core.declaration import Catalogue
 
 # Typing and sending a request takes time, so a start that has only just passed means now.
@@ -47,6 +48,11 @@ class Rules:
     ending_soon_ms: int = 10 * MINUTE
     idle_ms: int = MINUTE
     no_show: IdleRule | None = None
+    margin: float = 1.5
+    """How many times longer than was measured a save, a restore or a copy is planned to take."""
+    save_patience_ms: int = 2 * MINUTE
+    """How long a guest that cannot be saved may keep others waiting."""
+    images_max_bytes: int | None = None
 
     def defaults_for(self, shape: Shape) -> Defaults:
         return self.gpu_defaults if any(part.gpus for part in shape.parts) else self.defaults
@@ -57,10 +63,13 @@ class Rules:
         return shapes.shape_of(asked, (plain or share, with_gpus or share))
 
 
-def new_lease(rules: Rules, shape: Shape, asked: LeaseRequest, lease: int, owner: str, now: int) -> Lease:
+def new_lease(
+    rules: Rules, shape: Shape, asked: LeaseRequest, lease: int, owner: str, now: int, find: FindImage
+) -> Lease:
     defaults = rules.defaults_for(shape)
     term = _term(asked, defaults, now)
-    stack = stack_of(rules.catalogue, asked)
+    stack = stack_of(rules.catalogue, asked, find)
+    shape, image, guest = needs_of(rules.catalogue, [step.spec for step in stack.steps], shape, find)
     check_shares(stack, shape)
     if term.open_ended and stack.main is None:
         raise BadInput("A lease with no main step stays up for its term, so it needs a time.", field=["time"])
@@ -69,13 +78,14 @@ def new_lease(rules: Rules, shape: Shape, asked: LeaseRequest, lease: int, owner
         lease,
         shape,
         term,
-        _on_preempt(asked, term, defaults),
+        _on_preempt(asked, term, defaults, can_be_saved=guest is not None),
         owner,
         asked.name or program,
         ahead_ms=stack.ahead_ms if term.is_fixed else 0,
         arrival_ms=now,
         project=asked.project or "",
         priority=asked.priority,
+        image=image,
         checkpoint=_checkpoint(asked.checkpoint) if asked.checkpoint else None,
         min_run_ms=asked.min_run_ms or 0,
         max_price=asked.max_price,
@@ -84,7 +94,9 @@ def new_lease(rules: Rules, shape: Shape, asked: LeaseRequest, lease: int, owner
     )
     state = State.PLANNED if term.is_booking else State.QUEUED
     limits_memory = rules.is_shared or all(asked.shape.memory_is_given)
-    return Lease(request, stack, state, limits_memory, idle_rule=_idle_rule(rules, asked, term, stack))
+    return Lease(
+        request, stack, state, limits_memory, idle_rule=_idle_rule(rules, asked, term, stack), guest=guest
+    )
 
 
 def _idle_rule(rules: Rules, asked: LeaseRequest, term: Term, stack: Stack) -> IdleRule | None:
@@ -135,12 +147,20 @@ def _with_wait(term: Term, wait_ms: int, defaults: Defaults) -> Term:
     return replace(term, duration_ms=duration_ms, least_ms=term.least_ms and term.least_ms + wait_ms)
 
 
-def _on_preempt(asked: LeaseRequest, term: Term, defaults: Defaults) -> OnPreempt:
+def _on_preempt(asked: LeaseRequest, term: Term, defaults: Defaults, *, can_be_saved: bool) -> OnPreempt:
     if asked.checkpoint and asked.on_preempt not in (None, OnPreempt.REQUEUE):
         raise BadInput("--checkpoint comes before a requeue, so it needs --on-preempt requeue.")
+    if asked.on_preempt is OnPreempt.SAVE and not can_be_saved:
+        raise BadInput(
+            "Only a virtual machine can be saved, in a lease of one part that runs nothing else. "
+            "Choose freeze, requeue or never.",
+            field=["on-preempt"],
+        )
     if asked.on_preempt or asked.checkpoint:
-        return parse_on_preempt(asked.on_preempt or OnPreempt.REQUEUE)
-    return OnPreempt.NEVER if term.is_fixed or asked.within else defaults.on_preempt
+        return asked.on_preempt or OnPreempt.REQUEUE
+    if term.is_fixed or asked.within:
+        return OnPreempt.NEVER
+    return OnPreempt.SAVE if can_be_saved else defaults.on_preempt
 
 
 def _checkpoint(asked: CheckpointRequest) -> Checkpoint:

@@ -13,7 +13,7 @@ _SEND_DEADLINE_AHEAD_MS = SECOND
 def send_ms(lease: Lease) -> int:
     assert lease.plan is not None
     if not lease.term.is_fixed:
-        return lease.plan.start_ms - _SEND_DEADLINE_AHEAD_MS
+        return lease.plan.arrives_ms - _SEND_DEADLINE_AHEAD_MS
     return lease.plan.start_ms - max(SEND_AHEAD_MS, lease.request.ahead_ms)
 
 
@@ -36,10 +36,28 @@ def stop_ms(lease: Lease) -> int:
     """When TERM is due. A booking with nothing to stop is held to its very end."""
     plan = lease.plan
     assert plan is not None
-    planned = (
-        plan.end_ms if lease.term.is_fixed and not lease.stack.steps else plan.stop_ms(lease.term.grace_ms)
-    )
+    grace_ms = lease.term.grace_ms
+    if lease.term.is_fixed and not lease.stack.steps:
+        planned = plan.end_ms
+    elif plan.save_ms:
+        planned = plan.end_ms + plan.cut_ms - grace_ms
+    else:
+        planned = plan.stop_ms(grace_ms)
     return min(planned, lease.ending.at_ms) if lease.ending else planned
+
+
+def is_to_be_saved(lease: Lease) -> bool:
+    """One that would have only its grace period left is simply ended."""
+    return lease.plan is not None and lease.plan.save_ms > 0 and lease.plan.cut_ms > lease.term.grace_ms
+
+
+def gone_ms(lease: Lease) -> int:
+    """When its host kills it at the latest. A guest whose save fails runs on, but not past its time."""
+    plan = lease.plan
+    assert plan is not None
+    if not plan.save_ms:
+        return plan.end_ms
+    return plan.end_ms + (plan.cut_ms if is_to_be_saved(lease) else min(plan.cut_ms, plan.save_ms))
 
 
 def last_chance_ms(lease: Lease) -> int:

@@ -1,15 +1,18 @@
 """What a client's calls do to a lease's stack. One that raises has changed nothing."""
 
 from dataclasses import replace
+from functools import partial
 
 from sublet.model.errors import BadInput, NotFound, Refused, WrongState, quoted
 from sublet.model.lease import Lease, State
-from sublet.model.stack import Input, Revision, Role, Signal, Stack, Step
+from sublet.model.stack import Input, Revision, Role, Signal, Spec, Stack, Step
 from sublet.protocol.requests import CommandRequest, ReviseRequest, SignalRequest
+from sublet.server.control import images
 from sublet.server.control.definitions import check_shares, guest_of, specs_of
 from sublet.server.control.driving import drive, engine_of
 from sublet.server.control.events import CloseInput, Recover, ResizeTerminal, SignalStep, StackEdit, StopStep
 from sublet.server.control.guards import require_running, require_time_left, require_workload
+from sublet.server.control.guests import special_among
 from sublet.server.control.pool import Pool
 from sublet.server.control.whereabouts import folder_inside
 from sublet.stack.contract import StepFailed
@@ -85,7 +88,8 @@ def _exec(pool: Pool, lease: Lease, asked: CommandRequest, origin: str | None) -
 
 def planned_revision(pool: Pool, lease: Lease, asked: ReviseRequest) -> tuple[Revision, list[Move]]:
     require_workload(lease, "changed")
-    specs = specs_of(pool.rules.catalogue, asked.steps)
+    specs = specs_of(pool.rules.catalogue, asked.steps, partial(images.find, pool, user=lease.request.owner))
+    _check_guests_stay(pool, lease, specs)
     wanted = Stack(tuple(Step(name, spec) for name, spec in specs.items()))
     check_shares(wanted, lease.request.shape)
     if lease.term.open_ended and wanted.main is None:
@@ -100,6 +104,20 @@ def planned_revision(pool: Pool, lease: Lease, asked: ReviseRequest) -> tuple[Re
                 f"A stack can be changed only while it is up or stuck, and {lease.request} is {doing}."
             )
     return plan_revision(lease.stack, specs, pool.rules.catalogue)
+
+
+def _check_guests_stay(pool: Pool, lease: Lease, specs: dict[str, Spec]) -> None:
+    """The lease's claims on disks and links, and whether it can be saved, rest on them."""
+    members = [step.spec for step in lease.stack.steps if step.spec.role is not Role.GUEST]
+    old, new = (
+        {spec.name: spec for spec in (each if lease.guest else special_among(pool.rules.catalogue, each))}
+        for each in (members, list(specs.values()))
+    )
+    if old != new:
+        what = "steps" if lease.guest else "images and virtual machines"
+        raise WrongState(
+            f"The {what} of {lease.request} cannot be changed. Take a new lease for the new ones."
+        )
 
 
 def _revise(pool: Pool, lease: Lease, asked: ReviseRequest) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from sublet.model.errors import Refused, SubletError
 from sublet.model.lease import Lease
@@ -10,7 +11,7 @@ from sublet.model.plan import Interval
 from sublet.model.times import parse_exact_time
 from sublet.model.units import format_duration
 from sublet.protocol.requests import LeaseRequest, WhenRequest
-from sublet.server.control import gates, rules, series, whereabouts
+from sublet.server.control import gates, images, rules, series, whereabouts
 from sublet.server.control.driving import drive
 from sublet.server.control.events import Submit, Whence
 from sublet.server.control.guards import require_allowance
@@ -54,7 +55,12 @@ def try_out(pool: Pool, call: Submit) -> Lease:
 
 def when(pool: Pool, asked: WhenRequest, owner: str, whence: Whence) -> list[Interval]:
     booking = LeaseRequest(
-        kind="at", at="now", duration_ms=asked.duration_ms, shape=asked.shape, project=asked.project
+        kind="at",
+        at="now",
+        duration_ms=asked.duration_ms,
+        shape=asked.shape,
+        project=asked.project,
+        stack=asked.stack,
     )
     lease = _drafted(pool, Submit(booking, owner, whence=whence))
     after_ms = max(parse_exact_time(asked.after).resolve(pool.now), pool.now)
@@ -67,7 +73,15 @@ def _drafted(pool: Pool, call: Submit) -> Lease:
     require_allowance(pool, call.owner, 1)
     shape = pool.rules.shape_of(asked.shape, pool.half_a_share)
     shape = whole_hosts(pool.hosts, shape.host, shape.labels) if asked.maintenance else shape
-    lease = rules.new_lease(pool.rules, shape, asked, pool.last_id + 1, call.owner, pool.now)
+    lease = rules.new_lease(
+        pool.rules,
+        shape,
+        asked,
+        pool.last_id + 1,
+        call.owner,
+        pool.now,
+        partial(images.find, pool, user=call.owner),
+    )
     lease = whereabouts.confined(pool, lease, asked, call.whence)
     return lease if asked.within is None else gates.inside(pool, lease, asked)
 

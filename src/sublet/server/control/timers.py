@@ -8,10 +8,10 @@ from sublet.model.events import Topic
 from sublet.model.lease import Lease, State
 from sublet.model.times import stamp
 from sublet.model.units import MINUTE, SECOND
-from sublet.server.control import idleness
+from sublet.server.control import idleness, migrations
 from sublet.server.control.chronicle import Entry
 from sublet.server.control.pool import Pool
-from sublet.server.control.schedule import last_chance_ms, last_change_ms, send_ms, stop_ms
+from sublet.server.control.schedule import gone_ms, last_chance_ms, last_change_ms, send_ms, stop_ms
 
 _EXTEND_AHEAD_MS = 5 * MINUTE
 _LAST_CHANCE_MS = SECOND // 5
@@ -40,7 +40,7 @@ def _warning_ms(pool: Pool, lease: Lease) -> int | None:
 def _extended_if_due(pool: Pool, lease: Lease) -> Lease:
     """A lease with no stated duration gets the default one again, or as much of it as breaks no promise."""
     due = _extension_ms(pool, lease)
-    if due is None or pool.now < due or last_change_ms(lease) <= pool.now:
+    if due is None or pool.now < due or last_change_ms(lease) <= pool.now or lease.migration:
         return lease
     if any(
         host in pool.closed and not (lease.request.within and pool.is_in_reach(host))
@@ -71,9 +71,9 @@ def next_due_ms(pool: Pool, lease: Lease) -> int | None:
             plan.end_ms if lease.started_ms else last_chance_ms(lease),
         )
         return min((each for each in milestones if each > pool.now), default=None)
-    give_up_ms = plan.end_ms if lease.risk and pool.now < plan.end_ms else None
+    give_up_ms = gone_ms(lease) if lease.risk and pool.now < gone_ms(lease) else None
     instants = (_next_change_ms(pool, lease), _warning_ms(pool, lease), idleness.next_due_ms(pool, lease))
-    return min(filter(None, (*instants, give_up_ms)), default=None)
+    return min(filter(None, (*instants, give_up_ms, migrations.next_due_ms(pool, lease))), default=None)
 
 
 def _next_change_ms(pool: Pool, lease: Lease) -> int | None:
@@ -93,8 +93,9 @@ def _extension_ms(pool: Pool, lease: Lease) -> int | None:
     if (
         not lease.term.open_ended
         or lease.plan is None
-        or lease.plan.cut_ms
-        or lease.state in (State.ENDING, State.STUCK)
+        or (lease.plan.cut_ms and not lease.plan.save_ms)
+        or lease.ending
+        or lease.state is State.STUCK
     ):
         return None
     default_ms = pool.rules.defaults_for(lease.request.shape).time_ms

@@ -21,11 +21,12 @@ from sublet.protocol.views import (
     StackView,
     WhyView,
 )
-from sublet.server.control import idleness, loan_views
+from sublet.server.control import guest_views, idleness, loan_views, saves
 from sublet.server.control.endings import errors_of, is_lone_command
+from sublet.server.control.gathering import lost_holders
 from sublet.server.control.host_views import part_view
 from sublet.server.control.pool import Pool
-from sublet.server.control.schedule import stop_ms
+from sublet.server.control.schedule import is_to_be_saved, stop_ms
 from sublet.server.control.stack_views import stack_view, step_views, working
 from sublet.server.control.whereabouts import describe_left_out
 
@@ -40,8 +41,7 @@ class Views:
         self._outlook = pool.planner.outlook()
 
     def _plan(self, lease: Lease) -> Plan | None:
-        is_in_the_queue = lease.state is State.QUEUED and not lease.is_gated
-        return self._outlook.estimate(lease.id) if is_in_the_queue else lease.plan
+        return self._outlook.estimate(lease.id) if lease.is_in_the_queue else lease.plan
 
     def lease(self, lease: Lease) -> LeaseView:
         plan, request, main = self._plan(lease), lease.request, lease.stack.main
@@ -63,8 +63,8 @@ class Views:
             "stack": stack_view(lease),
             "start_is": certainty,
             "submitted": stamp(request.arrival_ms),
-            "started": _stamp(lease.started_ms),
-            "pauses": _pauses(lease),
+            "started": _stamp(lease.first_started_ms or lease.started_ms),
+            "pauses": _pauses(lease, plan),
             "attempt": lease.attempt,
             "shape": _shape(request.shape),
             "limits_memory": lease.limits_memory,
@@ -73,7 +73,7 @@ class Views:
             "grace_ms": lease.term.grace_ms,
             "on_preempt": request.on_preempt.value,
             "command": main.spec.settings["run"] if main and is_lone_command(lease) else None,
-            "worked_ms": lease.worked_ms(now),
+            "worked_ms": held_ms if lease.saved_for else lease.worked_ms(now),
             "least_ms": lease.term.least_ms,
             "not_before": _stamp(lease.term.earliest_ms or None),
             "deadline": _stamp(lease.term.deadline_ms),
@@ -93,10 +93,14 @@ class Views:
             "lent_ms": idleness.lent_ms(lease, now),
             "risk": lease.risk,
             "left_out": dict(lease.left_out),
+            "save": guest_views.save_view(lease),
+            "migration": guest_views.migration_view(lease),
             "is_private": False,
         }
 
     def _reason(self, lease: Lease, plan: Plan | None) -> str | None:
+        if saved := self._saved(lease, plan):
+            return " ".join(filter(None, (lease.reason, lease.notice, saved.reason)))
         if lease.state is State.PAUSED:
             return " ".join(filter(None, (lease.notice, self._pause(lease, self._pool.now).reason)))
         if lease.is_gated:
@@ -113,6 +117,8 @@ class Views:
             troubles.append(f"It is at risk, because {lease.risk}.")
         if loans := loan_views.describe(self._pool, lease):
             troubles.append(loans)
+        if migration := guest_views.describe_migration(lease):
+            troubles.append(migration)
         if change := lease.stack.revision_error:
             troubles.append(f"A change was rolled back. {change}")
         if deadline is not None and (_end_ms(lease, lease.plan) or 0) > deadline and not lease.ending:
@@ -137,6 +143,8 @@ class Views:
         plan = lease.plan
         if plan is None or not plan.cut_ms or lease.ending or lease.state.is_final:
             return None
+        if plan.save_ms:
+            return self._to_be_saved(lease, plan)
         fate = (
             "requeued"
             if lease.request.on_preempt is OnPreempt.REQUEUE
@@ -147,6 +155,30 @@ class Views:
         else:
             cause = f"its loan from lease {lease.lodges_in} ends"
         return f"It will be {fate} at {stamp(stop_ms(lease))}, because {cause}."
+
+    def _to_be_saved(self, lease: Lease, plan: Plan) -> str | None:
+        if not is_to_be_saved(lease) or plan.end_ms <= self._pool.now:
+            return None
+        if plan.paused_until_ms > plan.end_ms:
+            cause = "its owner has paused it"
+        elif lease.lodges_in is not None:
+            cause = f"its loan from lease {lease.lodges_in} ends"
+        else:
+            cause = self._outlook.why_paused(lease.id, plan.leaves_ms).reason
+        return f"It will be saved at {stamp(plan.end_ms)}, because {cause}."
+
+    def _saved(self, lease: Lease, plan: Plan | None) -> Forecast | None:
+        """Why a guest that is on its way to disk, on it or on its way back does not run."""
+        if lease.state is not State.PAUSED or not (lease.save or saves.is_being_saved(self._pool, lease)):
+            return None
+        whereabouts = guest_views.describe_save(self._pool, lease)
+        is_resting = lease.save is not None and lease.save.not_before_ms > self._pool.now
+        if lease.sent or is_resting:
+            return Forecast(whereabouts)
+        if lease.plan is not None:
+            return Forecast(f"{whereabouts} {_promise(lease, lease.plan)}")
+        wait = self._wait(lease, plan)
+        return Forecast(f"{whereabouts} {wait.reason}", wait.blockers)
 
     def why(self, lease: Lease) -> WhyView:
         plan = self._plan(lease)
@@ -170,9 +202,11 @@ class Views:
     def _forecast(self, lease: Lease, plan: Plan | None) -> Forecast:
         if lease.state.is_final:
             return Forecast("")
+        if saved := self._saved(lease, plan):
+            return saved
         if lease.state is State.QUEUED or plan is None:
             return _gate(self._pool, lease) if lease.is_gated else self._wait(lease, plan)
-        if lease.risk and lease.sent:
+        if lease.risk and lease.sent and lost_holders(self._pool, lease):
             way_out = f"`sublet cancel --force {lease.id}` gives it up."
             waits = (
                 "Its teardown waits for the host."
@@ -217,6 +251,8 @@ class Views:
         if run != plan.runs[-1]:
             pause = self._pause(lease, run[1])
             return Forecast(f"It is running until {stamp(run[1])}. {pause.reason}", pause.blockers)
+        if is_to_be_saved(lease):
+            return Forecast("It is running.")
         running = f"It is running until {stamp(plan.end_ms if lease.term.is_fixed else stop_ms(lease))}"
         return Forecast(
             f"{running}, or longer while there is room." if lease.term.open_ended else f"{running}."
@@ -299,8 +335,8 @@ def _start(lease: Lease, plan: Plan | None) -> tuple[str | None, Certainty | Non
         return stamp(
             lease.term.start_ms
         ), "estimated" if lease.risk and not lease.started_ms else "guaranteed"
-    if lease.started_ms is not None:
-        return stamp(lease.started_ms), "actual"
+    if started_ms := lease.first_started_ms or lease.started_ms:
+        return stamp(started_ms), "actual"
     if plan is None or lease.state.is_final:
         return None, None
     return stamp(plan.start_ms), "estimated"
@@ -309,14 +345,25 @@ def _start(lease: Lease, plan: Plan | None) -> tuple[str | None, Certainty | Non
 def _end_ms(lease: Lease, plan: Plan | None) -> int | None:
     if lease.ended_ms is not None or plan is None:
         return lease.ended_ms
+    if plan.last.save_ms and not (lease.ending and not lease.save):
+        return None
     is_to_the_kill = lease.term.is_fixed or lease.ending is not None
     return plan.end_ms if is_to_the_kill else plan.last.stop_ms(lease.term.grace_ms)
 
 
-def _pauses(lease: Lease) -> list[Slot]:
+def _pauses(lease: Lease, plan: Plan | None) -> list[Slot]:
     """Past and planned. A lease that has ended never had those that were still ahead."""
-    gaps = (
+    gaps = [
         (paused, resumed) for (_, paused), (resumed, _) in pairwise(lease.plan.runs if lease.plan else ())
-    )
+    ]
     ended = lease.ended_ms
-    return [slot(start, min(end, ended or end)) for start, end in gaps if ended is None or start < ended]
+    resumes = ended or (plan.start_ms if plan else 0)
+    gaps += [(since, until if until > since else resumes) for since, until in lease.saved_for]
+    gaps += [
+        (stay.end_ms, after.start_ms)
+        for stay, after in pairwise(plan.stays if plan and not lease.ending else ())
+        if stay.save_ms
+    ]
+    return [
+        slot(start, min(end, ended or end)) for start, end in sorted(gaps) if start < min(end, ended or end)
+    ]
