@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sublet.host.cgroups import Roots, find_roots
+from sublet.host.disk import divide_disk
 from sublet.host.gpus import Gpus
 from sublet.host.layout import Hardware, check_fit, lay_out
 from sublet.host.limits import read_limits
@@ -39,6 +40,7 @@ class ThisMachine:
         )
         self.power = Power(settings.power, folder / "asleep.json")
         self.gpus = Gpus(settings.gpus)
+        self.disk = divide_disk(settings, folder)
         self._look()
 
     def _look(self) -> None:
@@ -93,6 +95,7 @@ class ThisMachine:
         machine = lay_out(self.name, self.settings, self.hardware())
         return replace(
             machine,
+            host=replace(machine.host, disk_bytes=self.disk.vm_bytes, save_disk_bytes=self.disk.save_bytes),
             sleepers=self.power.can_sleep(machine.cpus) | self.power.asleep,
             sleep_after_ms=self.settings.power_delay,
             on_stranger=self.settings.gpu_strangers,

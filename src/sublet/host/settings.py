@@ -29,7 +29,7 @@ _RATIO_MAX = 64
 _GPUS_MAX = 1024
 _LOG_MIN_BYTES = 1 << 16
 _SIZING = {"cpus", "dedicated_cpus", "shared_cpus", "overhead_cpus", "ratio", "memory", "reserved_memory"}
-_SIZING |= {"reserved_pages", "gpus", "counters", "labels", "confinement", "cgroup"}
+_SIZING |= {"reserved_pages", "gpus", "counters", "labels", "confinement", "cgroup", "vm_disk", "save_disk"}
 
 
 def _cpu_list(written: object) -> CpuSet:
@@ -117,6 +117,9 @@ class HostTable(Table):
     log_size: Size = GIB
     """Of one step's output."""
     logs_kept: Duration = 30 * DAY
+    vm_disk: _Reserve | None = None
+    save_disk: _Reserve | None = None
+    image_cache: _Reserve | None = None
 
     @property
     def sets(self) -> dict[str, CpuSet]:

@@ -5,10 +5,13 @@ from functools import cache
 from sublet.model.plugins import installed
 from sublet.stack.contract import StepType
 from sublet.steps.command import Command
+from sublet.steps.image import ImageStep
 from sublet.steps.script import Script
 from sublet.steps.volume import Volume
 
 
 @cache
 def installed_types() -> dict[str, type[StepType]]:
-    return installed("sublet.steps", StepType, {"command": Command, "script": Script, "volume": Volume})
+    return installed(
+        "sublet.steps", StepType, {"command": Command, "image": ImageStep, "script": Script, "volume": Volume}
+    )
