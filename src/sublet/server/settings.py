@@ -24,10 +24,12 @@ from sublet.model.lease import OnPreempt, parse_on_preempt
 from sublet.model.loan import IdleRule, IfIdle
 from sublet.model.policy import EASY, Backfill, Policy, Quota, Rates, Scope, parse_backfill
 from sublet.model.text import read_text
-from sublet.model.units import DAY, HOUR, MIB, MINUTE, SECOND, exact_size, parse_rate
+from sublet.model.units import DAY, GIB, HOUR, MIB, MINUTE, SECOND, exact_size, parse_rate
 from sublet.net.addresses import Address, parse_address, parse_loopback
 from sublet.planner.policies import named
+from sublet.protocol.home import Home
 from sublet.server.control.rules import Defaults, Rules
+from sublet.server.images.urls import Url, parse_prefix
 from sublet.server.notices import NoticesTable
 from sublet.stack.contract import Image, Site
 from sublet.stack.core.declaration import NAME, Catalogue
@@ -188,6 +190,21 @@ class VmsTable(Table):
     save_patience: Duration = 2 * MINUTE
 
 
+_Prefix = Annotated[Url, read_by(parse_prefix), PlainSerializer(str, return_type=str)]
+
+
+class ImagesTable(Table):
+    folder: Path = Path("images")
+    per_user: Size | None = None
+    max_size: Size = 256 * GIB
+    allow_urls: tuple[_Prefix, ...] = ()
+    fetch_time: Duration = HOUR
+
+    def folder_in(self, home: Home) -> Path:
+        """An image's content is the file there that is named by its digest, in hexadecimal."""
+        return home.folder / self.folder
+
+
 class Settings(Table):
     server: ServerTable = ServerTable()
     pool: PoolTable = PoolTable()
@@ -199,6 +216,7 @@ class Settings(Table):
     rates: RatesTable = RatesTable()
     quotas: QuotasTable = QuotasTable()
     vms: VmsTable = VmsTable()
+    images: ImagesTable = ImagesTable()
     counters: dict[CounterName, Amount] = {}
     host: HostTable = HostTable()
     hosts: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,63}$")], NamedHostTable] = {}
@@ -257,6 +275,7 @@ class Settings(Table):
             ending_soon_ms=self.notices.ending_soon,
             idle_ms=self.pool.idle,
             margin=self.vms.margin,
+            images_max_bytes=self.images.per_user,
             save_patience_ms=self.vms.save_patience,
             no_show=IdleRule(IfIdle(self.pool.on_no_show), self.pool.no_show) if self.pool.no_show else None,
         )

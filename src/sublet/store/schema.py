@@ -16,7 +16,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 
 _ESCAPE = "\x1b"
 _UNSTORABLE = re.compile(f"[\0{_ESCAPE}\ud800-\udfff]")
@@ -108,6 +108,14 @@ tokens = Table(
     Column("digest", AnyText, primary_key=True),
     Column("document", Text, nullable=False),
 )
+
+images = Table(
+    "images",
+    metadata,
+    Column("name", AnyText, primary_key=True),
+    Column("document", Text, nullable=False),
+)
+"""Their files lie in a folder, outside the store."""
 
 events = Table(
     "events",

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from sublet.model.documents import Codec
 from sublet.model.errors import NotLeader, Unavailable
 from sublet.model.events import Event
+from sublet.model.images import ImageRecord
 from sublet.model.lease import Lease
 from sublet.model.people import Token, User
 from sublet.model.policy import Scope, Used
@@ -25,7 +26,7 @@ RECEIPTS_KEPT_MS = 7 * DAY
 PRUNED_AT_ONCE = 1000
 
 _LEASE, _HOST, _SERIES = Codec(Lease), Codec(HostRecord), Codec(Series)
-_USER, _TOKEN, _EVENT = Codec(User), Codec(Token), Codec(Event)
+_USER, _TOKEN, _EVENT, _IMAGE = Codec(User), Codec(Token), Codec(Event), Codec(ImageRecord)
 _ID_MAX = 2**63 - 1
 _FENCE = sa.update(schema.leader).filter_by(epoch=sa.bindparam("own")).values(epoch=schema.leader.c.epoch)
 _FIND_RECEIPT = sa.select(schema.receipts).filter_by(owner=sa.bindparam("owner"), key=sa.bindparam("key"))
@@ -65,7 +66,11 @@ class Store:
 
             live = documents(schema.leases, schema.leases.c.ended_ms.is_(None))
             hosts, series = documents(schema.hosts), documents(schema.series)
-            users, tokens = documents(schema.users), documents(schema.tokens)
+            users, tokens, images = (
+                documents(schema.users),
+                documents(schema.tokens),
+                documents(schema.images),
+            )
             usage = sorted(connection.execute(sa.select(schema.usage)))
             last_lease, last_event = last_id(connection, schema.leases), last_id(connection, schema.events)
         return Snapshot(
@@ -77,6 +82,7 @@ class Store:
             users=tuple(map(_USER.load, users)),
             tokens=tuple(map(_TOKEN.load, tokens)),
             last_event_id=last_event,
+            images=tuple(map(_IMAGE.load, images)),
         )
 
     def lease(self, lease_id: int) -> Lease | None:
@@ -224,6 +230,9 @@ def _rows(changes: Changes) -> dict[sa.Table, Sequence[Mapping[str, object]]]:
         schema.tokens: [
             {"digest": digest, "document": _TOKEN.dump(token)} for digest, token in changes.tokens if token
         ],
+        schema.images: [
+            {"name": name, "document": _IMAGE.dump(image)} for name, image in changes.images if image
+        ],
         schema.events: [event_row(event) for event in changes.events],
     }
 
@@ -233,6 +242,7 @@ def _deleted_keys(changes: Changes) -> dict[sa.Column[Any], Sequence[object]]:
         schema.series.c.id: [series for series, each in changes.series if each is None],
         schema.hosts.c.name: changes.removed_hosts,
         schema.tokens.c.digest: [digest for digest, token in changes.tokens if token is None],
+        schema.images.c.name: [name for name, image in changes.images if image is None],
     }
 
 

@@ -1,0 +1,1 @@
+"""The files of the pool's images: taking them in, checking them, and clearing them away."""
