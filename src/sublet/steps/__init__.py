@@ -7,11 +7,14 @@ from sublet.stack.contract import StepType
 from sublet.steps.command import Command
 from sublet.steps.image import ImageStep
 from sublet.steps.script import Script
+from sublet.steps.vm import Vm
 from sublet.steps.volume import Volume
 
 
 @cache
 def installed_types() -> dict[str, type[StepType]]:
     return installed(
-        "sublet.steps", StepType, {"command": Command, "image": ImageStep, "script": Script, "volume": Volume}
+        "sublet.steps",
+        StepType,
+        {"command": Command, "image": ImageStep, "script": Script, "vm": Vm, "volume": Volume},
     )

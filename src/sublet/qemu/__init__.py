@@ -1,0 +1,1 @@
+"""Running one virtual machine with QEMU: booting, saving, restoring and migrating it."""
