@@ -63,6 +63,7 @@ def doctor(sysroot: Path | None) -> None:
 
     details = {
         "gpus": [{**gpu._asdict(), "kind": gpu.kind._asdict()} for gpu in this.gpus.all],
+        "runs_vms": this.lacks_for_vms is None,
         "enforces": {each.job: each.mechanism for each in enforced},
         "notes": {each.job: each.limit for each in enforced},
     }
@@ -125,6 +126,7 @@ def _leased(this: ThisMachine) -> Iterator[tuple[str, object]]:
         near = None if gpu.kind.node is None else f"node {gpu.kind.node}"
         yield f"GPU {gpu.number}", ", ".join(filter(None, (gpu.kind.model, near, gpu.device))) or "declared"
     yield "GPUs", this.gpus.trouble
+    yield "VMs", f"Install {this.lacks_for_vms}." if this.lacks_for_vms else "QEMU is installed"
 
 
 def _draw(topology: Topology, limits: Limits, more: list[tuple[str, object]]) -> None:

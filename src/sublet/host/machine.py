@@ -18,6 +18,7 @@ from sublet.host.settings import HostTable
 from sublet.host.topology import online_cpus, read_topology
 from sublet.model.cpuset import CpuSet
 from sublet.model.errors import BadInput
+from sublet.qemu.installation import what_to_install
 
 
 def boot_id() -> str:
@@ -40,6 +41,7 @@ class ThisMachine:
         )
         self.power = Power(settings.power, folder / "asleep.json")
         self.gpus = Gpus(settings.gpus)
+        self.lacks_for_vms = what_to_install()
         self.disk = divide_disk(settings, folder)
         self._look()
 
@@ -95,7 +97,12 @@ class ThisMachine:
         machine = lay_out(self.name, self.settings, self.hardware())
         return replace(
             machine,
-            host=replace(machine.host, disk_bytes=self.disk.vm_bytes, save_disk_bytes=self.disk.save_bytes),
+            host=replace(
+                machine.host,
+                runs_vms=self.lacks_for_vms is None,
+                disk_bytes=self.disk.vm_bytes,
+                save_disk_bytes=self.disk.save_bytes,
+            ),
             sleepers=self.power.can_sleep(machine.cpus) | self.power.asleep,
             sleep_after_ms=self.settings.power_delay,
             on_stranger=self.settings.gpu_strangers,

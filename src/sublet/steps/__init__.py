@@ -13,8 +13,5 @@ from sublet.steps.volume import Volume
 
 @cache
 def installed_types() -> dict[str, type[StepType]]:
-    return installed(
-        "sublet.steps",
-        StepType,
-        {"command": Command, "image": ImageStep, "script": Script, "vm": Vm, "volume": Volume},
-    )
+    own = {"command": Command, "image": ImageStep, "script": Script, "vm": Vm, "volume": Volume}
+    return installed("sublet.steps", StepType, own)
