@@ -10,6 +10,8 @@ from sublet.host.remote.membership import Membership
 from sublet.host.remote.uplink import Uplink
 from sublet.model.errors import NotLeader, Unavailable
 from sublet.server.control.events import Administer, Remark
+from sublet.server.images.folder import Folder
+from sublet.server.images.intake import Intake
 from sublet.server.office import Office
 from sublet.server.settings import Settings
 from sublet.server.writer import Writer
@@ -54,12 +56,16 @@ def test_a_late_request_to_a_deposed_writer_does_not_take_a_hosts_reports_from_i
     asyncio.run(scenario())
 
 
-def test_a_server_that_is_replaced_while_it_loads_the_pool_leaves_its_own_host_to_the_new_leader(store):
+def test_a_server_that_is_replaced_while_it_loads_the_pool_leaves_its_own_host_to_the_new_leader(
+    store, tmp_path
+):
     async def scenario():
         link, settings = Link(), Settings()
         uplink = Uplink(link, Membership("h1", "", "", epoch=2**40), lambda: None)
         embedded = SimpleNamespace(name="h1", agent=link, uplink=uplink)
-        office = Office(store, settings, settings.rules, "one", None, embedded)
+        office = Office(
+            store, settings, settings.rules, "one", None, embedded, Intake(Folder(tmp_path), settings.images)
+        )
 
         running = asyncio.create_task(office.run())
         await office.is_settled.wait()

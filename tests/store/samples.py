@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from sublet.model.documents import Codec
 from sublet.model.events import Event, Topic
+from sublet.model.images import ImageRecord
 from sublet.model.lease import Lease, State
 from sublet.model.people import Bearer, Token, User
 from sublet.model.policy import Scope, Used
@@ -49,6 +50,9 @@ def everything(text="lab1"):
         users=(User(text, True, (text,)),),
         tokens=((text, Token(text, Bearer.USER, text, NOON)),),
         events=(event(1, lease=2, host=text, detail=text),),
+        images=(
+            (text, ImageRecord(text, text, "sha256:" + "0" * 64, 2**40, "qcow2", 2**41, NOON, True, text)),
+        ),
     )
 
 
@@ -62,6 +66,7 @@ def assert_holds(store, changes):
         users=changes.users,
         tokens=tuple(each for _, each in changes.tokens),
         last_event_id=max((each.id for each in changes.events), default=0),
+        images=tuple(each for _, each in changes.images),
     )
     assert store.leases(0, 100) == list(changes.leases)
     assert store.events(0, 100) == list(changes.events)

@@ -8,10 +8,14 @@ import pytest
 import sqlalchemy as sa
 
 from sublet.model.errors import NotLeader, Unavailable
+from sublet.model.moving import Migration, Save, Setback, Speed, Transfer
 from sublet.model.people import User
-from sublet.model.records import Changes, Key, Receipt, Snapshot
+from sublet.model.place import Place
+from sublet.model.records import Changes, HostRecord, Key, Receipt, Snapshot
+from sublet.model.shape import Image
 from sublet.store.election import Election, Standing
 from sublet.store.store import RECEIPTS_KEPT_MS
+from tests.server.site import HOST
 from tests.store.samples import assert_holds, event, everything, lease, sql
 
 
@@ -25,6 +29,36 @@ def test_what_is_committed_is_there_for_the_next_server(store, location, open_st
     store.commit(everything())
 
     assert_holds(open_store(location), everything())
+
+
+def test_all_that_is_known_of_a_guest_comes_back(store):
+    plain, here, there = lease(1), (Place("a", "0"),), (Place("b", "1"),)
+    parts = tuple(replace(part, runs_vms=True, disk_bytes=2**40) for part in plain.request.shape.parts)
+    image = Image("sha256:0", 5, (("sha256:0", 5),))
+    guest = replace(
+        plain,
+        request=replace(plain.request, shape=replace(plain.request.shape, parts=parts), image=image),
+        guest="main",
+        staging_on=("a",),
+        save=Save(1, here, 2**33, 7, 8, there, is_copied=True, failures=1),
+        saved_for=((1, 2),),
+        first_started_ms=1,
+        work_offset_ms=7,
+        migration=Migration(3, there, 9, is_decided=True),
+        setback=Setback(2, 9, "It broke."),
+        last_attempt=3,
+    )
+    host = HostRecord(
+        replace(HOST, runs_vms=True, disk_bytes=2**41, save_disk_bytes=0),
+        "boot",
+        speeds=(Speed(Transfer.COPY, 2**33, 900),),
+    )
+
+    store.commit(Changes(leases=(guest,), hosts=(host,)))
+
+    stored = store.snapshot()
+    # Equality alone would take a bare tuple for a named one, and a text for a member of an enum.
+    assert repr((stored.live_leases, stored.hosts)) == repr(((guest,), (host,)))
 
 
 def test_any_text_comes_back_as_it_was(store):
@@ -55,6 +89,7 @@ def test_records_are_replaced_and_removed(store):
             series=((2, None),),
             users=(User("lab1", is_removed=True),),
             tokens=(("lab1", None),),
+            images=(("lab1", None), ("unknown", None)),
         )
     )
 

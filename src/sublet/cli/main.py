@@ -20,6 +20,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "The pool": {
         "hosts": ("hosts",),
         "host": ("host",),
+        "images": ("image",),
         "people": ("user", "token"),
         "config": ("config",),
         "usage": ("usage",),

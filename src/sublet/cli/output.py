@@ -31,6 +31,7 @@ _STYLES = {
     "planned": "cyan",
     "failed": "red",
     "stuck": "red",
+    "corrupt": "red",
     "expired": "red",
     "unknown": "yellow",
     "draining": "yellow",

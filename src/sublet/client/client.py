@@ -10,17 +10,20 @@ from urllib.parse import quote, urlencode
 
 from sublet.client.destination import Destination
 from sublet.client.patience import WhenAbsent
-from sublet.client.transport import Request, Transport
-from sublet.model.errors import BadInput
+from sublet.client.transport import JSON, Request, Transport
+from sublet.model.errors import BadInput, Refused, Unavailable
+from sublet.protocol.errors import error_from
 from sublet.protocol.home import Home
 
 if TYPE_CHECKING:
+    from sublet.client.image_file import ImageFile, Progress
     from sublet.protocol.views import (
         ConfigView,
         DrainView,
         EventView,
         ExecView,
         HostView,
+        ImageView,
         InvitationView,
         IssuedView,
         LeaseView,
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
 Body = Mapping[str, object]
 
 _PAGE = 1000
+_FETCHES_MAX = 3
 
 
 class Client:
@@ -145,6 +149,38 @@ class Client:
     def when(self, request: Body) -> list[Slot]:
         return cast("list[Slot]", self._call("POST", "/when", request))
 
+    def images(self) -> list[ImageView]:
+        return cast("list[ImageView]", self._call("GET", "/images"))
+
+    def add_image(self, name: str, file: ImageFile, *, is_public: bool | None = None) -> ImageView:
+        """The file is sent only if the pool has no such content that the caller can use."""
+        asked = {"digest": file.digest, "is_public": is_public, "source": file.source}
+        try:
+            return cast(
+                "ImageView",
+                self._call("POST", "/images", asked | {"name": name, "size_bytes": file.size_bytes}),
+            )
+        except Refused as refusal:
+            if refusal.code != "content_needed":
+                raise
+        path = f"/v1/images/{_escaped(name)}?{_query(**asked)}"
+        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(file.size_bytes)}
+        return cast("ImageView", self._transport.send(Request("PUT", path, file, headers, may_block=True)))
+
+    def fetch_image(self, request: Body, progress: Progress = lambda *_: None) -> ImageView:
+        """The server fetches a URL. A fetch that a change of leader cuts short begins again."""
+        for _ in range(_FETCHES_MAX):
+            for event in self._transport.lines("/v1/images/fetch", WhenAbsent.START, request):
+                if "error" in event:
+                    raise error_from(event["status"], event)
+                if "image" in event:
+                    return cast("ImageView", event["image"])
+                progress("Fetching", event["received_bytes"], event["size_bytes"])
+        raise Unavailable("The server broke off the fetch again and again. Its log may say why.")
+
+    def remove_image(self, name: str) -> ImageView:
+        return cast("ImageView", self._call("DELETE", f"/images/{_escaped(name)}"))
+
     def hosts(self, at: str | None = None) -> list[HostView]:
         return cast("list[HostView]", self._call("GET", f"/hosts?at={quote(at)}" if at else "/hosts"))
 
@@ -243,7 +279,7 @@ class Client:
         absent: WhenAbsent = WhenAbsent.START,
     ) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json", **(headers or {})}
+        headers = JSON | (headers or {})
         return self._transport.send(Request(method, f"/v1{path}", data, headers, absent))
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from sublet.client.addresses import Address, LocalAddress, NoAnswer, NoServer, WrongServer
@@ -17,6 +17,8 @@ from sublet.protocol.home import Home
 
 SILENCE_MAX_S = 25.0
 """A stream has a heartbeat every 10 s."""
+
+JSON = {"Content-Type": "application/json"}
 
 _START_PATIENCE_S = 30
 _LOOK_AGAIN_S = 0.1
@@ -33,7 +35,8 @@ class Request(NamedTuple):
 
     method: str
     path: str
-    body: bytes | None = None
+    body: bytes | Iterable[bytes] | None = None
+    """One in parts needs a Content-Length, and must begin again each time that it is gone through."""
     headers: Mapping[str, str] = {}
     absent: WhenAbsent = WhenAbsent.START
     is_stream: bool = False
@@ -64,9 +67,12 @@ class Transport:
         self._notify = notify
         self._has_notified = False
 
-    def lines(self, path: str, absent: WhenAbsent) -> Iterator[Any]:
+    def lines(self, path: str, absent: WhenAbsent, body: object = None) -> Iterator[Any]:
         """The values in a stream, until it ends or breaks."""
-        with self.send(Request("GET", path, absent=absent, is_stream=True)) as response:
+        request = Request("GET", path, absent=absent, is_stream=True)
+        if body is not None:
+            request = request._replace(method="POST", body=json.dumps(body).encode(), headers=JSON)
+        with self.send(request) as response:
             try:
                 while (line := response.readline()).endswith(b"\n"):
                     if line.strip():

@@ -1,16 +1,21 @@
-"""The bodies of requests about hosts, users and tokens."""
+"""The bodies of requests about hosts, users, tokens and images."""
 
 import re
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from sublet.model.images import DIGEST, IMAGE_NAME
+from sublet.model.units import SIZE_MAX_BYTES
 from sublet.protocol.requests import Duration, Message, Time, Word
 
 _USER_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.@$-]{0,63}$"
 
 HostName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}$")]
 UserName = Annotated[str, Field(pattern=_USER_NAME)]
+ImageName = Annotated[str, Field(pattern=IMAGE_NAME)]
+Digest = Annotated[str, Field(pattern=DIGEST)]
+ImageSource = Annotated[str, Field(max_length=1000, description="Where it came from, for its owner to see.")]
 _Projects = Annotated[list[Word], Field(max_length=256)]
 
 
@@ -55,3 +60,19 @@ class TokenRequest(Message):
     user: UserName | None = Field(default=None, description="By default, the caller.")
     valid_ms: Duration | None = None
     label: Word | None = None
+
+
+class ImageRequest(Message):
+    name: ImageName
+    digest: Digest | None = Field(default=None, description="The content is refused if it has another.")
+    is_public: bool | None = Field(default=None, description="By default as it was, and otherwise not.")
+
+
+class KnownImageRequest(ImageRequest):
+    digest: Digest
+    size_bytes: int = Field(ge=0, le=SIZE_MAX_BYTES)
+    source: ImageSource = ""
+
+
+class FetchRequest(ImageRequest):
+    url: Annotated[str, Field(max_length=8000)]

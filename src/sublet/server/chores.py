@@ -1,4 +1,4 @@
-"""What a leader does besides deciding: sending notices, and forgetting old history."""
+"""What a leader does besides deciding: sending notices, and clearing away old history and unused files."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from sublet.model.errors import SubletError
 from sublet.model.events import Event
 from sublet.model.units import DAY, HOUR, SECOND
 from sublet.server.control.events import Administer, Remark
+from sublet.server.images.intake import Intake
 from sublet.server.notices import NoticesTable, deliver
 from sublet.server.writer import Writer
 
@@ -65,3 +66,12 @@ async def forget_the_past(writer: Writer, kept_ms: int) -> None:
                 pass
         except SubletError as error:
             log.warning("Old history was not removed. %s", error.message)
+
+
+async def sweep_images(writer: Writer, intake: Intake) -> None:
+    while True:
+        try:
+            await intake.sweep(writer)
+        except SubletError as error:
+            log.warning("Unused files of images were not removed. %s", error.message)
+        await asyncio.sleep(HOUR / SECOND)

@@ -12,6 +12,7 @@ from sublet.model.units import SECOND
 from sublet.server import chores
 from sublet.server.control.rules import Rules
 from sublet.server.embedded import Embedded
+from sublet.server.images.intake import Intake
 from sublet.server.links.switchboard import Switchboard
 from sublet.server.settings import Settings
 from sublet.server.writer import Stopping, Writer
@@ -34,9 +35,11 @@ class Office:
         name: str,
         address: str | None,
         embedded: Embedded | None,
+        intake: Intake,
     ) -> None:
         self.store = store
         self.address = address
+        self.intake = intake
         self.switchboard = Switchboard(settings.pool, address or "", embedded.name if embedded else None)
         self.standing = Standing(0, False, None, ())
         self.epoch_is_over = asyncio.Event()
@@ -184,6 +187,7 @@ class Office:
             duties = [
                 tasks.create_task(chores.send_notices(writer, settings.notices)),
                 tasks.create_task(chores.forget_the_past(writer, settings.pool.history)),
+                tasks.create_task(chores.sweep_images(writer, self.intake)),
             ]
             await writer.round()
             self._is_open = True

@@ -26,6 +26,8 @@ from sublet.server.api.context import Service
 from sublet.server.embedded import Embedded
 from sublet.server.home_store import note_options, note_store, store_of
 from sublet.server.identity import Identity, serving_context
+from sublet.server.images.folder import Folder
+from sublet.server.images.intake import Intake
 from sublet.server.office import Office
 from sublet.server.settings import ServerTable, Settings, read_settings
 from sublet.store.store import Store
@@ -84,7 +86,8 @@ async def _serve(
         embedded = Embedded(home, settings, stored, resources, force=force) if table.agent else None
         del stored
         rules = replace(settings.rules, own_account=None if table.is_shared else own_account())
-        office = Office(store, settings, rules, _name(home), address, embedded)
+        intake = Intake(Folder(settings.images.folder_in(home)), settings.images)
+        office = Office(store, settings, rules, _name(home), address, embedded, intake)
 
         def stop() -> None:
             # A socket that is gone, unlike one that is dead, tells waiting clients not to start a server.

@@ -13,7 +13,7 @@ from sublet.model.units import format_size
 from sublet.protocol.errors import error_view, status_of
 from sublet.protocol.requests import BODY_MAX_BYTES
 from sublet.protocol.views import ErrorView
-from sublet.server.api import events, hosts, leases, people, pool, stacks, steps
+from sublet.server.api import events, hosts, images, leases, people, pool, stacks, steps
 from sublet.server.api.context import Json, Service
 from sublet.server.api.guard import Guard
 
@@ -39,7 +39,7 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for routes in (leases, stacks, steps, hosts, people, events, pool):
+    for routes in (leases, stacks, steps, images, hosts, people, events, pool):
         app.include_router(routes.router, prefix="/v1")
     for kind in (SubletError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
@@ -72,6 +72,9 @@ class _BodyLimit:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if images.is_an_upload(scope.get("method", ""), scope["path"]):
+            await self._app(scope, receive, send)
+            return
         announced, received = int(Headers(scope=scope).get("content-length", 0)), 0
 
         async def receive_within_limit() -> Message:

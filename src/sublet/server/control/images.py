@@ -41,20 +41,21 @@ def find(pool: Pool, reference: str, user: str) -> ImageRecord:
     return image
 
 
-def check_addition(pool: Pool, name: str, owner: str, size_bytes: int) -> None:
+def check_addition(pool: Pool, name: str, owner: str, size_bytes: int, digest: str | None) -> None:
     """So that a file which would be refused need not be sent first."""
     old = pool.images.get(name)
     if old and old.owner != owner:
         raise Refused(
             f"Another user has an image named {name}. Choose another with --name.", code="name_taken"
         )
-    used = sum(
-        {
-            each.digest: each.size_bytes
-            for each in pool.images.values()
-            if each.owner == owner and each is not old
-        }.values()
-    )
+    if old and digest not in (None, old.digest):
+        raise Refused(
+            f"Image {name} has other contents. Remove it first, or choose another name with --name.",
+            code="name_taken",
+        )
+    sizes = {each.digest: each.size_bytes for each in pool.images.values() if each.owner == owner}
+    sizes.pop(old.digest if old else digest or "", None)
+    used = sum(sizes.values())
     if (most := pool.rules.images_max_bytes) is not None and used + size_bytes > most:
         raise Refused(
             f"Your images would take more than {format_size(most)}, which is images.per_user in sublet.toml. "
@@ -65,13 +66,7 @@ def check_addition(pool: Pool, name: str, owner: str, size_bytes: int) -> None:
 
 def _add(pool: Pool, image: ImageRecord) -> None:
     """Its file has just been checked, which mends every image with that digest."""
-    check_addition(pool, image.name, image.owner, image.size_bytes)
-    old = pool.images.get(image.name)
-    if old and old.digest != image.digest:
-        raise Refused(
-            f"Image {image.name} has other contents. Remove it first, or choose another name with --name.",
-            code="name_taken",
-        )
+    check_addition(pool, image.name, image.owner, image.size_bytes, image.digest)
     for other in [each for each in pool.images.values() if each.digest == image.digest and each.is_damaged]:
         pool.put_image(other.name, replace(other, is_damaged=False))
     pool.put_image(image.name, image)

@@ -1,0 +1,131 @@
+"""Routes that add, list and remove images."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from sublet.model.errors import Forbidden, Refused, SubletError, Unavailable
+from sublet.model.images import ImageRecord
+from sublet.model.times import stamp
+from sublet.protocol.administration import Digest, FetchRequest, ImageName, ImageSource, KnownImageRequest
+from sublet.protocol.errors import error_view, status_of
+from sublet.protocol.views import FetchEvent, ImageView
+from sublet.server.api.context import Context, Json, Server
+from sublet.server.api.waiting import stream
+from sublet.server.control.events import RemoveImage
+from sublet.server.images.intake import Addition
+from sublet.server.images.urls import Url, parse_url
+
+_PROGRESS_EVERY_S = 0.25
+_FILE = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+
+router = APIRouter(prefix="/images", tags=["images"])
+
+_Name = Annotated[ImageName, Path()]
+
+
+def is_an_upload(method: str, path: str) -> bool:
+    """Its body is never held whole, and has limits of its own."""
+    return method == "PUT" and path.startswith(f"/v1{router.prefix}/")
+
+
+@router.get("", response_model=list[ImageView])
+async def list_images(server: Server) -> Json:
+    """The caller's own and the public ones. An admin sees them all."""
+    async with server.writer.reading() as controller:
+        images = sorted(controller.pool.images.values(), key=lambda each: each.name)
+    return Json(
+        [_view(server, each) for each in images if each.is_public or server.caller.may_see(each.owner)]
+    )
+
+
+@router.post("", response_model=ImageView, status_code=201)
+async def add_known_image(server: Server, asked: KnownImageRequest) -> Json:
+    """Name content that the caller can use already. `content_needed` says that an upload would be taken."""
+    addition = Addition(
+        asked.name, server.caller.name, asked.is_public, asked.source, asked.digest, asked.size_bytes
+    )
+    if image := await server.service.office.intake.add_known(server.writer, addition):
+        return Json(_view(server, image), status_code=201)
+    raise Refused(f"Send the content to PUT /v1/images/{asked.name}.", code="content_needed")
+
+
+@router.put("/{name}", response_model=ImageView, status_code=201, openapi_extra={"requestBody": _FILE})
+async def upload_image(
+    server: Server,
+    request: Request,
+    name: _Name,
+    digest: Annotated[Digest | None, Query(description="The content is refused if it has another.")] = None,
+    is_public: bool | None = None,
+    source: Annotated[ImageSource, Query()] = "",
+) -> Json:
+    """The body is the file. It is safe to repeat."""
+
+    async def chunks() -> AsyncIterator[bytes]:
+        async for chunk in request.stream():
+            if not server.is_still_welcome:
+                raise Forbidden("Your token or your rights changed during the upload.")
+            yield chunk
+
+    size_bytes = int(request.headers["content-length"]) if "content-length" in request.headers else None
+    addition = Addition(name, server.caller.name, is_public, source, digest, size_bytes)
+    image = await server.service.office.intake.upload(server.writer, addition, chunks())
+    return Json(_view(server, image), status_code=201)
+
+
+@router.post("/fetch", response_class=Response, responses={200: {"model": FetchEvent}})
+async def fetch_image(server: Server, asked: FetchRequest) -> StreamingResponse:
+    """Have the server fetch a URL, for as long as the caller reads these lines of JSON."""
+    server.service.office.intake.check_url(url := parse_url(asked.url))
+    addition = Addition(
+        asked.name, server.caller.name, asked.is_public, str(url.without_query), asked.digest, None
+    )
+
+    async def events() -> AsyncIterator[FetchEvent]:
+        fetching = asyncio.create_task(_fetch(server, addition, url))
+        try:
+            while not (await asyncio.wait([fetching], timeout=_PROGRESS_EVERY_S))[0]:
+                yield {"received_bytes": addition.received_bytes, "size_bytes": addition.size_bytes}
+        finally:
+            fetching.cancel()
+        yield fetching.result()
+
+    return stream(server, events())
+
+
+async def _fetch(server: Context, addition: Addition, url: Url) -> FetchEvent:
+    intake, writer = server.service.office.intake, server.writer
+    try:
+        image = await intake.add_known(writer, addition) or await intake.fetch(writer, addition, url)
+    except SubletError as error:
+        if isinstance(error, Unavailable) and writer.is_stopping:
+            raise
+        return {"error": error_view(error)["error"], "status": status_of(error)}
+    return {"image": _view(server, image)}
+
+
+@router.delete("/{name}", response_model=ImageView)
+async def remove_image(server: Server, name: _Name) -> Json:
+    """It is refused while a lease needs content that has no other name."""
+    edit = RemoveImage(name, server.caller.is_admin)
+    return Json(
+        _view(server, await server.service.office.intake.remove(server.writer, edit, server.caller.name))
+    )
+
+
+def _view(server: Context, image: ImageRecord) -> ImageView:
+    return {
+        "name": image.name,
+        "owner": image.owner,
+        "digest": image.digest,
+        "size_bytes": image.size_bytes,
+        "format": image.format,
+        "disk_bytes": image.disk_bytes,
+        "added": stamp(image.added_ms),
+        "is_public": image.is_public,
+        "is_damaged": image.is_damaged,
+        "source": (image.source or None) if server.caller.may_see(image.owner) else None,
+    }
