@@ -62,6 +62,8 @@ ROUTES = {
     "POST /hosts/{host}/undrain": (ADMIN, None),
     "DELETE /hosts/{host}": (ADMIN, None),
     "WEBSOCKET /link": ({"host"}, None),
+    # Even a host needs orders that call for it.
+    "WEBSOCKET /conduits/{load}/{key}": (set(), None),
     "GET /users": (PEOPLE, None),
     "PUT /users/{name}": (ADMIN, {"is_admin": True}),
     "DELETE /users/{name}": (ADMIN, None),
@@ -118,11 +120,11 @@ def leases(lab, tokens):
     )
 
 
-def link(lab, token, headers=None, *, host=None):
+def link(lab, token, headers=None, *, host=None, path=wire.PATH):
     """With a host to introduce, the answer to that."""
     headers = {wire.VERSION_HEADER: str(wire.VERSION), **(headers or {})}
     headers |= {"Authorization": f"Bearer {token}"} if token else {}
-    url = lab.server.url.replace("https", "wss") + wire.PATH
+    url = lab.server.url.replace("https", "wss") + path
 
     async def talk():
         async with connect(url, ssl=pinning_context(), additional_headers=headers, proxy=None) as socket:
@@ -139,7 +141,7 @@ def call(lab, route, token, speaks_for=None, **places):
     headers, body = {"Sublet-Caller": speaks_for} if speaks_for else {}, ROUTES[route][1]
     if method == "WEBSOCKET":
         try:
-            return 101, link(lab, token, headers)
+            return 101, link(lab, token, headers, path="/v1" + path.format(load="save", key="1.1"))
         except InvalidStatus as refusal:
             return refusal.response.status_code, json.loads(refusal.response.body)
     headers |= {"Content-Type": "application/octet-stream"} if isinstance(body, bytes) else {}

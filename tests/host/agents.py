@@ -19,7 +19,7 @@ from sublet.model.shape import Part
 from sublet.model.stack import Action, Caller, Operation, OperationId, Steering
 from sublet.model.units import HOUR
 from sublet.protocol.orders import Assignment, Attempt, Desired, Share
-from sublet.protocol.reports import Hello, Report
+from sublet.protocol.reports import Hello, Report, Stock
 from sublet.stack.contract import Site
 from sublet.stack.core.checking import check
 from sublet.stack.core.declaration import Catalogue
@@ -38,7 +38,7 @@ class Bench:
         self.home = self.folder / "host"
         self.this = ThisMachine("h1", HostTable.model_validate({"ratio": 8} | settings), self.home)
         self.catalogue = Catalogue(installed_types() | (types or {}), site or Site())
-        self.assignments, self.progress, self.heard = {}, {}, []
+        self.assignments, self.progress, self.heard, self.stocks = {}, {}, [], []
         self.agent, self._socket, self._revision = None, socket, 0
         self._sent = Counter()
         self._loop = asyncio.new_event_loop()
@@ -70,6 +70,9 @@ class Bench:
         self.agent = None
 
     def _hear(self, message):
+        if isinstance(message, Stock):
+            self.stocks.append(message)
+            return
         self.heard.append(message)
         for each in message.attempts if isinstance(message, Hello) else message.changed:
             self.progress[each.attempt.lease] = each

@@ -9,6 +9,7 @@ import pytest
 from sublet.host.remote.membership import Membership
 from sublet.host.remote.uplink import Uplink
 from sublet.model.errors import NotLeader, Unavailable
+from sublet.server.conduits.junction import Junction
 from sublet.server.control.events import Administer, Remark
 from sublet.server.images.folder import Folder
 from sublet.server.images.intake import Intake
@@ -63,8 +64,16 @@ def test_a_server_that_is_replaced_while_it_loads_the_pool_leaves_its_own_host_t
         link, settings = Link(), Settings()
         uplink = Uplink(link, Membership("h1", "", "", epoch=2**40), lambda: None)
         embedded = SimpleNamespace(name="h1", agent=link, uplink=uplink)
+        images = Folder(tmp_path)
         office = Office(
-            store, settings, settings.rules, "one", None, embedded, Intake(Folder(tmp_path), settings.images)
+            store,
+            settings,
+            settings.rules,
+            "one",
+            None,
+            embedded,
+            Intake(images, settings.images),
+            Junction(images),
         )
 
         running = asyncio.create_task(office.run())

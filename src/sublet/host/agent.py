@@ -10,6 +10,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from sublet.host.alarm import Alarm
+from sublet.host.cargo.hold import Hold
 from sublet.host.journal import Journal, Page
 from sublet.host.logic import events
 from sublet.host.logic.state import HostState
@@ -48,7 +49,14 @@ class Agent:
         self._catalogue = catalogue
         self._send: Tell = lambda _: None
         self._boot_id = boot_id()
-        self._premises = Premises(folder, catalogue.site, this.settings, socket)
+        self.cargo = Hold(
+            this.name,
+            folder,
+            this.disk.cache_bytes,
+            lambda stock: self._send(stock),
+            lambda text: self._tell(events.Troubled(text)),
+        )
+        self._premises = Premises(folder, catalogue.site, this.settings, socket, self.cargo)
         self._streams = self._premises.streams
         self._journal = Journal(self._premises.journal)
         self._events: deque[events.Event] = deque()
@@ -74,6 +82,7 @@ class Agent:
         self._alarm.set(None)
         self._watching.cancel()
         self._sweeping.cancel()
+        self.cargo.close()
         self._premises.close()
         for tenancy in self._tenancies.values():
             tenancy.detach()
@@ -86,6 +95,7 @@ class Agent:
     def greet(self) -> None:
         hello = self._state.hello(now_ms())
         self._send(replace(hello, settings=self._this.settings.digest, last_lease=self._streams.last_lease()))
+        self.cargo.greet()
 
     def go_it_alone(self) -> None:
         """No server has been heard since this agent began, so it ends work by what its journal says."""
@@ -98,6 +108,7 @@ class Agent:
         if any(share.part.gpus for each in desired.assignments for share in each.shares):
             self._look_at_gpus()
         self._tell(desired)
+        self.cargo.follow(desired)
 
     async def read_output(self, lease: int, step: str, offset: int, *, wait: bool) -> list[Output]:
         """It looks often at first, and again after any input, since an echo is about to follow."""
@@ -247,5 +258,6 @@ class Agent:
 
     def _forget(self, attempt: Attempt) -> None:
         del self._tenancies[attempt]
+        self.cargo.review()
         if self._this.partition and not self._tenancies:
             self._this.partition.remove_if_empty()

@@ -9,7 +9,7 @@ from pathlib import Path
 from sublet.host.owners import Owners
 from sublet.host.settings import HostTable
 from sublet.host.streams import Streams
-from sublet.stack.contract import Host, Site
+from sublet.stack.contract import Cargo, Host, Site
 from sublet.stack.keyed import KeyedOperations
 
 
@@ -20,13 +20,18 @@ def cgroup_prefix(folder: Path) -> str:
 
 class Premises:
     def __init__(
-        self, folder: Path, site: Site, settings: HostTable | None = None, socket: Path | None = None
+        self,
+        folder: Path,
+        site: Site,
+        settings: HostTable | None = None,
+        socket: Path | None = None,
+        cargo: Cargo | None = None,
     ) -> None:
         self.journal = folder / "journal"
         self.journal.mkdir(parents=True, exist_ok=True)
         self.streams = Streams(folder / "logs")
         self.cgroup_prefix = cgroup_prefix(folder)
-        self.host = Host(str(folder), KeyedOperations(), site)
+        self.host = Host(str(folder), KeyedOperations(), site, cargo)
         self.owners = Owners(folder, settings.allow_accounts if settings else (), socket)
         self.log_limit_bytes = settings.log_size if settings else 0
         self.bell = folder / "bell"

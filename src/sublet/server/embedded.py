@@ -3,19 +3,22 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AbstractAsyncContextManager, ExitStack, closing
 from dataclasses import replace
 
 from sublet.host.agent import Agent
 from sublet.host.machine import ThisMachine, host_name
+from sublet.host.remote.conduit import dial
 from sublet.host.remote.membership import Membership
 from sublet.host.remote.process import ALONE_AFTER_S, introducer
 from sublet.host.remote.uplink import Uplink
 from sublet.model.clock import now_ms
+from sublet.model.conduits import Conduit, ConduitName
 from sublet.model.errors import Refused, SubletError
 from sublet.model.people import Bearer
 from sublet.model.records import Snapshot
 from sublet.protocol.home import Home
+from sublet.server.conduits.junction import Junction
 from sublet.server.control.pool import Pool
 from sublet.server.control.reshaping import check_reshaping
 from sublet.server.identity import Identity
@@ -26,7 +29,14 @@ log = logging.getLogger(__name__)
 
 class Embedded:
     def __init__(
-        self, home: Home, settings: Settings, stored: Snapshot, resources: ExitStack, *, force: bool
+        self,
+        home: Home,
+        settings: Settings,
+        stored: Snapshot,
+        junction: Junction,
+        resources: ExitStack,
+        *,
+        force: bool,
     ) -> None:
         """New settings must suit the machine and its leases. Old ones make do with what is left of it."""
         self.name = name = _name(home, stored)
@@ -46,6 +56,13 @@ class Embedded:
         )
         self.uplink: Uplink | None = None
         self._introduce = introducer(this, force=True)
+        self._junction = junction
+        self.agent.cargo.dialler = self._dial
+
+    def _dial(self, name: ConduitName) -> AbstractAsyncContextManager[Conduit]:
+        if self._junction.is_open:
+            return self._junction.dial(self.name, name)
+        return dial(self.uplink.route if self.uplink else None, name)
 
     async def follow_others(
         self, identity: Identity, address: str | None, on_epoch: Callable[[int], None]

@@ -10,6 +10,7 @@ from sublet.model.errors import NotLeader, SubletError
 from sublet.model.records import Snapshot
 from sublet.model.units import SECOND
 from sublet.server import chores
+from sublet.server.conduits.junction import Junction
 from sublet.server.control.rules import Rules
 from sublet.server.embedded import Embedded
 from sublet.server.images.intake import Intake
@@ -36,11 +37,13 @@ class Office:
         address: str | None,
         embedded: Embedded | None,
         intake: Intake,
+        junction: Junction,
     ) -> None:
         self.store = store
         self.address = address
         self.intake = intake
-        self.switchboard = Switchboard(settings.pool, address or "", embedded.name if embedded else None)
+        own_host = embedded.name if embedded else None
+        self.switchboard = Switchboard(settings.pool, address or "", own_host, junction)
         self.standing = Standing(0, False, None, ())
         self.epoch_is_over = asyncio.Event()
         self.on_new_epoch: Callable[[], None] = lambda: None

@@ -23,6 +23,7 @@ from sublet.net.listening import Http, occupying, on_a_port, on_its_socket, own_
 from sublet.protocol.home import Home
 from sublet.server.api.app import create_app
 from sublet.server.api.context import Service
+from sublet.server.conduits.junction import Junction
 from sublet.server.embedded import Embedded
 from sublet.server.home_store import note_options, note_store, store_of
 from sublet.server.identity import Identity, serving_context
@@ -83,11 +84,13 @@ async def _serve(
             each: resources.enter_context(on_a_port(each)) for each in (table.listen, table.http) if each
         }
         address = _advertised(table, ports[table.listen]) if table.listen else None
-        embedded = Embedded(home, settings, stored, resources, force=force) if table.agent else None
+        images = Folder(settings.images.folder_in(home))
+        junction = Junction(images)
+        embedded = Embedded(home, settings, stored, junction, resources, force=force) if table.agent else None
         del stored
         rules = replace(settings.rules, own_account=None if table.is_shared else own_account())
-        intake = Intake(Folder(settings.images.folder_in(home)), settings.images)
-        office = Office(store, settings, rules, _name(home), address, embedded, intake)
+        intake = Intake(images, settings.images)
+        office = Office(store, settings, rules, _name(home), address, embedded, intake, junction)
 
         def stop() -> None:
             # A socket that is gone, unlike one that is dead, tells waiting clients not to start a server.

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from sublet.host.agent import Agent
 from sublet.host.machine import ThisMachine
+from sublet.host.remote.conduit import dial
 from sublet.host.remote.membership import Membership, write_membership
 from sublet.host.remote.uplink import Uplink
 from sublet.host.settings import HostTable
@@ -62,6 +63,7 @@ async def _run(
         agent = resources.enter_context(closing(Agent(home.agent, this, catalogue, socket=home.socket)))
         membership = replace(membership, settings=settings.digest)
         uplink = Uplink(agent, membership, introducer(this, force=force), partial(_remember, home))
+        agent.cargo.dialler = lambda name: dial(uplink.route, name)
         _remember(home, membership)
 
         async def offer(scope: Scope, receive: Receive, send: Send) -> None:

@@ -2,28 +2,21 @@
 
 import asyncio
 import base64
-import json
 import logging
 from collections.abc import Callable
-from typing import Any
 
-from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import InvalidStatus
+from websockets.asyncio.client import ClientConnection
 
+from sublet.host.remote.sockets import OPEN_PATIENCE_S, open_socket
 from sublet.model.errors import Refused, SubletError
 from sublet.model.units import SECOND
-from sublet.net.addresses import parse_address
 from sublet.net.waiting import first_of
 from sublet.protocol import wire
-from sublet.protocol.errors import error_from
 from sublet.protocol.link import Link
 from sublet.protocol.orders import Desired
 from sublet.protocol.reports import Hello, Report, Skew, Stock
-from sublet.protocol.tls import check_pin, pinning_context
 
 log = logging.getLogger(__name__)
-
-_OPEN_PATIENCE_S = 10.0
 
 
 class Session:
@@ -42,7 +35,7 @@ class Session:
 
     async def run(self, fingerprint: str, secret: str, introduction: wire.Introduction) -> None:
         """It ends only by raising."""
-        connection = await _open(self.server, fingerprint, secret)
+        connection = await open_socket(self.server, fingerprint, secret, wire.PATH)
         try:
             self._send(introduction)
             await first_of(self._listen(connection), self._speak(connection))
@@ -68,7 +61,7 @@ class Session:
             silence_s = (
                 (wire.BEATS_MISSED_MAX + 1) * self.welcome.heartbeat_ms / SECOND if self.welcome else None
             )
-            async with asyncio.timeout(silence_s or _OPEN_PATIENCE_S):
+            async with asyncio.timeout(silence_s or OPEN_PATIENCE_S):
                 text = await connection.recv(decode=True)
             self._hear(wire.decode(text))
 
@@ -117,25 +110,3 @@ class Session:
             for each in outputs
         )
         return wire.Answer(asked.id, tuple(encoded))
-
-
-async def _open(server: str, fingerprint: str, secret: str) -> ClientConnection:
-    class Pinned(ClientConnection):
-        async def handshake(self, *given: Any, **named: Any) -> None:
-            check_pin(self.transport.get_extra_info("ssl_object"), fingerprint, server)
-            await super().handshake(*given, **named)
-
-    try:
-        return await connect(
-            f"wss://{parse_address(server)}{wire.PATH}",
-            ssl=pinning_context(),
-            create_connection=Pinned,
-            additional_headers={"Authorization": f"Bearer {secret}", wire.VERSION_HEADER: str(wire.VERSION)},
-            proxy=None,
-            compression=None,
-            ping_interval=None,
-            max_size=None,
-            open_timeout=_OPEN_PATIENCE_S,
-        )
-    except InvalidStatus as refusal:
-        raise error_from(refusal.response.status_code, json.loads(refusal.response.body)) from None

@@ -6,7 +6,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, WebSocket
 
 from sublet.model.clock import now_ms
-from sublet.model.errors import Forbidden, Refused, WrongState
+from sublet.model.conduits import ConduitName
+from sublet.model.errors import Forbidden, Refused, SubletError, WrongState
 from sublet.model.people import Bearer, Token, digest_of
 from sublet.model.times import parse_exact_time, stamp
 from sublet.model.units import HOUR
@@ -17,6 +18,7 @@ from sublet.protocol.requests import Time
 from sublet.protocol.views import DrainView, HostView, InvitationView, JoinedView
 from sublet.server.api.context import AsAdmin, IdempotencyKey, Json, Principal, Server, Service, ThisService
 from sublet.server.api.people import checked_validity
+from sublet.server.conduits.carrying import carry
 from sublet.server.control import rules
 from sublet.server.control.events import Administer, Done, Drain, Join, RemoveHost, Undrain
 from sublet.server.control.host_views import host_views
@@ -117,19 +119,36 @@ async def remove(server: AsAdmin, host: str, force: bool = False) -> Json:
 
 @router.websocket("/link")
 async def link(socket: WebSocket) -> None:
-    caller: Principal = socket.state.caller
     service: Service = socket.app.state.service
-    if caller.bearer is not Bearer.HOST:
-        await send_error(socket.scope, socket.send, Forbidden("Only a host's credential opens a link."))
-    elif socket.headers.get(wire.VERSION_HEADER) != str(wire.VERSION):
-        error = WrongState(
-            "This agent's Sublet cannot talk to the server's. Install the same version on both."
-        )
+    try:
+        caller = _agent_on(socket)
+    except SubletError as error:
         await send_error(socket.scope, socket.send, error)
     else:
         await service.office.switchboard.serve(
             caller.name, caller.token.digest if caller.token else None, socket
         )
+
+
+@router.websocket("/conduits/{load}/{key}")
+async def conduit(socket: WebSocket, load: str, key: str) -> None:
+    service: Service = socket.app.state.service
+    try:
+        host = _agent_on(socket).name
+        end = await service.office.switchboard.junction.admit(host, ConduitName.parse(f"{load}/{key}"))
+    except SubletError as error:
+        await send_error(socket.scope, socket.send, error)
+    else:
+        await carry(end, socket)
+
+
+def _agent_on(socket: WebSocket) -> Principal:
+    caller: Principal = socket.state.caller
+    if caller.bearer is not Bearer.HOST:
+        raise Forbidden("Only a host's credential opens a link or a conduit.")
+    if socket.headers.get(wire.VERSION_HEADER) != str(wire.VERSION):
+        raise WrongState("This agent's Sublet cannot talk to the server's. Install the same version on both.")
+    return caller
 
 
 def _effects(host: str, done: Done) -> Json:

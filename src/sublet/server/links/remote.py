@@ -13,8 +13,8 @@ from sublet.net.waiting import first_of
 from sublet.protocol import wire
 from sublet.protocol.link import Output, Tell
 from sublet.protocol.orders import Desired
-from sublet.protocol.reports import Hello, Report, Skew
-from sublet.server.links.vetting import vet_host, vet_progress
+from sublet.protocol.reports import Hello, Report, Skew, Stock
+from sublet.server.links.vetting import vet_host, vet_progress, vet_stock
 
 
 class RemoteLink:
@@ -117,7 +117,7 @@ class RemoteLink:
             for news in self._news(wire.decode(received.get("text") or "")):
                 self._tell(news)
 
-    def _news(self, message: wire.FromAgent | wire.FromServer) -> Iterable[Hello | Report | Skew]:
+    def _news(self, message: wire.FromAgent | wire.FromServer) -> Iterable[Hello | Report | Skew | Stock]:
         match message:
             case wire.Echo():
                 return [Skew(self.host, self._skew_ms)] if self._measure(message) else []
@@ -135,6 +135,9 @@ class RemoteLink:
                 if message.reshaped:
                     vet_host(message.reshaped, self.host)
                 vet_progress(message.changed)
+                return [message]
+            case Stock() if message.host == self.host:
+                vet_stock(message)
                 return [message]
         raise ValueError(f"it may not send this {type(message).__name__}")
 

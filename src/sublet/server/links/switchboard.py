@@ -14,6 +14,7 @@ from sublet.model.people import Bearer
 from sublet.model.units import SECOND
 from sublet.protocol import wire
 from sublet.protocol.link import Link
+from sublet.server.conduits.junction import Junction
 from sublet.server.control.events import Objections
 from sublet.server.control.reshaping import check_reshaping
 from sublet.server.control.whereabouts import needs_of_waiting
@@ -37,7 +38,8 @@ class _Line(NamedTuple):
 
 
 class Switchboard:
-    def __init__(self, settings: PoolTable, address: str, own_host: str | None) -> None:
+    def __init__(self, settings: PoolTable, address: str, own_host: str | None, junction: Junction) -> None:
+        self.junction = junction
         self._own_host = own_host
         self.inquiries = Inquiries()
         self._settings = settings
@@ -78,6 +80,8 @@ class Switchboard:
         if welcome == self._welcome:
             return
         is_new, self._welcome, self._writer = writer is not self._writer, welcome, writer
+        if is_new:
+            self.junction.begin_term(writer)
         for line in self._lines.values():
             line.link.send(welcome)
             if writer is not None and is_new:
@@ -102,6 +106,7 @@ class Switchboard:
     def _hang_up(self, host: str, silent_since_ms: int) -> None:
         if line := self._lines.pop(host, None):
             line.link.cut()
+            self.junction.cut_off(host)
             if self._writer is not None:
                 self._writer.disconnect(host, line.link, silent_since_ms)
 

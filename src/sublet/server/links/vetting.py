@@ -6,7 +6,7 @@ from sublet.model.cpuset import parse_cpus
 from sublet.model.fields import as_field
 from sublet.model.host import Host
 from sublet.model.units import SIZE_MAX_BYTES
-from sublet.protocol.reports import Progress
+from sublet.protocol.reports import Progress, Stock
 
 _CELLS_MAX = 1024
 _CPUS_MAX = 8192
@@ -20,6 +20,7 @@ def vet_host(host: Host, name: str) -> None:
     names = {cell.name for cell in host.cells}
     counts = [count for _, count in (*host.counters, *host.gpu_kinds)]
     counts += [each for cell in host.cells for each in (cell.memory_bytes, *sum(cell.huge_pages, ()))]
+    counts += [host.disk_bytes, host.save_disk_bytes or 0]
     is_sound = (
         len(names) == len(host.cells) <= _CELLS_MAX
         and host.cpus <= _CPUS_MAX
@@ -43,3 +44,8 @@ def vet_progress(attempts: Iterable[Progress]) -> None:
         for grant in progress.grants:
             for cpus in (grant.cpus, grant.held, grant.dedicated):
                 as_field(parse_cpus, cpus, may_be_nothing=True)
+
+
+def vet_stock(stock: Stock) -> None:
+    if not all(0 <= e.size_bytes <= SIZE_MAX_BYTES and 0 <= e.took_ms < _TIME_MAX_MS for e in stock.speeds):
+        raise ValueError("it has measured an impossible speed")

@@ -1,0 +1,1 @@
+"""The images and saves that a host keeps, fetches and sends."""

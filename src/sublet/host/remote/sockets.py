@@ -1,0 +1,39 @@
+"""Opening a WebSocket to one of the pool's servers, as one of its hosts."""
+
+import json
+from typing import Any
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus
+
+from sublet.net.addresses import parse_address
+from sublet.protocol import wire
+from sublet.protocol.errors import error_from
+from sublet.protocol.tls import check_pin, pinning_context
+
+OPEN_PATIENCE_S = 10.0
+
+_UNREAD_MAX = 4
+
+
+async def open_socket(server: str, fingerprint: str, secret: str, path: str) -> ClientConnection:
+    class Pinned(ClientConnection):
+        async def handshake(self, *given: Any, **named: Any) -> None:
+            check_pin(self.transport.get_extra_info("ssl_object"), fingerprint, server)
+            await super().handshake(*given, **named)
+
+    try:
+        return await connect(
+            f"wss://{parse_address(server)}{path}",
+            ssl=pinning_context(),
+            create_connection=Pinned,
+            additional_headers={"Authorization": f"Bearer {secret}", wire.VERSION_HEADER: str(wire.VERSION)},
+            proxy=None,
+            compression=None,
+            ping_interval=None,
+            max_size=None,
+            max_queue=_UNREAD_MAX,
+            open_timeout=OPEN_PATIENCE_S,
+        )
+    except InvalidStatus as refusal:
+        raise error_from(refusal.response.status_code, json.loads(refusal.response.body)) from None
