@@ -189,8 +189,8 @@ lease_options = together(
     ),
     click.option(
         "--on-preempt",
-        type=Parsed("freeze|requeue|never", _on_preempt),
-        help="What a booking may do to this lease (freeze).",
+        type=Parsed("freeze|save|requeue|never", _on_preempt),
+        help="What a booking may do to this lease (freeze; for a virtual machine, save).",
     ),
     click.option("--max-price", type=Parsed("price", _price), help="Be refused if it would cost more."),
     chdir_option,

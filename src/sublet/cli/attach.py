@@ -73,7 +73,7 @@ def attach(
     try:
         with terminal.lent_to(client, lease["id"], step) if terminal else nullcontext():
             for news in relay(terminal.following(events) if terminal else events):
-                _tell_change(lease, news)
+                tell_change(lease, news)
                 lease = news
     except BrokenPipeError:
         # In a pipeline the command would get SIGPIPE. Left alone, it might write to its log for ever.
@@ -84,10 +84,10 @@ def attach(
 
 
 def relay(events: Iterable[OutputEvent]) -> Iterable[LeaseView]:
-    """Write the output among some events, and yield the rest. JSON needs standard output to itself."""
+    """Write the output among some events, and yield the rest."""
     for event in events:
         if "data" in event:
-            _write(1 if event["stream"] == "stdout" and not output.wants_json else 2, event["data"])
+            write(event["stream"], binascii.a2b_base64(event["data"]))
         elif "lease" in event:
             yield event["lease"]
 
@@ -113,8 +113,9 @@ def together(streams: Mapping[str, Iterable[OutputEvent]]) -> Iterator[tuple[str
             yield item
 
 
-def _write(descriptor: int, encoded: str) -> None:
-    data = memoryview(binascii.a2b_base64(encoded))
+def write(stream: str, text: bytes) -> None:
+    """JSON needs standard output to itself."""
+    descriptor, data = 1 if stream == "stdout" and not output.wants_json else 2, memoryview(text)
     while data:
         try:
             data = data[os.write(descriptor, data) :]
@@ -122,12 +123,14 @@ def _write(descriptor: int, encoded: str) -> None:
             select.select([], [descriptor], [])
 
 
-def _tell_change(old: LeaseView, new: LeaseView) -> None:
+def tell_change(old: LeaseView, new: LeaseView) -> None:
     change = (old["state"], new["state"])
     if change == ("paused", "running"):
         output.note(f"Lease {new['id']} has resumed.")
     elif new["state"] == "paused" and old["state"] != "paused":
         output.note(wording.standing(new))
+    elif old["migration"] and new["parts"][0]["host"] == old["migration"]["to"]:
+        output.note(f"Lease {new['id']} has migrated to host {old['migration']['to']}.")
     elif new["reason"] not in (None, old["reason"]) and new["state"] in ("queued", "starting", "running"):
         output.note(f"Lease {new['id']}: {new['reason']}")
 
@@ -135,7 +138,7 @@ def _tell_change(old: LeaseView, new: LeaseView) -> None:
 def _forward_input(client: Client, lease: int, step: str) -> None:
     offset = 0
     try:
-        while data := _read_input():
+        while data := read_input():
             client.write_input(lease, step, offset, data)
             offset += len(data)
         client.close_input(lease, step)
@@ -148,7 +151,7 @@ def _forward_input(client: Client, lease: int, step: str) -> None:
             client.stop_step(lease, step, "KILL")
 
 
-def _read_input() -> bytes:
+def read_input() -> bytes:
     while True:
         try:
             return os.read(0, _INPUT_CHUNK_BYTES)

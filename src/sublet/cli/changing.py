@@ -1,4 +1,4 @@
-"""Commands that change a lease: cancel, extend, move, pause and resume."""
+"""Commands that change a lease: cancel, extend, move, migrate, pause and resume."""
 
 from __future__ import annotations
 
@@ -103,10 +103,46 @@ def move(lease: int, at: str, key: str | None) -> None:
 
 @click.command()
 @options.lease_argument
+@click.option("--to", type=options.NAME, metavar="HOST", help="By default, any other that has room.")
+@click.option("-d", "--detach", is_flag=True, help="Return once it has begun.")
+@options.key_option
+@output.json_option
+def migrate(lease: int, to: str | None, detach: bool, key: str | None) -> None:
+    """Move a running virtual machine to another host.
+
+    If that fails, the guest runs on where it was, and this exits with 1.
+
+    \b
+      sublet migrate 7 --to gpu2
+    """
+    client = options.connect()
+    after = client.migrate(lease, to, key)
+    if migration := after["migration"]:
+        output.note(f"Lease {lease} is migrating to host {migration['to']}.")
+        if detach:
+            output.result(after)
+            return
+        after = next(
+            (each for each in client.watch(lease) if each["migration"] != migration), None
+        ) or client.lease(lease)
+    host, cause = after["parts"][0]["host"], after["migration_error"]
+    has_moved = host == migration["to"] if migration else cause is None
+    if not has_moved:
+        raise SubletError(
+            f"Lease {lease} did not migrate. {cause or wording.standing(after)}", code="not_migrated"
+        )
+    output.result(after, lambda: output.say(f"Lease {lease} runs on host {host}."))
+
+
+@click.command()
+@options.lease_argument
 @click.option("--for", "for_ms", type=options.DURATION, help="When to resume by itself (after 1h).")
 @output.json_option
 def pause(lease: int, for_ms: int | None) -> None:
-    """Freeze a running lease for a while. It keeps its memory and GPUs."""
+    """Freeze a running lease for a while, or save its guest.
+
+    A frozen lease keeps its memory and GPUs. A virtual machine is saved if its --on-preempt is save.
+    """
     _report(options.connect().pause(lease, for_ms))
 
 
@@ -114,5 +150,5 @@ def pause(lease: int, for_ms: int | None) -> None:
 @options.lease_argument
 @output.json_option
 def resume(lease: int) -> None:
-    """Thaw a lease that you paused, as soon as there is room."""
+    """Resume a lease that you paused, as soon as there is room."""
     _report(options.connect().resume(lease))

@@ -30,14 +30,14 @@ def hosts(at: str | None) -> None:
     found = options.connect().hosts(at)
 
     def show() -> None:
-        headings = ("HOST", "STATE", "CPUS", "DEDICATED", "MEMORY", "GPUS", "LEASES", "LABELS")
+        headings = ("HOST", "STATE", "CPUS", "DEDICATED", "MEMORY", "GPUS", "VMS", "LEASES", "LABELS")
         output.table(headings, [_host(host) for host in found])
         if remarks := [remark for host in found for remark in _remarks(host)]:
             click.echo()
             output.fields(remarks)
         click.echo()
-        headings = ("HOST", "NODE", "SET", "CPUS", "CORES", "VCPU FREE", "WIDEST", "PCPU FREE")
-        output.table(headings, [_cell(host, cell) for host in found for cell in host["cells"]])
+        columns = ("HOST", "NODE", "SET", "CPUS", "CORES", "VCPU FREE", "WIDEST", "PCPU FREE")
+        output.table(columns, [_cell(host, cell) for host in found for cell in host["cells"]])
 
     output.result(found, show)
 
@@ -52,6 +52,7 @@ def _host(host: HostView) -> tuple[object, ...]:
         host["dedicated_cpus"] or None,
         f"{format_size(used['memory_bytes'])}/{format_size(host['memory_bytes'])}",
         f"{used['gpus']}/{host['gpus']} {models}".strip(),
+        "yes" if host["runs_vms"] else "no",
         len(host["leases"]),
         ",".join(f"{key}={value}" for key, value in host["labels"].items()) or None,
     )

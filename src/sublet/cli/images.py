@@ -109,6 +109,16 @@ def add(
         return client.add_image(name or _own_name(client, source, file.digest), file, is_public=is_public)
 
 
+def added_before(client: Client, source: str, digest: str | None) -> ImageView | None:
+    digest = digest if is_a_url(source) else ImageFile(Path(source)).digest
+    key, wanted = ("digest", digest) if digest else ("source", _without_query(source))
+    return next((each for each in client.images() if each.get(key) == wanted), None)
+
+
+def _without_query(url: str) -> str:
+    return re.split("[?#]", url)[0]
+
+
 def _own_name(client: Client, source: str, digest: str | None) -> str:
     user = client.server(start=True)["user"]
     own = (each["name"] for each in client.images() if (each["owner"], each["digest"]) == (user, digest))
@@ -117,7 +127,7 @@ def _own_name(client: Client, source: str, digest: str | None) -> str:
 
 
 def _stem(source: str) -> str:
-    path = unquote(re.split("[?#]", source)[0]) if is_a_url(source) else source
+    path = unquote(_without_query(source)) if is_a_url(source) else source
     name = re.sub(r"[^\w.+-]+", "-", path.rstrip("/").rpartition("/")[2], flags=re.ASCII)
     return name.strip(".+-")[:_STEM_MAX] or "image"
 

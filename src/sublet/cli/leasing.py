@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sublet.cli import asking, attach, options, output, wording
+from sublet.cli import asking, attach, guests, options, output, wording
+from sublet.cli.guests import Guest
 from sublet.cli.options import DURATION, TIME
 from sublet.client import Client
 
@@ -25,23 +26,37 @@ _COMMAND_LAST = {"allow_interspersed_args": False}
 @click.option("-d", "--detach", is_flag=True, help="Print the id and return.")
 @asking.queue_options
 @asking.lease_options
+@guests.guest_options
 @output.json_option
-@click.argument("command", nargs=-1, required=True)
-def run(command: tuple[str, ...], detach: bool, chdir: str | None, key: str | None, **asked: Any) -> int:
+@click.argument("command", nargs=-1)
+def run(
+    command: tuple[str, ...],
+    guest: Guest | None,
+    detach: bool,
+    chdir: str | None,
+    key: str | None,
+    **asked: Any,
+) -> int:
     """Queue a command, relay its input and output, and return its exit code.
 
-    Ctrl-C cancels the lease. Losing this client does not.
+    Ctrl-C cancels the lease. Losing this client does not. With --vm there is no command, and
+    the guest's console is shown until it powers off.
 
     \b
       sublet run -- make test
       sublet run -c 8 --mem 16G -t 2h -d -- ./train.py
       sublet run --by 09:00 -t 4h -d -- ./nightly.sh
+      sublet run --vm debian --mem 4G --port 22 -d
     """
-    has_input = not detach and attach.has_input()
-    asked = asking.with_kind(asked) | {
-        "command": options.command_request(command, chdir, has_input=has_input)
-    }
-    client = options.connect()
+    if not (command or guest):
+        raise click.UsageError("Give a command to run, or --vm.")
+    client, asked = options.connect(), asking.with_kind(asked)
+    if guest:
+        asked["stack"] = guest.stack(client)
+    else:
+        asked["command"] = options.command_request(
+            command, chdir, has_input=not detach and attach.has_input()
+        )
     return _announce(client, asked, key) if detach else run_attached(client, asked, key)
 
 
@@ -53,7 +68,8 @@ def run_attached(
     lease = client.submit(asked, key)
     interrupts.use(lambda: _cancel(client, lease["id"]))
     output.note(wording.submitted(lease))
-    ended = attach.attach(client, lease, "main", terminal, forward_input=asked["command"]["input"])
+    has_input = "command" in asked and asked["command"]["input"]
+    ended = attach.attach(client, lease, "main", terminal, forward_input=has_input)
     output.result(ended)
     return attach.exit_code(ended)
 
@@ -65,9 +81,12 @@ def run_attached(
 @asking.every_option
 @click.option("--sublet", is_flag=True, help="Lend it to pausable work while you run nothing in it.")
 @asking.lease_options
+@guests.guest_options
 @output.json_option
 @click.argument("command", nargs=-1)
-def book(command: tuple[str, ...], chdir: str | None, key: str | None, **asked: Any) -> int:
+def book(
+    command: tuple[str, ...], guest: Guest | None, chdir: str | None, key: str | None, **asked: Any
+) -> int:
     """Book resources for a set time, with or without a command.
 
     A booking is accepted or refused at once. Without a command, it holds its resources for `exec`.
@@ -75,9 +94,12 @@ def book(command: tuple[str, ...], chdir: str | None, key: str | None, **asked: 
     \b
       sublet book --at 14:00 -t 2h -c 4 --dedicated -- ./bench.sh
       sublet book --at 'fri 09:00' -t 8h -G 1 --every weekly
+      sublet book --at 18:00 -t 1h --mem 8G --vm ./disk.qcow2
     """
+    client, asked = options.connect(), asking.with_kind(asked)
+    asked["stack"] = guest.stack(client) if guest else None
     asked["command"] = options.command_request(command, chdir) if command else None
-    return _announce(options.connect(), asking.with_kind(asked), key)
+    return _announce(client, asked, key)
 
 
 @click.command()
@@ -124,14 +146,16 @@ def note_submitted(client: Client, lease: LeaseView) -> None:
 @asking.time_option
 @click.option("--after", type=TIME, default="now", help="Look from this time on.")
 @asking.project_option
+@guests.guest_options
 @output.json_option
-def when(**asked: Any) -> None:
+def when(guest: Guest | None, **asked: Any) -> None:
     """Find the earliest slots that `book` would accept.
 
     \b
       sublet when -c 16 --dedicated -t 4h
     """
-    slots = options.connect().when(asked)
+    client = options.connect()
+    slots = client.when(asked | {"stack": guest.stack(client) if guest else None})
     rows = [(slot["start"], slot["end"]) for slot in slots]
     output.result(slots, lambda: output.table(("START", "END"), rows, exact=True))
 

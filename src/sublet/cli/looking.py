@@ -9,12 +9,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sublet.cli import attach, graph, options, output, wording
+from sublet.cli import attach, console, graph, options, output, wording
 from sublet.model.errors import Forbidden
 from sublet.model.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from sublet.protocol.views import LeaseView, OutputEvent, PartView
+
+_ACCELERATORS = {
+    "kvm": "accelerated by KVM",
+    "tcg": "emulated, which is slow, as KVM does not work on its host",
+}
 
 
 @click.command()
@@ -104,11 +109,25 @@ def _describe(lease: LeaseView, why: str) -> None:
             ("End", lease["end"]),
             ("Deadline", lease["deadline"]),
             *((f"Part {number}", _place(part)) for number, part in enumerate(lease["parts"])),
+            *_guests(lease),
         ]
     )
     if len(lease["steps"]) > bool(lease["command"]):
         click.echo()
         output.table(("STEP", "STATE", "TYPE", "DETAIL"), graph.rows(lease))
+
+
+def _guests(lease: LeaseView) -> Iterator[tuple[str, str]]:
+    host, running = lease["parts"][0]["host"], console.running_guests(lease)
+    for name, outputs in running.items():
+        whose = f" ({name})" if len(running) > 1 else ""
+        yield f"Guest{whose}", _ACCELERATORS.get(outputs["accelerator"], outputs["accelerator"])
+        for port, address in outputs["ports"].items():
+            yield f"Port {port}{whose}", f"{address} on host {host}"
+    if save := lease["save"]:
+        yield "Save", f"{format_size(save['size_bytes'])} on host {save['host']}"
+    if migration := lease["migration"]:
+        yield "Migration", f"to host {migration['to']}, since {migration['since']}"
 
 
 def _place(part: PartView) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from sublet.cli import asking, attach, leasing, options, output
+from sublet.cli import asking, attach, console, leasing, options, output
 from sublet.cli.terminal import Terminal
 from sublet.client import Client
 
@@ -19,13 +19,14 @@ _START = ("/bin/sh", "-c", '[ -x "$(command -v "$SHELL")" ] || export SHELL=/bin
 @click.option("-t", "--time", "duration_ms", type=options.DURATION, help="How long, for a lease of its own.")
 @asking.queue_options
 @asking.lease_options
+@click.option("--on-host", is_flag=True, help="Beside a lease's virtual machine, and not on its console.")
 @output.json_option
 @click.argument("lease", metavar="[ID]", type=options.NUMBER, required=False)
-def shell(lease: int | None, chdir: str | None, key: str | None, **asked: Any) -> int:
+def shell(lease: int | None, on_host: bool, chdir: str | None, key: str | None, **asked: Any) -> int:
     """Open your shell in a running lease, or in a new one.
 
     A new lease ends with its shell, and Ctrl-C cancels it while it waits. Losing this client hangs the
-    shell up.
+    shell up. For a lease with a virtual machine you get its serial console, which Ctrl-] leaves.
 
     \b
       sublet shell 7
@@ -37,6 +38,12 @@ def shell(lease: int | None, chdir: str | None, key: str | None, **asked: Any) -
         _refuse_options_of_a_new_lease(click.get_current_context())
     terminal = Terminal() if os.isatty(0) else None
     client = Client(notify=terminal.note_trouble if terminal else output.note)
+    if (
+        lease is not None
+        and not (on_host or chdir)
+        and (guest := console.guest_of(found := client.lease(lease)))
+    ):
+        return console.attach_console(client, found, guest, terminal)
     command = options.command_request(_START, chdir, has_input=attach.has_input())
     command["terminal"] = terminal.first_size if terminal else None
     if lease is not None:
@@ -48,5 +55,5 @@ def shell(lease: int | None, chdir: str | None, key: str | None, **asked: Any) -
 def _refuse_options_of_a_new_lease(context: click.Context) -> None:
     for param in context.command.params:
         is_given = context.get_parameter_source(param.name or "") is ParameterSource.COMMANDLINE
-        if is_given and param.name not in ("lease", "chdir", "json"):
+        if is_given and param.name not in ("lease", "on_host", "chdir", "json"):
             raise click.UsageError(f"{param.opts[-1]} is for a new lease, so leave out either it or the ID.")

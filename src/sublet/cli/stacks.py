@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sublet.cli import asking, attach, following, leasing, options, output, wording
+from sublet.cli.guests import Guest
 from sublet.client import Client
 from sublet.model.errors import BadInput, WrongState, quoted, suggestion
 
@@ -44,6 +45,7 @@ def apply(file: Path, lease: int | None, dry_run: bool, wait: bool, key: str | N
     client = options.connect()
     with source.located():
         request = _request(source)
+        request["stack"] = _with_images(client, request["stack"], file.parent, dry_run=dry_run)
         if lease is not None:
             return _revise(client, lease, request["stack"]["steps"], dry_run=dry_run, wait=wait, key=key)
         if dry_run:
@@ -62,8 +64,12 @@ def apply(file: Path, lease: int | None, dry_run: bool, wait: bool, key: str | N
 
 
 def _request(source: StackFile) -> dict[str, Any]:
-    """The keys at the top of a file are the long options of `book` and `run`."""
-    params = [*leasing.book.params, *leasing.run.params, *_CONDUCT]
+    """The keys at the top of a file are the long options of `book` and `run`. A guest's are a step's."""
+    params = [
+        each
+        for each in (*leasing.book.params, *leasing.run.params, *_CONDUCT)
+        if each.name not in Guest._fields
+    ]
     known = {name[2:]: each for each in params for name in each.opts if name.startswith("--")}
     known = {name: each for name, each in known.items() if name not in ("json", "detach", "key")}
     given: dict[str, Any] = {}
@@ -81,6 +87,17 @@ def _request(source: StackFile) -> dict[str, Any]:
     conduct = {str(each.name): given.pop(str(each.name)) for each in _CONDUCT if each.name in given}
     stack = options.caller_request(given.pop("chdir", None)) | conduct | {"steps": steps}
     return asking.with_kind(given) | {"shape": shape, "stack": stack}
+
+
+def _with_images(client: Client, stack: dict[str, Any], beside: Path, *, dry_run: bool) -> dict[str, Any]:
+    from sublet.cli import stack_images
+
+    steps = stack_images.resolved(client, stack["steps"], beside, dry_run=dry_run)
+    if stack_images.need_no_folder(steps):
+        stack = {
+            key: value for key, value in stack.items() if key not in ("folder", "is_here", "environment")
+        }
+    return stack | {"steps": steps}
 
 
 def _value(name: str, param: click.Parameter, written: Any) -> Any:

@@ -9,7 +9,7 @@ import termios
 import threading
 import tty
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -36,10 +36,14 @@ class Terminal:
         self._restore()
         output.note(text)
 
-    @contextmanager
-    def lent_to(self, client: Client, lease: int, step: str) -> Iterator[None]:
+    def lent_to(self, client: Client, lease: int, step: str) -> AbstractContextManager[None]:
         threading.Thread(target=self._forward_sizes, args=(client, lease, step), daemon=True).start()
         signal.signal(signal.SIGWINCH, lambda *_: self._resizes.put(None))
+        return self.lent()
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """To something that has no size."""
         for fatal in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(fatal, lambda number, _: sys.exit(128 + number))
         try:

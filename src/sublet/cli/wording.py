@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 _NAMED_MAX = 4
 _IF_IN_THE_WAY = {
     "freeze": "a booking may freeze it for a while",
+    "save": "a booking may save it to disk for a while",
     "requeue": "a booking may stop it, and it then starts again",
     "never": "it is never paused",
 }

@@ -101,6 +101,10 @@ class Client:
     def move(self, lease: int, at: str, key: str | None = None) -> LeaseView:
         return cast("LeaseView", self._change(f"/leases/{lease}/move", {"at": at}, key))
 
+    def migrate(self, lease: int, to: str | None = None, key: str | None = None) -> LeaseView:
+        """It returns once the migration has begun."""
+        return cast("LeaseView", self._change(f"/leases/{lease}/migrate", {"to": to}, key))
+
     def pause(self, lease: int, for_ms: int | None = None) -> LeaseView:
         return cast("LeaseView", self._change(f"/leases/{lease}/pause", {"for_ms": for_ms}))
 
@@ -134,10 +138,10 @@ class Client:
         self._call("DELETE", f"{_step(lease, step)}/input", absent=WhenAbsent.WAIT)
 
     def output(
-        self, lease: int, step: str, *, follow: bool = False, attach: bool = False
+        self, lease: int, step: str, *, follow: bool = False, attach: bool = False, offset: str | None = None
     ) -> Iterator[OutputEvent]:
         """Each byte once, across any number of restarts of the server."""
-        offset, absent = None, WhenAbsent.WAIT if attach or follow else WhenAbsent.START
+        absent = WhenAbsent.WAIT if attach or follow else WhenAbsent.START
         while True:
             query = _query(offset=offset, follow=follow, attach=attach)
             for event in self._transport.lines(f"/v1{_step(lease, step)}/output?{query}", absent):

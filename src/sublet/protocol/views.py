@@ -142,6 +142,8 @@ class LeaseView(TypedDict):
     save: SaveView | None
     """Where its guest lies while it is saved."""
     migration: MigrationView | None
+    migration_error: str | None
+    """Why its guest stayed where it was, if the latest migration failed."""
     is_private: bool
     """It is someone else's, so its command, steps, reason and exit code are left out."""
 
@@ -223,6 +225,7 @@ class HostView(Amounts):
     trouble: str | None
     """The last fault that its agent met."""
     shared_folders: list[str]
+    runs_vms: bool
     cores: int
     labels: dict[str, str]
     counters: dict[str, int]

@@ -11,7 +11,14 @@ from sublet.model.errors import Forbidden, WrongState
 from sublet.model.lease import Lease, State
 from sublet.model.records import Key
 from sublet.model.stack import Stack
-from sublet.protocol.requests import CancelRequest, ExtendRequest, LeaseRequest, MoveRequest, PauseRequest
+from sublet.protocol.requests import (
+    CancelRequest,
+    ExtendRequest,
+    LeaseRequest,
+    MigrateRequest,
+    MoveRequest,
+    PauseRequest,
+)
 from sublet.protocol.views import LeaseView, MoveView, WhyView
 from sublet.server.api.context import AsKeeper, Context, IdempotencyKey, Json, Server
 from sublet.server.api.waiting import while_connected
@@ -134,6 +141,19 @@ async def move(
     server: AsKeeper, lease: int, asked: MoveRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
     await server.change(lease, asked, server.key(idempotency_key, "move", lease, asked))
+    return await show(server, lease)
+
+
+@router.post("/{lease}/migrate", response_model=LeaseView)
+async def migrate(
+    server: AsKeeper, lease: int, asked: MigrateRequest, idempotency_key: IdempotencyKey = None
+) -> Json:
+    """Begin to move a running guest to another host. The lease has a `migration` until that is decided."""
+    await until_started(server, lease)
+    await briefly(
+        server, lease, lambda each: not (each.migration and each.migration.is_decided), _STARTING_PATIENCE_S
+    )
+    await server.change(lease, asked, server.key(idempotency_key, "migrate", lease, asked))
     return await show(server, lease)
 
 

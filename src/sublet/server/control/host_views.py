@@ -69,6 +69,7 @@ def _host(pool: Pool, host: Host, present: list[_Present], window: str | None) -
         "clock_skew_ms": presence.skew_ms,
         "trouble": presence.trouble,
         "shared_folders": list(host.shared_folders),
+        "runs_vms": host.runs_vms,
         "cpus": host.cpus,
         "cores": sum(cell.cores for cell in host.cells),
         "memory_bytes": host.memory_bytes,

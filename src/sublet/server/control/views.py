@@ -95,6 +95,7 @@ class Views:
             "left_out": dict(lease.left_out),
             "save": guest_views.save_view(lease),
             "migration": guest_views.migration_view(lease),
+            "migration_error": lease.setback.cause if lease.setback else None,
             "is_private": False,
         }
 
@@ -281,6 +282,7 @@ def private(view: LeaseView) -> LeaseView:
         "reason": None,
         "exit_code": None,
         "left_out": {},
+        "migration_error": None,
     }
     return cast("LeaseView", {**view, **hidden, "is_private": True})
 

@@ -1,0 +1,184 @@
+"""A guest's serial console: its output from the log, and keys through a command that runs beside it."""
+
+from __future__ import annotations
+
+import binascii
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from queue import Queue
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from sublet.cli import attach, output
+from sublet.client import Client
+from sublet.model.errors import NotFound, SubletError, WrongState
+
+if TYPE_CHECKING:
+    from sublet.cli.terminal import Terminal
+    from sublet.protocol.views import LeaseView, OutputEvent
+
+_OVER = ("done", "failed", "expired", "cancelled")
+_LEAVE = b"\x1d"
+_RECALLED_LINES, _RECALLED_BYTES = 20, 4096
+_TRY_AGAIN_S = 1.0
+_LAST_KEYS_PATIENCE_S = 2.0
+# It speaks once it is ready. What is typed at a terminal, unlike other input, is erased when it ends.
+_CARRIER = '[ -p "$0" ] && exec 3>"$0" && { [ ! -t 0 ] || stty raw -echo; } && printf . && exec cat >&3'
+
+
+def guest_of(lease: LeaseView) -> str | None:
+    """The main one, or else the first."""
+    guests = [node for node in lease["stack"]["graph"] if node["type"] == "vm"]
+    return min(guests, key=lambda node: node["role"] != "main")["name"] if guests else None
+
+
+def running_guests(lease: LeaseView) -> dict[str, Any]:
+    """What each yields. That of a guest which is saved says where it was."""
+    steps = {
+        node["name"]: lease["steps"][node["name"]] for node in lease["stack"]["graph"] if node["type"] == "vm"
+    }
+    return {
+        name: step["outputs"]
+        for name, step in steps.items()
+        if step["state"] in ("up", "paused") and "outputs" in step and not lease["save"]
+    }
+
+
+def attach_console(client: Client, lease: LeaseView, step: str, terminal: Terminal | None) -> int:
+    """Until the user leaves or their input ends, or until the lease is over."""
+    if lease["state"] in _OVER:
+        raise WrongState(f"Lease {lease['id']} is {lease['state']}. `sublet logs` has its guest's console.")
+    if lease["state"] != "running":
+        output.note(f"Lease {lease['id']} is {lease['state']}. Its console goes on when it runs.")
+    if terminal:
+        output.note(
+            f"This is the console of lease {lease['id']}. Press Enter for a prompt, and Ctrl-] to leave."
+        )
+    keyboard = _Keyboard(client, lease, step, terminal)
+    screen = client.output(lease["id"], step, follow=True, offset=_recall(client, lease["id"], step))
+    events = _until_one_ends({"screen": screen, "reading": keyboard.read(), "sending": keyboard.send()})
+    with terminal.lent() if terminal else nullcontext():
+        for news in attach.relay(terminal.following(events) if terminal else events):
+            attach.tell_change(lease, news)
+            keyboard.follow(lease := news)
+    if terminal:
+        click.echo(err=True)
+    output.result(lease)
+    return attach.exit_code(lease) if lease["state"] in _OVER else 0
+
+
+def _recall(client: Client, lease: int, step: str) -> str | None:
+    """Show the last lines, and return where they end."""
+    offset, text = None, b""
+    for event in client.output(lease, step):
+        offset = event.get("offset", offset)
+        text = (text + binascii.a2b_base64(event.get("data", "")))[-_RECALLED_BYTES:]
+    attach.write("stdout", b"".join(text.splitlines(keepends=True)[-_RECALLED_LINES:]))
+    return offset
+
+
+def _until_one_ends(streams: dict[str, Iterator[OutputEvent]]) -> Iterator[OutputEvent]:
+    def marked(events: Iterator[OutputEvent]) -> Iterator[OutputEvent]:
+        yield from events
+        yield {"end": "over"}
+
+    for _, event in attach.together({name: marked(events) for name, events in streams.items()}):
+        if event.get("end") == "over":
+            return
+        yield event
+
+
+class _Carrier(NamedTuple):
+    step: str
+    attempt: int
+    """It does not follow the guest to another."""
+    is_over: threading.Event
+
+
+class _Keyboard:
+    def __init__(self, client: Client, lease: LeaseView, step: str, terminal: Terminal | None) -> None:
+        self._client = client
+        self._lease = lease
+        self._step = step
+        self._size = terminal.first_size if terminal else None
+        self._news = threading.Condition()
+        self._carrier: _Carrier | None = None
+        self._offset = 0
+        # A terminal is always read, so that Ctrl-] is seen while earlier keys still wait.
+        self._keys: Queue[bytes | None] = Queue(0 if terminal else 1)
+        self._are_sent = threading.Event()
+
+    def follow(self, lease: LeaseView) -> None:
+        with self._news:
+            self._lease = lease
+            self._news.notify()
+
+    def read(self) -> Iterator[OutputEvent]:
+        """Like `send`, it yields nothing, and ends when the keys do."""
+        leaves = b""
+        while not leaves and (keys := attach.read_input()):
+            if self._size:
+                keys, leaves, _ = keys.partition(_LEAVE)
+            self._keys.put(keys)
+        self._keys.put(None)
+        self._are_sent.wait(_LAST_KEYS_PATIENCE_S if self._size else None)
+        yield from ()
+
+    def send(self) -> Iterator[OutputEvent]:
+        while (keys := self._keys.get()) is not None:
+            while keys and not self._has_sent(keys):
+                with self._news:
+                    self._news.wait(_TRY_AGAIN_S)
+        if self._carrier:
+            with suppress(WrongState, NotFound):
+                self._client.close_input(self._lease["id"], self._carrier.step)
+                self._carrier.is_over.wait()
+        self._are_sent.set()
+        yield from ()
+
+    def _has_sent(self, keys: bytes) -> bool:
+        lease = self._lease
+        guest = running_guests(lease).get(self._step)
+        if guest is None or lease["state"] == "paused":
+            return False
+        try:
+            if self._carrier is None or self._carrier.attempt != lease["attempt"]:
+                self._carrier, self._offset = self._start(lease, guest["console"]), 0
+            self._client.write_input(lease["id"], self._carrier.step, self._offset, keys)
+        except (WrongState, NotFound):
+            self._carrier = None
+            return False
+        self._offset += len(keys)
+        return True
+
+    def _start(self, lease: LeaseView, fifo: str) -> _Carrier:
+        command = {
+            "argv": ["/bin/sh", "-c", _CARRIER, fifo],
+            "environment": {"PATH": os.defpath},
+            "input": True,
+            "terminal": self._size,
+        }
+        step = self._client.add_step(lease["id"], command)["step"]
+        events = self._client.output(lease["id"], step, follow=True, attach=True)
+        first = next((event["data"] for event in events if "data" in event), "")
+        if binascii.a2b_base64(first) != b".":
+            now = self._client.lease(lease["id"])
+            if now["attempt"] != lease["attempt"] or self._step not in running_guests(now):
+                raise WrongState("Its guest has gone meanwhile.")
+            raise SubletError(
+                f"Keys cannot reach the console. `sublet logs {lease['id']} --step {step}` may say why."
+            )
+        carrier = _Carrier(step, lease["attempt"], threading.Event())
+        threading.Thread(target=_hold, args=(events, carrier), daemon=True).start()
+        return carrier
+
+
+def _hold(events: Iterator[OutputEvent], carrier: _Carrier) -> None:
+    """The server ends a carrier once nobody reads its events."""
+    with suppress(SubletError):
+        deque(events, maxlen=0)
+    carrier.is_over.set()
