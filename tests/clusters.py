@@ -105,9 +105,11 @@ class Cluster:
         database = ("--database", self.database) if self.database else ()
         return server.run("server", "run", "--listen", server.url, *database, *options)
 
-    def add_agent(self, name, *options, settings=None, prefix=(), host=""):
-        """It may not be up yet."""
+    def add_agent(self, name, *options, settings=None, prefix=(), host="", through=None):
+        """It may not be up yet. `through` is an address that stands in for the servers'."""
         command = shlex.split(self.servers[0].json("host", "add", name, *options)["command"])
+        if through:
+            command[command.index("--join") + 1] = through
         agent = self.agents[name] = Member(
             self, self.host_table(host) if settings is None else settings, prefix
         )

@@ -1,5 +1,9 @@
+import subprocess
+
 import pytest
 from hypothesis import settings
+
+from tests import needs
 
 pytest.register_assert_rewrite("tests.pools", "tests.planner.bench", "tests.planner.brute_force")
 
@@ -15,3 +19,15 @@ def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if session.config.getoption("--fail-on-skip") and reporter.stats.get("skipped"):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture
+def mount_namespace():
+    """The pid of a process that holds one. Ask for it before `make_pool`, so that it outlasts the pool."""
+    needs.root()
+    for program, package in (("unshare", "util-linux"), ("nsenter", "util-linux"), ("mount", "mount")):
+        needs.program(program, package)
+    command = ["unshare", "--mount", "sh", "-c", "echo ready; exec cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"ready\n"
+        yield holder.pid

@@ -1,5 +1,6 @@
 """Two servers that are hosts too, and the ways in which they lose their database or each other."""
 
+import json
 import signal
 from contextlib import closing, contextmanager
 
@@ -21,6 +22,7 @@ def cluster(postgres):
         with psycopg.connect(made.database, autocommit=True) as connection:
             for name in HOSTS:
                 connection.execute(f"CREATE ROLE {name} LOGIN SUPERUSER")
+        made.settings += f'[images]\nfolder = "{made.folder}/images"\n'
         for name in HOSTS:
             made.add_server("--database", f"{made.database}&user={name}", name=name, host="ratio = 4")
         for server, name in zip(made.servers, HOSTS, strict=True):
@@ -67,6 +69,23 @@ def test_work_and_its_followed_output_outlast_a_frozen_leader_on_either_host(clu
     assert [leader.ended(lease)["state"] for lease in leases] == ["done"] * 2
     assert cluster.leader() is standby
     assert [f"Following {each.url}" in each.log for each in roles] == [False, False]
+
+
+def test_an_image_reaches_the_hosts_of_both_the_leader_and_the_standby(cluster, roles):
+    leader, _ = roles
+    (cluster.folder / "words").write_text("shared\n")
+    leader.sublet("image", "add", "words")
+    steps = {
+        "words": {"type": "image", "name": "words"},
+        "main": {"type": "command", "needs": ["words"], "main": True, "run": "cat $SUBLET_WORDS_PATH >>read"},
+    }
+
+    for host in HOSTS:
+        (cluster.folder / "stack.yaml").write_text(json.dumps({"host": host, "steps": steps}))
+        leader.sublet("apply", "stack.yaml", "--wait")
+
+    assert cluster.read("read") == ["shared"] * 2
+    assert [len(list(each.home.agent.glob("images/*"))) for each in roles] == [1, 1]
 
 
 def test_a_client_turns_to_the_standby_when_the_leader_alone_has_lost_the_database(cluster, roles):

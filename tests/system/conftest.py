@@ -1,5 +1,4 @@
 import os
-import subprocess
 
 import pytest
 
@@ -19,18 +18,6 @@ def make_pool():
     yield make
     for pool in pools:
         pool.close()
-
-
-@pytest.fixture
-def mount_namespace():
-    """The pid of a process that holds one. Ask for it before `make_pool`, so that it outlasts the pool."""
-    needs.root()
-    for program, package in (("unshare", "util-linux"), ("nsenter", "util-linux"), ("mount", "mount")):
-        needs.program(program, package)
-    command = ["unshare", "--mount", "sh", "-c", "echo ready; exec cat"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        assert holder.stdout.readline() == b"ready\n"
-        yield holder.pid
 
 
 @pytest.fixture
