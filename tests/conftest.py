@@ -5,7 +5,9 @@ from hypothesis import settings
 
 from tests import needs
 
-pytest.register_assert_rewrite("tests.pools", "tests.planner.bench", "tests.planner.brute_force")
+pytest.register_assert_rewrite(
+    "tests.pools", "tests.guest.vms", "tests.planner.bench", "tests.planner.brute_force"
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

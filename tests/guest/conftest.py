@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from tests import needs
+from tests.guest.vms import APPEND, Post
+from tests.host.conftest import make_bench, make_lab, own_mounts  # noqa: F401 (fixtures)
 
 BUILT = Path(__file__).parents[2] / "build/guest"
 
@@ -23,3 +25,31 @@ def kernel_and_initrd():
             subprocess.run([Path(__file__).with_name("make-guest.sh"), BUILT], check=True)
             (BUILT / "done").touch()
     return BUILT / "vmlinux", BUILT / "initrd.img"
+
+
+@pytest.fixture
+def post():
+    needs.root()
+    needs.program("qemu-system-x86_64", "qemu-system-x86")
+    needs.program("qemu-img", "qemu-utils")
+    return Post()
+
+
+@pytest.fixture
+def make_host(make_bench, post):  # noqa: F811
+    return lambda **settings: post.serve(make_bench(**{"vm_accel": "tcg"} | settings))
+
+
+@pytest.fixture
+def blank(post, tmp_path):
+    """The keys of a guest that never gets past its firmware, and so is up at once."""
+    post.images["sha256:blank"] = image = tmp_path / "blank"
+    image.write_bytes(b"BASE".ljust(1 << 20, b"\0"))
+    image.chmod(0o444)
+    return {"image": "sha256:blank", "memory": "32M"}
+
+
+@pytest.fixture
+def linux(post, blank, kernel_and_initrd):
+    post.images["sha256:kernel"], post.images["sha256:initrd"] = kernel_and_initrd
+    return {"image": blank["image"], "kernel": "sha256:kernel", "initrd": "sha256:initrd", "append": APPEND}

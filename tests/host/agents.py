@@ -27,6 +27,8 @@ from sublet.steps import installed_types
 from tests.pools import until
 
 PATH = {"PATH": os.defpath}
+UIDS = {"lab1": 61001, "lab2": 61002, "homeless": 61003, "printer": 1500, "nobody": 65534, "root": 0}
+STAFF, PROJECT = 61000, 61100
 
 
 class Bench:
@@ -85,13 +87,18 @@ class Bench:
     def troubles(self):
         return [each.trouble for each in self.heard if isinstance(each, Report) and each.trouble]
 
-    def begin(self, step, caller, *, steering=None, part=None):
+    def begin(self, step, caller, *, steering=None, part=None, arrival=None):
         """A new lease that brings one step up. Returns its id."""
         lease, now = max(self.progress | self.assignments, default=0) + 1, now_ms()
         spec = check({"main": step}, self.catalogue)["main"]
         part = part or Part()
         operation = Operation(
-            OperationId("main", 1, Action.UP), spec, HOUR, caller, steering=steering or Steering()
+            OperationId("main", 1, Action.UP),
+            spec,
+            HOUR,
+            caller,
+            steering=steering or Steering(),
+            arrival=arrival,
         )
         place = Place("h1", self.this.machine().host.cells[0].name)
         self.assignments[lease] = Assignment(
@@ -131,14 +138,14 @@ class Bench:
         self.change(lease, operations=(replace(operation, id=OperationId("main", 2, Action.DOWN)),))
         return self.result(lease)
 
-    def result(self, lease):
+    def result(self, lease, *patience_s):
         (operation,) = self.assignments[lease].operations
 
         def found():
             results = self.progress[lease].results if lease in self.progress else ()
             return next((each for each in results if each.id == operation.id), None)
 
-        return until(found)
+        return until(found, *patience_s)
 
     def forget(self, lease):
         del self.assignments[lease]

@@ -25,6 +25,7 @@ from sublet.model.cpuset import CpuSet
 from sublet.model.units import SECOND
 from sublet.protocol.link import Output, Tell
 from sublet.protocol.orders import Attempt, Desired
+from sublet.qemu.folders import sweep
 from sublet.stack.core.declaration import Catalogue
 from sublet.stack.errands import in_own_thread
 
@@ -64,6 +65,7 @@ class Agent:
         self._is_busy = False
         self._failing: set[str] = set()
         self._tenancies = {page.workload.attempt: self._tenancy(page) for page in self._journal.pages()}
+        sweep(folder, set(map(str, self._tenancies)))
         self._state = HostState(
             self._machine, self._boot_id, [each.adopt(self._boot_id) for each in self._tenancies.values()]
         )

@@ -1,9 +1,10 @@
 """One program with all of its descendants, from before its start until nothing of it is left."""
 
 import asyncio
+import os
 import shutil
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -64,7 +65,7 @@ class Child:
         self._premises = premises
         self._loop = asyncio.get_running_loop()
         self._was_running_at_term: bool | None = None
-        self._is_doomed = self._is_cleared = False
+        self._is_doomed = self._is_cleared = self._was_asked = False
         premises.listeners[f"{folder.parent.name}/{folder.name}"] = self._look
 
     def prepare(self) -> None:
@@ -113,9 +114,38 @@ class Child:
             self._look()
             self._was_running_at_term = self.outcome is None
             self._is_doomed = self._is_doomed or self.started_ms is None
-            self.enclosure.terminate()
-            # An interactive shell ignores TERM.
-            self.supervisor.hang_up()
+            self._was_asked = self.outcome is None and self._ask_to_end()
+            if not self._was_asked:
+                self.enclosure.terminate()
+                # An interactive shell ignores TERM.
+                self.supervisor.hang_up()
+
+    def terminate_through(self, fifo: str, text: str) -> None:
+        _write_whole(self.folder / "farewell", f"{fifo}\0{text}")
+
+    def _ask_to_end(self) -> bool:
+        try:
+            fifo, _, text = (self.folder / "farewell").read_text().partition("\0")
+            with open(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as file:
+                return bool(file.write(text.encode()))
+        except OSError:
+            return False
+
+    @property
+    def pid(self) -> int | None:
+        command = self.supervisor.status().command
+        return command.pid if self.started_ms is not None and command.is_alive else None
+
+    @property
+    def seated(self) -> list[int] | None:
+        """The threads that stand for its CPUs, if it has named any. They need not be its own."""
+        try:
+            return [int(thread) for thread in (self.folder / "seated").read_text().split()]
+        except FileNotFoundError:
+            return None
+
+    def seat(self, threads: Sequence[int]) -> None:
+        _write_whole(self.folder / "seated", " ".join(map(str, threads)))
 
     async def stop(self, grace_s: float) -> None:
         """TERM, and KILL once it has run for its grace period."""
@@ -179,6 +209,8 @@ class Child:
         return status
 
     def _end(self, outcome: Outcome) -> None:
+        if self._was_asked and self.outcome is None:
+            self.enclosure.terminate()
         self.outcome = self.outcome or outcome
         self.supervisor.forget_typing()
         self.is_ready.set()
@@ -217,6 +249,12 @@ class Child:
         except OSError:
             return False
         return True
+
+
+def _write_whole(file: Path, text: str) -> None:
+    draft = file.with_suffix(".draft")
+    draft.write_text(text)
+    draft.replace(file)
 
 
 async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:

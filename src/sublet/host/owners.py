@@ -139,6 +139,11 @@ class LeaseOwner:
             ) from None
         self._owners.open_way_to(Path(folder).parent)
 
+    async def give(self, path: str) -> None:
+        account, _ = await self.look_up()
+        if account and account.uid != os.geteuid():
+            os.chown(path, account.uid, account.gid, follow_symlinks=False)
+
 
 def _becoming(account: Account | None) -> list[str]:
     """If Python changed ids between fork and exec, the owner could stop that child, and so the agent."""

@@ -31,7 +31,7 @@ class Premises:
         self.journal.mkdir(parents=True, exist_ok=True)
         self.streams = Streams(folder / "logs")
         self.cgroup_prefix = cgroup_prefix(folder)
-        self.host = Host(str(folder), KeyedOperations(), site, cargo)
+        self.host = Host(str(folder), KeyedOperations(), site, cargo, (settings or HostTable()).guests)
         self.owners = Owners(folder, settings.allow_accounts if settings else (), socket)
         self.log_limit_bytes = settings.log_size if settings else 0
         self.bell = folder / "bell"

@@ -16,7 +16,7 @@ from sublet.model.clock import now_ms
 from sublet.model.stack import Caller, Input, Operation, Role, Steering
 from sublet.model.units import SECOND
 from sublet.protocol.reports import out_of_memory
-from sublet.stack.contract import Ended, StepFailed
+from sublet.stack.contract import Ended, Room, StepFailed
 from sublet.stack.core.values import YIELD_MAX_BYTES
 
 _PROBE = "probe"
@@ -97,15 +97,33 @@ class StepPrograms:
         return os.fsdecode(data)
 
     async def succeeds(self, argv: Sequence[str], variables: Mapping[str, str]) -> bool:
-        await self._sandbox.tidy(self._children(_PROBE))
+        await self.discard(_PROBE)
         await self.start(_PROBE, argv, variables)
         ended = await self.wait(_PROBE)
-        await self._sandbox.tidy(self._children(_PROBE))
+        await self.discard(_PROBE)
         return ended.code == 0
 
     def terminate(self) -> None:
         for child in self._children():
             child.terminate()
+
+    async def discard(self, label: str) -> None:
+        await self._sandbox.tidy(self._children(label))
+
+    def pid(self, label: str) -> int | None:
+        return next((child.pid for child in self._children(label)), None)
+
+    def room(self) -> Room:
+        return self._sandbox.room(self._spec.cpus)
+
+    def seat(self, label: str, threads: Sequence[int]) -> None:
+        for child in self._children(label):
+            child.seat(threads)
+            self._sandbox.seat(child)
+
+    def terminate_through(self, label: str, fifo: str, text: str) -> None:
+        for child in self._children(label):
+            child.terminate_through(fifo, text)
 
     def steer(self, steering: Steering) -> None:
         old, self._steering = self._steering, steering

@@ -12,9 +12,11 @@ from sublet.host.child import Child, ChildId
 from sublet.host.enclosure import Allowance, Enclosure
 from sublet.host.logic.machine import Gpu
 from sublet.host.premises import Premises
-from sublet.model.cpuset import format_cpus, parse_cpus
+from sublet.host.seating import Seating
+from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
 from sublet.model.lease import Grant
-from sublet.protocol.orders import Attempt
+from sublet.protocol.orders import Attempt, Share
+from sublet.stack.contract import Room
 
 _ASIDE = -1
 _REMOVE_RETRY_S = 0.05
@@ -29,13 +31,16 @@ class Sandbox:
         aside: Roots,
         hosts: tuple[str, ...] = (),
         gpus: Sequence[Gpu] = (),
+        cores: Sequence[CpuSet] = (),
     ) -> None:
-        """`gpus` are all that the machine has."""
+        """`gpus` and `cores` are all that the machine has."""
         self.attempt = attempt
         self.premises = premises
         self.parts = list(parts)
         self.memory_limits = {part: allowance.memory_bytes for part, (_, allowance) in parts.items()}
         self._gpus = gpus
+        self._cores = cores
+        self.shares: dict[int, Share] = {}
         self.hosts = hosts
         self.folder = premises.journal / str(attempt)
         self.children: dict[ChildId, Child] = {}
@@ -107,8 +112,10 @@ class Sandbox:
             children = [child for child in self.children.values() if _place(child.id) == place]
             if children and self._cpus(place):
                 self._confine(place)
-                for child in (child for child in children if _slots(child)):
-                    child.enclosure.pin(self.cpus_of(child))
+                for child in children:
+                    if _slots(child) or self._lent_to_helpers(place):
+                        child.enclosure.pin(self.cpus_of(child))
+                    self.seat(child)
 
     def settle(self, child: Child, share: int | None) -> None:
         """Put a program that is about to start on its CPUs: all of its part's, or the least used of them."""
@@ -122,7 +129,7 @@ class Sandbox:
             (child.folder / "slots").write_text(" ".join(map(str, slots)))
         if child.within.cgroup.cpuset:
             self._confine(_place(child.id))
-        if share or not child.within.cgroup.cpuset:
+        if share or not child.within.cgroup.cpuset or self._lent_to_helpers(_place(child.id)):
             child.enclosure.pin(self.cpus_of(child))
         if grant := self.grants.get(_place(child.id)):
             child.within.deny(
@@ -131,8 +138,38 @@ class Sandbox:
             if grant.helper_cpus:
                 os.sched_setaffinity(child.supervisor.pid, parse_cpus(grant.helper_cpus))
 
+    def seat(self, child: Child) -> None:
+        """Put a guest's threads where they belong. Any change to its cpuset undoes that."""
+        seating, seated = self._seating(_place(child.id)), child.seated
+        if seating and seated is not None and (pid := child.pid):
+            seating.apply(pid, seated, parse_cpus(self.cpus_of(child)))
+
+    def room(self, share: int | None) -> Room:
+        """In its first part, for a step that takes so many of its CPUs, or all."""
+        if (first := self.shares.get(self.parts[0])) is None:
+            return Room()
+        part, seating = first.part, self._seating(first.number)
+        huge_bytes = sum(each.huge_bytes for each in first.slices)
+        return Room(
+            min(share or part.cpus, part.cpus),
+            seating.threads_per_core if seating and not share else 1,
+            part.huge_bytes or part.memory_bytes,
+            first.place.page_bytes if huge_bytes else 0,
+        )
+
+    def _seating(self, place: int) -> Seating | None:
+        if place not in self.shares or place not in self.grants:
+            return None
+        return Seating(self.shares[place].part, self.grants[place], self._cores)
+
+    def _lent_to_helpers(self, place: int) -> CpuSet:
+        """A guest's helpers are threads of its own process, so its cpuset must have their CPUs too."""
+        seating = self._seating(place)
+        return parse_cpus(seating.grant.helper_cpus if seating and seating.part.runs_vms else "")
+
     def _confine(self, place: int) -> None:
-        self._enclosures[place].pin(self._cpus(place))
+        helpers, cpus = self._lent_to_helpers(place), self._cpus(place)
+        self._enclosures[place].pin(format_cpus(parse_cpus(cpus) | helpers) if helpers else cpus)
         if place in self.grants:
             self._enclosures[place].bind(self.grants[place].nodes)
 

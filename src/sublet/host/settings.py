@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from fractions import Fraction
+from ipaddress import IPv4Address
 from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -23,6 +24,8 @@ from sublet.model.errors import BadInput, quoted
 from sublet.model.fields import Amount, CounterName, Duration, Size, Table, as_field, read_by
 from sublet.model.host import Ratio
 from sublet.model.units import DAY, GIB, SECOND, exact_size, parse_size
+from sublet.qemu.settings import INTERFACE
+from sublet.stack.contract import GuestRules
 
 _CPUS_MAX = 1_000_000
 _RATIO_MAX = 64
@@ -117,6 +120,10 @@ class HostTable(Table):
     log_size: Size = GIB
     """Of one step's output."""
     logs_kept: Duration = 30 * DAY
+    vm_accel: Literal["auto", "kvm", "tcg"] = "auto"
+    vm_bridges: list[Annotated[str, Field(pattern=INTERFACE)]] = []
+    vm_address: IPv4Address = IPv4Address("127.0.0.1")
+    """At which guests' forwarded ports listen."""
     vm_disk: _Reserve | None = None
     save_disk: _Reserve | None = None
     image_cache: _Reserve | None = None
@@ -128,6 +135,10 @@ class HostTable(Table):
             key: getattr(self, key) for key in ("cpus", "dedicated_cpus", "shared_cpus", "overhead_cpus")
         }
         return {key: cpus for key, cpus in given.items() if isinstance(cpus, frozenset)}
+
+    @property
+    def guests(self) -> GuestRules:
+        return GuestRules(self.vm_accel, self.vm_bridges, str(self.vm_address))
 
     @property
     def overlap(self) -> str | None:

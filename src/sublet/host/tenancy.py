@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from sublet.host.departures import Departures
 from sublet.host.enclosure import Allowance
 from sublet.host.journal import Journal, Page
 from sublet.host.logic import events, lifecycle
@@ -19,6 +20,8 @@ from sublet.model.clock import now_ms
 from sublet.model.lease import Cause
 from sublet.model.stack import Action, Operation, OperationId, Role
 from sublet.protocol.orders import Share
+from sublet.qemu.folders import clear_after
+from sublet.qemu.manifest import overhead_bytes
 from sublet.stack.core.declaration import Catalogue
 from sublet.stack.performance import Performance
 
@@ -38,8 +41,11 @@ def _allowance(machine: Machine, workload: Workload, share: Share) -> Allowance:
     part, slices = share.part, share.slices
     huge_bytes = sum(each.huge_bytes for each in slices)
     sizes = sorted({size for cell in machine.host.cells for size, _ in cell.huge_pages})
+    memory_bytes = sum(each.memory_bytes for each in slices)
+    if part.runs_vms:
+        memory_bytes += overhead_bytes(memory_bytes, part.cpus)
     return Allowance(
-        sum(each.memory_bytes for each in slices) if workload.limits_memory and not huge_bytes else None,
+        memory_bytes if workload.limits_memory and not huge_bytes else None,
         part.shared_cpus,
         tuple((size, huge_bytes if size == share.place.page_bytes else 0) for size in sizes),
         binds_memory=bool(workload.limits_memory or part.dedicated_cpus or part.numa),
@@ -69,13 +75,18 @@ class Tenancy:
             )
             for share in workload.shares
         }
-        self.sandbox = Sandbox(self._attempt, premises, parts, page.cgroups, workload.hosts, machine.gpus)
+        cores = [core for cell in machine.host.cells for core in machine.cores(cell.name)]
+        self.sandbox = Sandbox(
+            self._attempt, premises, parts, page.cgroups, workload.hosts, machine.gpus, cores
+        )
+        self.sandbox.shares = {share.number: share for share in workload.shares}
         self.sandbox.is_on_record = partial(journal.has_page, self._attempt)
         self.sandbox.on_fault = lambda error: tell(events.Broken(self._attempt, host_failure(error)))
         self.sandbox.on_gone = self._program_gone
         self._has_leftovers = self._is_draining = False
         self._running: dict[OperationId, _Running] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._departures = Departures(self.sandbox, tell, self._in_the_background)
         if self.sandbox.needs_memory_checks:
             self._in_the_background(self._check_memory())
 
@@ -111,8 +122,16 @@ class Tenancy:
             case events.Terminate(spared=spared):
                 self._terminate(spared)
             case events.Kill():
+                self._departures.give_up()
                 self.sandbox.kill()
                 self._in_the_background(self._release())
+            case events.Depart() | events.Stay():
+                self._departures.carry_out(instruction)
+            case _:
+                self._direct(instruction)
+
+    def _direct(self, instruction: events.AttemptInstruction) -> None:
+        match instruction:
             case events.Prepare():
                 self._prepare(instruction.operation, is_resumed=instruction.is_resumed)
             case events.Cue(task=task):
@@ -126,6 +145,7 @@ class Tenancy:
         async def clear_away() -> None:
             await self.sandbox.clear(aside_too=True)
             self.sandbox.detach()
+            await clear_after(self.sandbox.premises.host.folder, str(self._attempt))
             self._journal.erase(self._attempt)
             then()
 
@@ -156,6 +176,7 @@ class Tenancy:
             operation, self._catalogue, host, programs, stack=str(self._attempt), is_resumed=is_resumed
         )
         performance.hold(self.sandbox.is_frozen and operation.needs_cores)
+        self._departures.note(performance)
         cue = asyncio.Event()
         self._running[operation.id] = _Running(
             performance, cue, self._in_the_background(self._perform(performance, cue))

@@ -63,6 +63,17 @@ class Ended:
     """A sentence, unless the code is 0."""
 
 
+class Room(NamedTuple):
+    """What a step has of its part. Outside a pool, that is one CPU and no stated memory."""
+
+    cpus: int = 1
+    threads_per_core: int = 1
+    """More than 1 only if its CPUs are dedicated, and are that many to a core."""
+    memory_bytes: int = 0
+    page_bytes: int = 0
+    """Of its huge pages, if that memory is in such."""
+
+
 class Programs(Protocol):
     """One attempt's programs, each known by a label. They outlive a crash, and end with their step."""
 
@@ -86,6 +97,20 @@ class Programs(Protocol):
 
     def terminate(self) -> None: ...
 
+    async def discard(self, label: str) -> None:
+        """Kill it and forget it, so that it can be started afresh."""
+
+    def pid(self, label: str) -> int | None:
+        """While it runs."""
+
+    def room(self) -> Room: ...
+
+    def seat(self, label: str, threads: Sequence[int]) -> None:
+        """Name its thread for each of the room's CPUs. These are kept on them, and the others are helpers."""
+
+    def terminate_through(self, label: str, fifo: str, text: str) -> None:
+        """From now on it is not sent TERM, but this text. The FIFO must be in a folder of the agent's."""
+
 
 class Owner(Protocol):
     """The lease's owner. Hooks have the agent's rights, so they touch what a lease names through this."""
@@ -104,6 +129,9 @@ class Owner(Protocol):
 
     async def admit(self, folder: str) -> None:
         """Let the owner, and nobody else, pass through a folder below `Host.folder`."""
+
+    async def give(self, path: str) -> None:
+        """Make it the owner's. It must be in a folder that only the agent can write."""
 
 
 class Keyed(Protocol):
@@ -134,6 +162,15 @@ class Cargo(Protocol):
     def note(self, speed: Speed) -> None: ...
 
 
+class GuestRules(NamedTuple):
+    """What a host's settings allow its virtual machines."""
+
+    accelerator: str = "auto"
+    bridges: Sequence[str] = ()
+    address: str = "127.0.0.1"
+    """At which their forwarded ports listen."""
+
+
 @dataclass(frozen=True, slots=True)
 class Host:
     """What all steps on one machine share."""
@@ -144,6 +181,7 @@ class Host:
     site: Site
     cargo: Cargo | None = None
     """None outside a pool."""
+    guests: GuestRules = field(default_factory=GuestRules)
 
 
 class Run(Protocol):
@@ -195,6 +233,11 @@ class StepType:
         Runs shortly before `up`, perhaps before the lease has started.
     `cancel`
         Called at once when `up` or `update` is called off. It must not block.
+    `depart`
+        Saves its guest, or sends it to the attempt that is its second argument, and leaves it stopped.
+        It returns how many bytes that was, or None if there is no guest yet.
+    `stay`
+        Undoes a `depart`, however far that got. Both are given the `Run` of its `up` or `watch`.
     """
 
     Settings: ClassVar[type[Settings]] = Settings

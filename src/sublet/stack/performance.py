@@ -100,11 +100,8 @@ class Performance:
                 if self._task is not None and self._task.cancelling():
                     raise
                 error = "Something that it waited for was cancelled."
-        except StepFailed as failure:
-            error = str(failure)
         except (Exception, SystemExit) as failure:
-            log.debug("Step %s failed.", self.name, exc_info=True)
-            error = f"{type(failure).__name__}: {failure}".removesuffix(": ").rstrip(".") + "."
+            error = self._worded(failure)
         finally:
             self._set_timer(None)
             self._task = None
@@ -130,6 +127,19 @@ class Performance:
             self._had_begun(),
             self._exit(has_failed),
         )
+
+    async def call_beside(self, hook: str, *more: object) -> Any:
+        """Run another hook while this operation goes on. Any failure is raised as StepFailed."""
+        try:
+            return await self._call(self._catalogue.step_for(self.operation.spec), hook, *more)
+        except Exception as failure:
+            raise StepFailed(self._worded(failure)[:_ERROR_MAX]) from None
+
+    def _worded(self, failure: BaseException) -> str:
+        if isinstance(failure, StepFailed):
+            return str(failure)
+        log.debug("Step %s failed.", self.name, exc_info=failure)
+        return f"{type(failure).__name__}: {failure}".removesuffix(": ").rstrip(".") + "."
 
     def _yielded_so_far(self) -> Values:
         if self.action is Action.UP and self._step is not None:

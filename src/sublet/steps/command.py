@@ -1,12 +1,11 @@
 """The `command` step: a program that runs until its lease ends, and is up once it is ready."""
 
-import asyncio
 from typing import Any, Self
 
 from pydantic import model_validator
 
 from sublet.model.stack import Values
-from sublet.stack.contract import Run, StepFailed
+from sublet.stack.contract import Run
 from sublet.steps.programs import Program, ProgramSettings, ProgramStep, succeeded, yielded
 
 _RUN = "run"
@@ -48,30 +47,11 @@ class Command(ProgramStep):
         )
 
     async def check(self, run: Run) -> Values | bool:
-        answer = await self._readiness_while_it_lives(run) if self.settings.ready else True
+        answer = await self.readiness_while_it_lives(run, _RUN) if self.settings.ready else True
         if answer is False:
             return False
         written = yielded(run.programs.output(_RUN), self.yields) if self.yields else {}
         return written | (answer if isinstance(answer, dict) else {})
-
-    async def _readiness_while_it_lives(self, run: Run) -> Values | bool:
-        """One that is ready and then exits at once has still been ready, so it is asked a last time."""
-        exited = asyncio.ensure_future(run.programs.wait(_RUN))
-        asked = asyncio.ensure_future(self.readiness(run))
-        try:
-            await asyncio.wait([exited, asked], return_when=asyncio.FIRST_COMPLETED)
-            had_exited = run.programs.ended(_RUN) is not None
-            if asked.done() or not self.settings.ready.signal:
-                answer = await asked
-                if answer is not False or not had_exited:
-                    return answer
-                if answer := await self.readiness(run):
-                    return answer
-            run.ended = await exited
-        finally:
-            exited.cancel()
-            asked.cancel()
-        raise StepFailed(f"It ended before it was ready. {run.ended.error or ''}".strip())
 
     async def watch(self, run: Run) -> None:
         succeeded(run, await run.programs.wait(_RUN))

@@ -1,4 +1,4 @@
-"""What `script` and `command` share: writing a program, passing it values, and waiting until it is ready."""
+"""What steps that run programs share: writing one, passing it values, and waiting until it is ready."""
 
 import asyncio
 import re
@@ -84,18 +84,16 @@ def filled(word: str, values: Values) -> str:
     return _REFERENCE.sub(lambda found: found[0][1:] if found[1] else as_text(values.get(found[2], "")), word)
 
 
-class ProgramStep(StepType):
+class ReadiedStep(StepType):
+    """One whose settings have `ready`."""
+
     sees_all = acts_only_through_programs = True
 
-    def __init__(self, settings: ProgramSettings, programs: Iterable[str | Sequence[str] | None]) -> None:
+    def __init__(self, settings: Any, programs: Iterable[str | Sequence[str] | None]) -> None:
         super().__init__(settings)
         ready = settings.ready
         of_readiness = (ready.command, ready.file and [ready.file]) if ready else ()
-        self.accepts = ports(settings.accepts)
-        named = references([*programs, *of_readiness])
-        self.requires = {name: kind for name, kind in named.items() if name not in self.accepts}
-        self.requires |= ports(settings.requires)
-        self.yields = ports(settings.yields)
+        self.requires = references([*programs, *of_readiness])
         self.first_check_s = ready.every / SECOND if ready else 0
 
     def cancel(self, run: Run) -> None:
@@ -119,10 +117,47 @@ class ProgramStep(StepType):
         if ready.signal:
             return await run.signal()
         if ready.tcp:
-            return await _accepts_connections(ready.tcp)
+            return await self.accepts_connections(run, ready.tcp)
         if ready.file:
             return await run.owner.finds(await run.owner.path(filled(ready.file, run.inputs)))
         return await run.unless_called_off(run.programs.succeeds(*self.invocation(run, ready.command)))
+
+    async def readiness_while_it_lives(self, run: Run, label: str) -> Values | bool:
+        """One that is ready and then exits at once has still been ready, so it is asked a last time."""
+        exited = asyncio.ensure_future(run.programs.wait(label))
+        asked = asyncio.ensure_future(self.readiness(run))
+        try:
+            await asyncio.wait([exited, asked], return_when=asyncio.FIRST_COMPLETED)
+            had_exited = run.programs.ended(label) is not None
+            if asked.done() or not self.settings.ready.signal:
+                answer = await asked
+                if answer is not False or not had_exited:
+                    return answer
+                if answer := await self.readiness(run):
+                    return answer
+            run.ended = await exited
+        finally:
+            exited.cancel()
+            asked.cancel()
+        raise StepFailed(f"It ended before it was ready. {run.ended.error or ''}".strip())
+
+    async def accepts_connections(self, run: Run, port: int) -> bool:
+        try:
+            async with asyncio.timeout(_CONNECT_PATIENCE_S):
+                _, connection = await asyncio.open_connection("localhost", port)
+        except OSError:
+            return False
+        connection.close()
+        return True
+
+
+class ProgramStep(ReadiedStep):
+    def __init__(self, settings: ProgramSettings, programs: Iterable[str | Sequence[str] | None]) -> None:
+        super().__init__(settings, programs)
+        self.accepts = ports(settings.accepts)
+        named = {name: kind for name, kind in self.requires.items() if name not in self.accepts}
+        self.requires = {**named, **ports(settings.requires)}
+        self.yields = ports(settings.yields)
 
 
 def succeeded(run: Run, ended: Ended) -> Ended:
@@ -142,13 +177,3 @@ def yielded(output: str, declared: Ports) -> Values:
         elif key.strip():
             raise StepFailed(f"It wrote {quoted(line)} to $SUBLET_OUTPUT, where each line must be key=value.")
     return from_text(texts, declared)
-
-
-async def _accepts_connections(port: int) -> bool:
-    try:
-        async with asyncio.timeout(_CONNECT_PATIENCE_S):
-            _, connection = await asyncio.open_connection("localhost", port)
-    except OSError:
-        return False
-    connection.close()
-    return True

@@ -1,19 +1,33 @@
 """The `vm` step: a virtual machine that runs until it powers off or its lease ends."""
 
 from collections.abc import Mapping
+from typing import Self
+
+from pydantic import model_validator
 
 from sublet.model.images import ImageRecord
-from sublet.model.units import MIB, format_size
+from sublet.model.stack import Values
+from sublet.model.units import format_size
+from sublet.qemu import disks, migrating, network, saving, starting
+from sublet.qemu.guest import QEMU, Guest
 from sublet.qemu.settings import GuestSettings
-from sublet.stack.contract import StepType
-from sublet.steps.programs import Ready, references
+from sublet.stack.contract import Run
+from sublet.steps.programs import ReadiedStep, Ready, filled, succeeded
 
 
 class VmSettings(GuestSettings):
     ready: Ready | None = None
 
+    @model_validator(mode="after")
+    def _can_be_reached(self) -> Self:
+        if self.ready and self.ready.tcp and self.ready.tcp not in self.ports:
+            raise ValueError(f"To wait for the guest's port {self.ready.tcp}, list it under ports.")
+        return self
 
-class Vm(StepType):
+
+class Vm(ReadiedStep):
+    """It needs no `down`: in place of TERM its power button is pressed, and `watch` clears away after it."""
+
     Settings = VmSettings
     image_keys = ("image", "kernel", "initrd")
     is_a_guest = True
@@ -21,12 +35,57 @@ class Vm(StepType):
     """`ports` is as in {"22": "127.0.0.1:40022"}, and `accelerator` is "kvm" or "tcg"."""
 
     def __init__(self, settings: VmSettings) -> None:
-        super().__init__(settings)
-        self.requires = references([[getattr(settings, key) or "" for key in self.image_keys]])
+        self._references = {key: each for key in self.image_keys if (each := getattr(settings, key))}
+        super().__init__(settings, [list(self._references.values())])
 
     def disk_bytes(self, images: Mapping[str, ImageRecord]) -> int:
         wanted, least = self.settings.disk, images["image"].disk_bytes if "image" in images else 0
         if wanted and wanted < least:
             raise ValueError(f"disk is {format_size(wanted)}, but its image needs {format_size(least)}.")
-        size_bytes: int = wanted or least
-        return size_bytes and size_bytes + size_bytes // 4096 + MIB
+        return disks.overlay_max_bytes(wanted or least)
+
+    def can_stand_beside(self, old: VmSettings) -> bool:
+        """Both would want the part's memory."""
+        return False
+
+    async def prepare(self, run: Run) -> None:
+        await starting.prepare(run)
+
+    async def up(self, run: Run) -> Values:
+        guest = Guest(run)
+        if not guest.is_loaded:
+            references = {key: filled(each, run.inputs) for key, each in self._references.items()}
+            start = starting.Start(guest, self.settings, references)
+            if run.arrival is None:
+                await run.unless_called_off(start.boot())
+            elif run.arrival.save:
+                await run.unless_called_off(saving.restore(start, run.arrival.save))
+            else:
+                await run.unless_called_off(migrating.receive(start))
+        if run.arrival is None:
+            await run.unless_called_off(guest.release())
+        return guest.outputs()
+
+    async def check(self, run: Run) -> bool:
+        if run.arrival or not self.settings.ready:
+            return True
+        return await self.readiness_while_it_lives(run, QEMU) is not False
+
+    async def accepts_connections(self, run: Run, port: int) -> bool:
+        return await run.unless_called_off(network.answers(Guest(run), port))
+
+    async def watch(self, run: Run) -> None:
+        guest = Guest(run)
+        await guest.release()
+        ended = await run.programs.wait(QEMU)
+        await guest.folder.remove()
+        succeeded(run, ended)
+
+    async def depart(self, run: Run, to: str | None) -> int | None:
+        guest = Guest(run)
+        if not guest.begin_leaving():
+            return None
+        return await (migrating.send(guest, to) if to else saving.save(guest))
+
+    async def stay(self, run: Run) -> None:
+        await Guest(run).stay()

@@ -1,0 +1,87 @@
+"""Choosing between KVM and emulation. That /dev/kvm opens does not show that a guest will run under it."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from sublet.qemu.installation import EMULATOR, program
+from sublet.qemu.manifest import Accelerator, Manifest
+from sublet.stack.contract import Run, StepFailed
+
+_PATIENCE_S = 3
+_PASSED = 85
+_FIRMWARE_BYTES = 1 << 16
+# It counts down from 100 million in long mode. That takes a real CPU a twentieth of a second, and far longer
+# than the limit where KVM interprets each instruction, as some nested ones do.
+_PROGRAM = bytes.fromhex(
+    "fa"  # cli
+    "66c706001003200000 66c706002003300000 66c706003083000000"  # page tables for the first 2 MiB
+    "66b800100000 0f22d8"  # cr3 = 0x1000
+    "b020 b400 0f22e0"  # cr4 = PAE
+    "66b9800000c0 0f32 80cc01 0f30"  # EFER |= LME
+    "2e0f01166500"  # lgdt cs:[0x65]
+    "66b811000080 0f22c0"  # cr0 = PG | ET | PE
+    "66ea50000f000800"  # jmp 8:0xf0050
+    "b900e1f505 ffc9 75fc"  # ecx = 100,000,000; while (--ecx);
+    "b02a e6f4"  # out 0xf4, 42, at which QEMU exits with 2 * 42 + 1
+    "00000000009b2000"  # the code segment
+    "0f00 55000f00"  # the size and the address of its table
+)
+_RESET = bytes.fromhex("ea000000f0")  # jmp 0xf000:0, at 16 bytes from the end
+_PROBE = f'''firmware=$(mktemp) && printf "$1" >"$firmware" || exit
+truncate -s {_FIRMWARE_BYTES - 16} "$firmware" && printf "$2" >>"$firmware"
+timeout -s KILL "$5" "$3" -accel "$4" -m 16 -nodefaults -no-user-config -display none -no-reboot \\
+    -bios "$firmware" -device isa-debug-exit,iobase=0xf4 >/dev/null 2>&1
+echo $?; rm -f "$firmware"'''
+
+_answers: dict[str | None, bool] = {}
+"""By account, since not every one may open /dev/kvm."""
+
+
+async def runs_guests(run: Run, accelerator: Accelerator) -> bool:
+    pieces = ("".join(f"\\{byte:03o}" for byte in each) for each in (_PROGRAM, _RESET.ljust(16, b"\0")))
+    trial = program(EMULATOR) or EMULATOR, accelerator, str(_PATIENCE_S)
+    said = await run.owner.run("sh", "-c", _PROBE, "sh", *pieces, *trial)
+    return said.split()[-1:] == [str(_PASSED)]
+
+
+async def has_kvm(run: Run) -> bool:
+    account = run.caller.account
+
+    async def probe() -> None:
+        if account not in _answers:
+            _answers[account] = await runs_guests(run, "kvm")
+
+    if run.host.guests.accelerator == "tcg" or not os.access("/dev/kvm", os.F_OK):
+        return False
+    await run.host.keyed.run(f"kvm.{account}", "probe", probe)
+    return _answers[account]
+
+
+async def chosen(run: Run) -> Accelerator:
+    if await has_kvm(run):
+        return "kvm"
+    if run.host.guests.accelerator == "kvm":
+        raise StepFailed(
+            'Its host has vm_accel = "kvm", but a trial guest did not run under KVM. '
+            "See that the lease's owner can open /dev/kvm."
+        )
+    return "tcg"
+
+
+async def check(run: Run, manifest: Manifest) -> None:
+    """A guest cannot change its accelerator, or its processor, while it runs."""
+    if manifest.accelerator == "tcg":
+        if run.host.guests.accelerator == "kvm":
+            raise StepFailed('It is emulated, and this host has vm_accel = "kvm".')
+    elif not await has_kvm(run):
+        raise StepFailed("It began under KVM, which does not work on this host.")
+    elif manifest.processor != processor():
+        raise StepFailed(f"It began on {manifest.processor}, and this host has {processor()}.")
+
+
+def processor() -> str:
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    facts = {key.strip(): value.strip() for key, _, value in (e.partition(":") for e in first.splitlines())}
+    features = hashlib.sha256(" ".join(sorted(facts.get("flags", "").split())).encode()).hexdigest()[:8]
+    return f"{facts.get('model name', 'a processor')} (features {features})"

@@ -1,0 +1,54 @@
+"""The machine that a guest runs in. It goes with a save or a migration, so that the next is built alike."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from sublet.model.units import MIB
+from sublet.stack.contract import StepFailed
+
+Accelerator = Literal["kvm", "tcg"]
+
+TRANSLATION_CACHE_BYTES = 128 * MIB
+
+_Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+_Port = Annotated[int, Field(ge=1, le=65_535)]
+
+
+def overhead_bytes(memory_bytes: int, cpus: int) -> int:
+    """What QEMU may need beside its guest's memory: its own, page tables, and the buffers of a migration."""
+    return TRANSLATION_CACHE_BYTES + 192 * MIB + memory_bytes // 128 + cpus * 8 * MIB
+
+
+class Manifest(BaseModel):
+    """It may come from another host, so whatever reaches an option string is a plain word or a number."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format: Literal[1] = 1
+    machine: _Word
+    accelerator: Accelerator
+    cpu: _Word
+    processor: str = ""
+    """The host's, if the guest sees that."""
+    cpus: PositiveInt
+    threads_per_core: PositiveInt
+    memory_bytes: PositiveInt
+    mac: Annotated[str, Field(pattern=r"^([0-9a-f]{2}:){5}[0-9a-f]{2}$")]
+    disk_bytes: int = 0
+    image: str = ""
+    """What tells the image below its disk from any other."""
+    ports: dict[_Port, _Port] = {}
+    """The host's for each of the guest's."""
+
+    @classmethod
+    def read(cls, text: bytes) -> Self:
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError:
+            raise StepFailed(
+                "The description of its hardware is damaged, or was written by a newer Sublet."
+            ) from None
+
+    def changed(self, **changes: object) -> Self:
+        return self.model_validate(self.model_dump() | changes)

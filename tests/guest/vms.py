@@ -1,0 +1,218 @@
+"""Guests on real agents, which take their orders from the test."""
+
+import asyncio
+import itertools
+import os
+import re
+import socket
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import replace
+from http.client import HTTPConnection
+from pathlib import Path
+
+from sublet.host.supervision import read_status
+from sublet.model.clock import now_ms
+from sublet.model.lease import Cause
+from sublet.model.shape import Part
+from sublet.model.stack import Action, Arrival, Caller, OperationId
+from sublet.model.units import MIB
+from sublet.protocol.orders import Attempt, Departure
+from sublet.protocol.reports import Phase, Stage
+from sublet.qemu.folders import MONITOR
+from sublet.qemu.monitor import connected
+from tests.host.agents import PATH
+from tests.pools import until
+
+APPEND = "console=ttyS0 quiet panic=-1 cryptomgr.notests guest.io"
+PART = Part(memory_bytes=160 * MIB, runs_vms=True)
+PATIENCE_S = 90
+
+_numbers = itertools.count(1)
+
+
+class Wire:
+    """One end of a conduit. Each agent has a loop of its own, and a socket joins any two."""
+
+    def __init__(self, end, post):
+        self.end, self._post, self._loop = end, post, asyncio.get_running_loop()
+
+    async def send(self, data):
+        await self._post.before_sending(data)
+        for at in range(0, len(data), Post.PACKET_BYTES):
+            await self._loop.sock_sendall(self.end, data[at : at + Post.PACKET_BYTES])
+
+    async def receive(self):
+        return await self._loop.sock_recv(self.end, Post.PACKET_BYTES)
+
+
+class Post:
+    """The Cargo of several hosts, with no server between them."""
+
+    PACKET_BYTES = 1 << 17
+
+    def __init__(self):
+        self.images, self.saves, self.speeds = {}, {}, []
+        self.breaks_after_bytes = self.stalls_after_bytes = float("inf")
+        self.sent_bytes = 0
+        self._waiting = {}
+
+    async def image(self, digest):
+        return str(self.images[digest])
+
+    async def save(self, name):
+        return str(self.saves[name])
+
+    def note(self, speed):
+        self.speeds.append(speed)
+
+    @asynccontextmanager
+    async def dial(self, name):
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        has_met = Future()
+        if (waiting := self._waiting.setdefault(name, (theirs, has_met)))[1] is not has_met:
+            del self._waiting[name]
+            ours.close()
+            theirs.close()
+            ours, has_met = waiting
+            has_met.set_result(None)
+        with ours:
+            await asyncio.wrap_future(has_met)
+            ours.setblocking(False)
+            yield Wire(ours, self)
+
+    async def before_sending(self, data):
+        self.sent_bytes += len(data)
+        if self.sent_bytes > self.breaks_after_bytes:
+            raise ConnectionResetError
+        if self.sent_bytes > self.stalls_after_bytes:
+            await asyncio.Event().wait()
+
+    def serve(self, bench):
+        premises = bench.agent._premises
+        premises.host = replace(premises.host, cargo=self)
+        return bench
+
+    def restart(self, bench):
+        bench.stop_agent()
+        bench.start_agent(with_server=False)
+        self.serve(bench).connect()
+
+
+class Vm:
+    """One attempt."""
+
+    def __init__(self, bench, settings, *, caller=None, part=PART, **more):
+        self.bench, self.settings, self.part = bench, settings, part
+        self.caller = caller or Caller(str(bench.folder), PATH)
+        self.lease = bench.begin({"type": "vm", **settings}, self.caller, part=part, **more)
+        self.attempt = Attempt(self.lease, 1)
+        self.folder = bench.home / f"vms/{self.attempt}.main"
+
+    def next_on(self, bench, arrival):
+        return Vm(bench, self.settings, caller=self.caller, part=self.part, arrival=arrival)
+
+    def result(self):
+        return self.bench.result(self.lease, PATIENCE_S)
+
+    def up(self):
+        result = self.result()
+        assert result.error is None
+        self.outputs = result.values
+        return self
+
+    def watch(self):
+        (operation,) = self.bench.assignments[self.lease].operations
+        self.bench.change(
+            self.lease, operations=(replace(operation, id=OperationId("main", 1, Action.WATCH)),)
+        )
+        return self
+
+    def until_it_says(self, pattern):
+        return until(lambda: re.search(pattern, self.bench.output(self.lease), re.S), PATIENCE_S)
+
+    def booted(self):
+        self.up().watch().until_it_says("GUEST-READY")
+        return self
+
+    def type(self, line):
+        Path(self.outputs["console"]).write_text(f"{line}\n")
+
+    def sh(self, line):
+        number = next(_numbers)
+        self.type(f"echo '<{number}'; {line}; echo '{number}>'")
+        return self.until_it_says(f"<{number}\r\n(.*){number}>")[1].replace("\r", "").strip()
+
+    def serve_web(self):
+        self.sh("ip addr add 10.0.2.15/24 dev eth0; ip link set eth0 up")
+        self.sh("echo hello >/tmp/index.html; httpd -h /tmp")
+
+    def page(self):
+        with closing(HTTPConnection(self.outputs["ports"]["80"], timeout=PATIENCE_S)) as connection:
+            connection.request("GET", "/")
+            return connection.getresponse().read()
+
+    def send_off(self, to=None):
+        self.departure = Departure("main", now_ms(), to and to.attempt)
+        self.bench.change(self.lease, departure=self.departure)
+
+    def departed(self):
+        def over():
+            leaving = self.bench.progress[self.lease].leaving
+            is_over = leaving and leaving.departure == self.departure and leaving.stage is not Stage.UNDER_WAY
+            return is_over and leaving
+
+        return until(over, PATIENCE_S)
+
+    def depart(self, to=None):
+        self.send_off(to)
+        return self.departed()
+
+    def stay(self):
+        self.bench.change(self.lease, departure=None)
+
+    def forget(self):
+        self.bench.forget(self.lease)
+
+    @property
+    def pid(self):
+        (folder,) = self.bench.home.glob(f"journal/{self.attempt}/main.*.qemu.*")
+        return read_status(folder).command.pid
+
+    def state(self):
+        async def ask():
+            async with connected(self.folder / MONITOR, lambda: self.pid) as monitor:
+                return await monitor.state()
+
+        return self.bench.call(ask)
+
+    def affinities(self):
+        """Of each of its CPUs, and of all its other threads."""
+        cpus, others = {}, set()
+        for task in Path(f"/proc/{self.pid}/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                mask = os.sched_getaffinity(int(task.name))
+                if found := re.match(r"CPU (\d+)/", (task / "comm").read_text()):
+                    cpus[int(found[1])] = mask
+                else:
+                    others |= mask
+        return [cpus[number] for number in sorted(cpus)], others
+
+
+def saved(vm, post):
+    """Its attempt is forgotten, and the save is kept where the next can find it."""
+    leaving = vm.depart()
+    assert (leaving.stage, leaving.error) == (Stage.DONE, None)
+    until(lambda: vm.bench.progress[vm.lease].phase is Phase.RELEASED)
+    assert vm.bench.progress[vm.lease].cause is Cause.SAVED
+    name = str(vm.attempt)
+    post.saves[name] = save = (vm.bench.home / "saves" / name).rename(vm.bench.folder / name)
+    assert leaving.size_bytes == sum(each.stat().st_size for each in save.iterdir())
+    vm.forget()
+    return Arrival(name)
+
+
+def target_of(vm, host):
+    target = vm.next_on(host, Arrival())
+    vm.send_off(target)
+    return target
