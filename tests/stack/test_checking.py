@@ -102,6 +102,7 @@ def test_anchors_and_merges_are_written_out(tmp_path):
             "  x: {type: script, up: a, main: true}\n  y: {type: script, up: a, needs: x}",
             "line 13: Step y: it could never run",
         ),
+        ("  x: {type: image, name: ./disk.img}", "must be the name of an image"),
         ("  x: {type: volume, image: scratch}", "declares no image 'scratch'"),
         ("  ../x: {type: script, up: a}", "line 12: '../x' cannot name a step"),
         ("  x: !!python/object:os.system {}", "line 12: tags mean nothing"),
