@@ -173,6 +173,8 @@ class StepPrograms:
                 raise StepFailed("Its lease has ended.")
             try:
                 self._streams.create_log(self._lease, self._spec.name)
+                if label != _PROBE:
+                    self._streams.mark(self._lease, self._spec.name, sandbox.attempt.number)
                 child = sandbox.add(child_id, is_quiet=label == _PROBE)
                 if self._steering.terminal and label != _PROBE:
                     child.supervisor.give_terminal(self._steering.terminal)

@@ -3,6 +3,7 @@
 import binascii
 import errno
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from sublet.protocol.link import Output
 _READ_BYTES = 1 << 19
 _TAIL_BYTES = 1 << 14
 _COMPLAINT_MAX = 200
+_MARK = re.compile(rb"@([0-9]{1,18})\.")
 
 
 class Streams:
@@ -36,6 +38,12 @@ class Streams:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         self.log(lease, step).parent.mkdir(exist_ok=True)
         self.log(lease, step).touch()
+
+    def mark(self, lease: int, step: str, attempt: int) -> None:
+        """A lease may leave a host and come back, and its output is put in order by these."""
+        if attempt > 1:
+            with suppress(OSError), self.log(lease, step).open("ab") as log:
+                log.write(b"\n@%d.\n" % attempt)
 
     def read_output(self, lease: int, step: str, offset: int) -> list[Output]:
         try:
@@ -124,6 +132,8 @@ def _records(log: int, offset: int) -> list[Output]:
             offset += len(line) + 1
             if line.endswith(b".") and line.startswith((b"1", b"2")):
                 outputs += _decoded(line, offset)
+            elif mark := _MARK.fullmatch(line):
+                outputs.append(Output("stdout", b"", offset, int(mark[1])))
         if hole and not outputs:
             resumed_at = _past_hole(log, offset + len(unfinished))
             dropped_bytes, offset = dropped_bytes + resumed_at - offset, resumed_at

@@ -15,6 +15,8 @@ class Output:
     stream: Literal["stdout", "stderr"]
     data: bytes
     next_offset: int
+    attempt: int = 0
+    """If not 0, this is a mark without data: what follows is of that attempt. The first has none."""
 
 
 class Link(Protocol):

@@ -94,8 +94,8 @@ class Withdraw:
 @dataclass(frozen=True, slots=True)
 class Answer:
     id: int
-    outputs: tuple[tuple[bool, str, int], ...] = ()
-    """Whether each is of standard error, its base64, and the offset after it."""
+    outputs: tuple[tuple[bool, str, int, int], ...] = ()
+    """Whether each is of standard error, its base64, the offset after it, and the attempt that it marks."""
     objection: str | None = None
     error: str | None = None
 

@@ -33,7 +33,7 @@ async def read_output(
                 if not _is_over(lease, step):
                     yield {"lease": view}
             # Output is complete before its step is reported over, so it is read after the state.
-            async for event in reader.catch_up(_hosts(lease)):
+            async for event in reader.catch_up(lease):
                 yield event
             looks += _is_over(lease, step)
             if not follow or (looks and (not reader.silent or looks > _LOOKS_MAX)):
@@ -51,27 +51,46 @@ class _Reader:
         self._step = step
         self._offsets = [int(each) for each in offset.split(",")]
         """One for each host, in the order in which the lease was sent to them."""
+        self._attempt = 1
+        self._held: dict[str, int] = {}
+        """The hosts whose next output is of a later attempt than that."""
         self.silent: list[str] = []
 
-    async def catch_up(self, hosts: tuple[str, ...]) -> AsyncIterator[OutputEvent]:
+    async def catch_up(self, lease: Lease) -> AsyncIterator[OutputEvent]:
+        """Attempt by attempt. That to which a guest migrates begins while the lease's own still writes."""
+        hosts, self.silent = _hosts(lease), []
         self._offsets += [0] * (len(hosts) - len(self._offsets))
-        self.silent = []
-        for index, host in enumerate(hosts):
-            try:
-                while outputs := await self._read(index, host, wait=False):
-                    for output in outputs:
-                        self._offsets[index] = output.next_offset
-                        yield self._event(output, host)
-                    await asyncio.sleep(0)
-            except Unavailable:
-                self.silent.append(host)
+        while True:
+            self._held = {}
+            for index, host in enumerate(hosts):
+                try:
+                    if host not in self.silent:
+                        async for event in self._drain(index, host):
+                            yield event
+                except Unavailable:
+                    self.silent.append(host)
+            following = min(self._held.values(), default=None)
+            if following is None or (following > lease.attempt and not lease.state.is_final):
+                return
+            self._attempt = following
+
+    async def _drain(self, index: int, host: str) -> AsyncIterator[OutputEvent]:
+        while outputs := await self._read(index, host, wait=False):
+            for output in outputs:
+                if output.attempt > self._attempt:
+                    self._held[host] = output.attempt
+                    return
+                self._offsets[index] = output.next_offset
+                if output.data:
+                    yield self._event(output, host)
+            await asyncio.sleep(0)
 
     def waits(self, lease: Lease) -> list[Awaitable[object]]:
         waits: list[Awaitable[object]] = [asyncio.sleep(_LOOK_AGAIN_S)] if self.silent else []
         return waits + [
             self._until_there_is_more(index, host)
             for index, host in enumerate(_hosts(lease))
-            if host in lease.holders and host not in self.silent
+            if host in lease.holders and host not in (*self.silent, *self._held)
         ]
 
     def apologies(self) -> list[OutputEvent]:

@@ -106,7 +106,7 @@ class Session:
             return wire.Answer(asked.id)
         outputs = await self._agent.read_output(asked.lease, asked.step, asked.offset, wait=asked.wait)
         encoded = (
-            (each.stream == "stderr", base64.b64encode(each.data).decode(), each.next_offset)
+            (each.stream == "stderr", base64.b64encode(each.data).decode(), each.next_offset, each.attempt)
             for each in outputs
         )
         return wire.Answer(asked.id, tuple(encoded))

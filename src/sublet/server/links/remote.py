@@ -71,8 +71,8 @@ class RemoteLink:
     async def read_output(self, lease: int, step: str, offset: int, *, wait: bool) -> list[Output]:
         answer = await self._ask(wire.ReadOutput(next(self._ids), lease, step, offset, wait))
         return [
-            Output("stderr" if is_error else "stdout", base64.b64decode(data), after)
-            for is_error, data, after in answer.outputs
+            Output("stderr" if is_error else "stdout", base64.b64decode(data), after, attempt)
+            for is_error, data, after, attempt in answer.outputs
         ]
 
     async def write_input(self, lease: int, step: str, offset: int, data: bytes) -> None:
