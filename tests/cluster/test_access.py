@@ -43,6 +43,7 @@ ROUTES = {
     "POST /leases/{lease}/cancel": (KEEPERS, {}),
     "POST /leases/{lease}/extend": (KEEPERS, {"by_ms": 60_000}),
     "POST /leases/{lease}/move": (KEEPERS, {"at": "+11d"}),
+    "POST /leases/{lease}/migrate": (KEEPERS, {}),
     "POST /leases/{lease}/pause": (KEEPERS, {}),
     "POST /leases/{lease}/resume": (KEEPERS, None),
     "POST /leases/{lease}/recover": (KEEPERS, None),
@@ -55,6 +56,11 @@ ROUTES = {
     "PUT /leases/{lease}/steps/{step}/terminal": (OWNER, {"rows": 1, "columns": 1}),
     "GET /leases/{lease}/steps/{step}/output": (KEEPERS, None),
     "POST /when": (PEOPLE, {"duration_ms": HOUR_MS}),
+    "GET /images": (PEOPLE, None),
+    "POST /images": (PEOPLE, {"name": "known", "digest": f"sha256:{digest_of('disk')}", "size_bytes": 4}),
+    "PUT /images/{name}": (PEOPLE, b"disk"),
+    "POST /images/fetch": (PEOPLE, {"name": "fetched", "url": "http://127.0.0.1/disk"}),
+    "DELETE /images/{name}": (KEEPERS, None),
     "GET /hosts": (PEOPLE, None),
     "POST /hosts": (ADMIN, {}),
     "POST /hosts/join": ({"invitation", "invitation naming owner"}, {"name": "new", "digest": "0" * 64}),
@@ -149,6 +155,10 @@ def call(lab, route, token, speaks_for=None, **places):
     return lab.ask(token, method, path.format(**places), body, headers)
 
 
+def add_image(lab, token, name, content=b"disk", query=""):
+    return lab.get(token, "PUT", f"/images/{name}{query}", content)
+
+
 def last_event(lab, tokens):
     return lab.get(tokens.admin, "GET", "/events?latest=true&limit=1")[0]["id"]
 
@@ -178,6 +188,8 @@ def test_a_route_refuses_everyone_else_and_changes_nothing(lab, tokens, callers,
         "name": "lab2",
         "token_id": digest_of(tokens.owner)[:12],
     }
+    if route == "DELETE /images/{name}":
+        places["name"] = add_image(lab, tokens.owner, "private")["name"]
     before = last_event(lab, tokens)
 
     for who in sorted(callers.keys() - ROUTES[route][0]):
@@ -185,7 +197,7 @@ def test_a_route_refuses_everyone_else_and_changes_nothing(lab, tokens, callers,
         status, answer = until(
             lambda who=who: (found := call(lab, route, *callers[who], **places))[0] != 429 and found
         )
-        is_hidden = who in PEOPLE and route == "DELETE /tokens/{token}"
+        is_hidden = who in PEOPLE and route in ("DELETE /tokens/{token}", "DELETE /images/{name}")
         expected = 401 if who in STRANGERS else 404 if is_hidden else 403
         assert (who, status, list(answer)) == (who, expected, ["error"])
 
@@ -203,13 +215,19 @@ def test_a_route_admits_those_whom_it_is_for(lab, callers, leases, route):
             token = lab.invitation("new")
         if route == "DELETE /tokens/{token}":
             places["token_id"] = digest_of(lab.token("lab1"))[:12]
+        if route == "DELETE /images/{name}":
+            add_image(lab, callers["owner"][0], "spare")
 
         status, answer = call(lab, route, token, speaks_for, **places)
 
         is_too_late = "{lease}" in route and status == 409 and not route.startswith("GET")
         is_absent = "{host}" in route and status == 404
         has_no_host = who == "host for root" and status == 400 and "allow_accounts" in str(answer)
-        assert status < 300 or is_too_late or is_absent or has_no_host, (who, status, answer)
+        code = answer["error"]["code"] if status >= 300 else None
+        lacks_content = code in ("content_needed", "url_not_allowed")
+        assert status < 300 or is_too_late or is_absent or has_no_host or lacks_content, (who, status, answer)
+        for image in lab.server.client.images():
+            lab.server.client.remove_image(image["name"])
         if route == "POST /hosts/join":
             lab.server.client.remove_host("new")
 
@@ -253,6 +271,37 @@ def test_others_see_what_a_lease_takes_and_nothing_that_it_was_given_or_put_out(
     assert "secret" not in shown(tokens.other)
 
 
+def test_an_image_is_its_owners_until_it_is_public_whoever_knows_its_digest(lab, tokens):
+    image = add_image(lab, tokens.owner, "hers", b"her disk", "?source=secret")
+    known = {"name": "his", "digest": image["digest"], "size_bytes": image["size_bytes"]}
+
+    def tries():
+        requests = [
+            (
+                "POST",
+                "/leases/check",
+                BOOKING | {"stack": {"steps": {"disk": {"type": "image", "name": each}}}},
+            )
+            for each in ("hers", image["digest"])
+        ]
+        requests += [
+            ("PUT", "/images/hers", b"her disk"),
+            ("DELETE", "/images/hers"),
+            ("POST", "/images", known),
+        ]
+        answers = [lab.ask(tokens.other, *each) for each in requests]
+        return [answer["error"]["code"] if status >= 300 else "done" for status, answer in answers]
+
+    assert lab.get(tokens.other, "GET", "/images") == []
+    assert lab.get(tokens.admin, "GET", "/images") == [image]
+    assert tries() == ["bad_stack", "bad_stack", "name_taken", "not_found", "content_needed"]
+
+    add_image(lab, tokens.owner, "hers", b"her disk", "?is_public=true")
+
+    assert lab.get(tokens.other, "GET", "/images") == [image | {"is_public": True, "source": None}]
+    assert tries() == ["done", "done", "name_taken", "forbidden", "done"]
+
+
 def test_a_lease_cannot_be_reached_through_a_booking_or_a_key_of_ones_own(lab, tokens):
     key = {"Idempotency-Key": "same"}
     theirs = lab.get(tokens.owner, "POST", "/leases", BOOKING, key)
@@ -293,6 +342,9 @@ def test_every_change_is_in_the_events_with_its_author(lab, tokens):
     change("DELETE /hosts/{host}", host="new")
     change("POST /hosts/{host}/drain", host=lab.name)
     change("POST /hosts/{host}/undrain", host=lab.name)
+    change("PUT /images/{name}", "owner", name="disk")
+    change("POST /images", "owner")
+    change("DELETE /images/{name}", name="disk")
     change("PUT /users/{name}", name="visitor")
     change("DELETE /users/{name}", name="visitor")
     change("DELETE /tokens/{token}", token_id=change("POST /tokens", "owner")["id"])
@@ -306,6 +358,9 @@ def test_every_change_is_in_the_events_with_its_author(lab, tokens):
 
     assert {route for route in ROUTES.keys() - recorded if not route.startswith(("GET", "WEBSOCKET"))} == {
         "POST /server/stop",
+        # These need a second host, and a site that allows a URL.
+        "POST /leases/{lease}/migrate",
+        "POST /images/fetch",
         # These change nothing.
         "POST /leases/check",
         "POST /when",

@@ -8,12 +8,14 @@ from urllib.parse import quote
 
 import pytest
 
+from sublet.model.people import digest_of
 from tests.cluster.labs import HOUR_MS, open_lab, shell
 from tests.postgres import Postgres
 
 # These never end by themselves, or end the server.
 LEFT_OUT = ("follow_events", "wait", "watch", "stop")
 UNLIMITED = "[limits]\nrequests_per_second = 100000\n"
+DISK = f"sha256:{digest_of('disk')}"
 BOOKING = {"kind": "at", "at": "+1d", "duration_ms": HOUR_MS}
 
 
@@ -60,7 +62,7 @@ def test_schemathesis_finds_no_server_error_in_planning_or_in_changing_a_booking
     (tmp_path / "schemathesis.toml").write_text(
         f'[parameters]\n"path.lease" = {lease}\n"path.step" = "main"\n'
     )
-    routes = "^(check|when|extend|move|pause|revise|.*_step|.*_input|resize_terminal|revoke_token)$"
+    routes = "^(check|when|extend|move|migrate|pause|revise|.*_step|.*_input|resize_terminal|revoke_token)$"
 
     fuzz(
         lab, tmp_path, token, "--max-examples=25", "--mode=positive", f"--include-operation-id-regex={routes}"
@@ -83,6 +85,13 @@ def test_text_that_a_database_may_not_take_is_kept_or_refused(lab, text):
         ("POST", f"/hosts/{lab.name}/drain", {"reason": text}),
         ("POST", f"/hosts/{lab.name}/undrain", None),
         ("DELETE", f"/hosts/{escaped}", None),
+        ("POST", f"/leases/{lease}/migrate", {"to": text}),
+        ("PUT", f"/images/disk?source={escaped}", b"disk"),
+        ("POST", "/images", {"name": "copy", "digest": DISK, "size_bytes": 4, "source": text}),
+        ("POST", "/images/fetch", {"name": "fetched", "url": f"http://127.0.0.1/{text}"}),
+        *((method, f"/images/{escaped}", b"disk") for method in ("PUT", "DELETE")),
+        ("GET", "/images", None),
+        *(("DELETE", f"/images/{name}", None) for name in ("disk", "copy")),
         ("PUT", "/users/spare", {"join": [text]}),
         ("POST", "/tokens", {"label": text}),
         ("DELETE", f"/tokens/{escaped}", None),

@@ -1,5 +1,8 @@
 """Opening a URL for a user. The server may reach places that they cannot, so each hop must be allowed."""
 
+import os
+import socket
+from contextlib import suppress
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,6 +40,7 @@ class Download:
         with self._as_sentence():
             self._response = self._open(prefixes)
         self.size_bytes = self._response.length
+        self._line = socket.socket(fileno=os.dup(self._response.fileno()))
 
     def read(self) -> bytes:
         """Nothing at the end."""
@@ -45,6 +49,11 @@ class Download:
         if not data and self._response.length:
             raise self._failure("its server hung up before the end")
         return data
+
+    def hang_up(self) -> None:
+        """From any thread. It ends a `read` that waits."""
+        with self._line, suppress(OSError):
+            self._line.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._response.close()

@@ -102,7 +102,10 @@ class Intake:
                     download = await lane.run(Download, url, self._table.allow_urls)
                     lane.at_the_end(download.close)
                     asked.size_bytes = download.size_bytes
-                    return await self._add(writer, asked, chunks(download), lane)
+                    try:
+                        return await self._add(writer, asked, chunks(download), lane)
+                    finally:
+                        download.hang_up()
         except TimeoutError:
             raise Refused(
                 f"Fetching it took more than {format_duration(self._table.fetch_time)}, which is "
