@@ -2,10 +2,9 @@
 
 import os
 import socket
-from contextlib import suppress
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPException, HTTPResponse
 from urllib.parse import urljoin
 
