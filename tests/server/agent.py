@@ -27,6 +27,12 @@ class Agent:
         if (report := self.state.report(self.rig.now)) and self.is_connected:
             self.rig.heard.append(report)
 
+    def hello(self):
+        return [self.state.hello(self.rig.now)]
+
+    def next_wake_ms(self):
+        return self.state.next_wake_ms(self.rig.now)
+
     def exit(self, lease, code):
         """Every command that the lease has here."""
         attempts = [each for each in self.watched if each.lease == lease]

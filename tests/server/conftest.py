@@ -1,3 +1,5 @@
+from functools import partial
+from tests.server.guest_fleet import GuestFleet
 from contextlib import ExitStack
 
 import pytest
@@ -17,8 +19,8 @@ def site(tmp_path):
 def make_fleet(tmp_path):
     with ExitStack() as stores:
 
-        def make(**settings):
-            fleet = Fleet(tmp_path, **settings)
+        def make(kind=Fleet, **settings):
+            fleet = kind(tmp_path, **settings)
             stores.callback(fleet.store.close)
             return fleet
 
@@ -28,3 +30,13 @@ def make_fleet(tmp_path):
 @pytest.fixture
 def fleet(make_fleet):
     return make_fleet()
+
+
+@pytest.fixture
+def make_guests(make_fleet):
+    return partial(make_fleet, GuestFleet)
+
+
+@pytest.fixture
+def guests(make_guests):
+    return make_guests(hosts=2)

@@ -13,10 +13,13 @@ NOON = parse_stamp("2027-01-05T12:00:00Z")
 
 
 class Fleet(Rig):
-    def __init__(self, folder, hosts=3, folders=(), **settings):
+    memory_bytes = 64 * GIB
+
+    def __init__(self, folder, hosts=3, folders=(), host=None, **settings):
         self.store = Store(folder / "store.db")
-        cell = Cell(4, memory_bytes=64 * GIB, layout=tuple((cpu,) for cpu in range(4)))
-        machines = (Machine(Host(f"h{n}", (cell,), shared_folders=folders)) for n in range(1, hosts + 1))
+        cell = Cell(4, memory_bytes=self.memory_bytes, layout=tuple((cpu,) for cpu in range(4)))
+        names = (f"h{n}" for n in range(1, hosts + 1))
+        machines = (Machine(Host(name, (cell,), shared_folders=folders, **(host or {}))) for name in names)
         super().__init__(*machines, now=NOON, **{"server": {"shared": True}} | settings)
 
     def commit(self, changes):

@@ -25,12 +25,14 @@ LEASE = Codec(Lease)
 class Rig:
     """It keeps what is committed in memory. Where a method names no host, it means the first."""
 
+    agent_type = Agent
+
     def __init__(self, *machines, now=0, **settings):
         self.now, self.rules = now, Settings.model_validate(settings).rules
         self.leases, self.events, self.commits = {}, [], 0
         self.heard, self.performed, self.cued = [], defaultdict(list), []
         self.on_change = lambda: None
-        self.agents = {each.host.name: Agent(self, each) for each in machines}
+        self.agents = {each.host.name: self.agent_type(self, each) for each in machines}
         self.agent = self[machines[0].host.name]
         self.controller = Controller(self.rules, Snapshot(), now)
         self.connect(*self.agents)
@@ -69,7 +71,7 @@ class Rig:
     def go_to(self, instant):
         was_overdue = False
         while self.now < instant:
-            wakes = [agent.state.next_wake_ms(self.now) for agent in self.agents.values()]
+            wakes = [agent.next_wake_ms() for agent in self.agents.values()]
             wake = min(filter(None, (self.controller.next_wake_ms(), instant, *wakes)))
             assert wake > self.now or not was_overdue, "The controller would never sleep."
             self.now, was_overdue = max(wake, self.now), wake <= self.now
@@ -96,7 +98,7 @@ class Rig:
     def connect(self, *names):
         for name in names:
             self[name].is_connected = True
-            self.heard.append(self[name].state.hello(self.now))
+            self.heard += self[name].hello()
         self.step()
 
     def cut(self, name, *, is_noticed=True):
