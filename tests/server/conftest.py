@@ -1,10 +1,10 @@
-from functools import partial
-from tests.server.guest_fleet import GuestFleet
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
 from tests.server.fleet import Fleet
+from tests.server.guest_fleet import GuestFleet
 from tests.server.site import Site
 
 

@@ -177,7 +177,9 @@ class GuestAgent(Agent):
             return done(error="QEMU refused it.") if "restore" in self.cannot else done(save())
 
         def receive():
-            return done(error="QEMU refused it.") if "receive" in self.cannot else done(self.rig.sent[attempt])
+            return (
+                done(error="QEMU refused it.") if "receive" in self.cannot else done(self.rig.sent[attempt])
+            )
 
         def has_image():
             return operation.spec.settings["image"] in self.images
@@ -193,7 +195,7 @@ class GuestAgent(Agent):
 
     def _depart(self, attempt, departure):
         guest = self.guests.get(attempt)
-        if guest is None or attempt not in self.watched and not self.journal[attempt].tasks:
+        if guest is None or (attempt not in self.watched and not self.journal[attempt].tasks):
             return [events.Departed(attempt, departure)]
 
         def save():

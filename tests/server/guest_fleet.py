@@ -60,7 +60,9 @@ class GuestFleet(Fleet):
 
     def vm(self, cpus=4, *, memory_bytes=GIB, image="linux", shape=None, **more):
         steps = {"vm": {"type": "vm", "image": image, "main": True}}
-        return self.queue(cpus, shape={"memory_bytes": memory_bytes, **(shape or {})}, stack={"steps": steps}, **more)
+        return self.queue(
+            cpus, shape={"memory_bytes": memory_bytes, **(shape or {})}, stack={"steps": steps}, **more
+        )
 
     def book_all_of(self, host, in_ms, **more):
         return self.book(in_ms, shape={"memory_bytes": GIB, "host": host}, **more)

@@ -19,7 +19,9 @@ def test_no_guest_is_lost_or_booted_twice_and_all_settles(make_guests, seed):
     def submit():
         term = choose.choice([{}, {}, {"kind": "at", "at": "+30s"}, {"kind": "by", "by": "+20m"}])
         memory_bytes, duration_ms = choose.choice([256 * MIB, 512 * MIB, GIB]), choose.randint(1, 8) * MINUTE
-        leases.append(fleet.vm(choose.randint(1, 4), memory_bytes=memory_bytes, duration_ms=duration_ms, **term))
+        leases.append(
+            fleet.vm(choose.randint(1, 4), memory_bytes=memory_bytes, duration_ms=duration_ms, **term)
+        )
 
     def book():
         fleet.book_all_of(host, choose.randint(10, 60) * SECOND, duration_ms=choose.randint(5, 60) * SECOND)

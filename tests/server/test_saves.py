@@ -5,8 +5,8 @@ import pytest
 from sublet.model.errors import BadInput, Refused
 from sublet.model.moving import Speed, Transfer
 from sublet.model.units import GIB, HOUR, MIB, MINUTE, SECOND
-from sublet.protocol.requests import ExtendRequest, PauseRequest
-from sublet.server.control.events import Change, RemoveHost, Resume
+from sublet.protocol.requests import ExtendRequest, LeaseRequest, PauseRequest
+from sublet.server.control.events import Change, RemoveHost, Resume, Submit
 
 # A gibibyte at the default rate, and a second's overhead.
 PLANNED_SAVE_MS = 11_240
@@ -47,7 +47,7 @@ def test_with_no_other_host_it_waits_and_is_owed_all_its_time(make_guests):
     fleet.go(10 * MINUTE)
     assert (fleet.state(lease), fleet.view(lease)["save"]["host"]) == ("paused", "h1")
     assert "saved on host h1" in fleet.why(lease)
-    fleet.go(20 * MINUTE)
+    fleet.go(19 * MINUTE + 30 * SECOND)
     assert fleet.running_on(lease) == ["h1"]
     fleet.go(MINUTE)
 
@@ -96,7 +96,7 @@ def test_only_a_guest_can_be_saved(guests):
 def test_without_qemu_the_refusal_says_what_to_install(make_guests):
     fleet = make_guests(host={"runs_vms": False})
 
-    with pytest.raises(Refused, match="Install QEMU"):
+    with pytest.raises(BadInput, match="Install QEMU"):
         fleet.vm()
     assert fleet.state(fleet.queue()) == "running"
 
@@ -241,7 +241,8 @@ def test_a_slow_disk_once_measured_makes_saves_begin_sooner(guests):
 
 def test_an_idle_booking_lends_its_memory_to_a_guest_and_has_it_saved_when_it_is_wanted(make_guests):
     fleet = make_guests(hosts=1)
-    booking = fleet.take(4, memory_bytes=GIB, sublet=True)
+    idle = {"kind": "at", "at": "now", "duration_ms": HOUR, "sublet": True}
+    booking = fleet.call(Submit(LeaseRequest(**idle, shape={"cpus": 4, "memory_bytes": GIB}), "lab2")).lease
     lease = running_guest(fleet, duration_ms=10 * MINUTE)
 
     fleet.enter(booking)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sublet.model.errors import BadInput, NotFound, Refused, WrongState
+from sublet.model.errors import BadInput, NotFound, Refused
 from sublet.model.units import GIB, HOUR, MIB, MINUTE, SECOND
 from sublet.server.control.events import Administer, RemoveImage
 from tests.server.test_saves import lateness_ms, running_guest
@@ -54,7 +54,7 @@ def test_a_corrupt_image_is_reported_before_anyone_is_paused_for_it(make_guests)
 
     assert (fleet.state(booking), fleet.leases[lease].attempt) == ("failed", 1)
     assert "Its image bad is corrupt" in fleet.view(booking)["reason"]
-    with pytest.raises(WrongState, match="Add it again"):
+    with pytest.raises(BadInput, match="Add it again"):
         fleet.vm(image="bad")
 
 

@@ -56,8 +56,11 @@ def made(pool: Pool, lease: Lease, progress: Progress) -> Lease:
 def after_failure(pool: Pool, lease: Lease, progress: Progress, earlier: Progress | None) -> Lease:
     """It runs on or is frozen, if there is room for that. If not, its host tries again and others wait."""
     leaving = saving(pool, lease)
-    if leaving is None or leaving.error is None or lease.ending or not is_to_be_saved(lease):
+    if leaving is None or leaving.error is None or not is_to_be_saved(lease):
         return lease
+    unsaved = replace(lease, notice=f"It could not be saved. {leaving.error}")
+    if lease.ending:
+        return lease if lease.ending.cause is Cause.SAVED else unsaved
     if not (earlier and earlier.leaving and earlier.leaving.error):
         pool.note_lease(lease, Entry(Topic.AT_RISK, "could not be saved", leaving.error))
     if leaving.stage is Stage.FAILED and pool.planner.do_without_save(
@@ -67,7 +70,7 @@ def after_failure(pool: Pool, lease: Lease, progress: Progress, earlier: Progres
     if lease.id not in pool.unsaved:
         pool.unsaved[lease.id] = lease.holders[0]
         pool.uneasy.update(pool.sent[lease.holders[0]])
-    return replace(lease, notice=f"It could not be saved. {leaving.error}")
+    return unsaved
 
 
 def reviewed(pool: Pool, lease: Lease) -> Lease:
