@@ -159,10 +159,13 @@ class GuestAgent(Agent):
     def _bring_up(self, attempt, operation):
         arrival = operation.arrival
 
-        def done(memory=None, error=None):
+        def refuse():
+            return [events.Finished(attempt, Result(operation.id, error="QEMU refused it."))]
+
+        def done(memory=None):
             if memory:
                 self.guests[attempt] = Guest(memory, is_running=False)
-            return [events.Finished(attempt, Result(operation.id, error=error))]
+            return [events.Finished(attempt, Result(operation.id))]
 
         def boot():
             if attempt not in self.guests:
@@ -174,12 +177,10 @@ class GuestAgent(Agent):
             return next((memory for name, memory in self.saves.items() if str(name) == arrival.save), None)
 
         def restore():
-            return done(error="QEMU refused it.") if "restore" in self.cannot else done(save())
+            return refuse() if "restore" in self.cannot else done(save())
 
         def receive():
-            return (
-                done(error="QEMU refused it.") if "receive" in self.cannot else done(self.rig.sent[attempt])
-            )
+            return refuse() if "receive" in self.cannot else done(self.rig.sent[attempt])
 
         def has_image():
             return operation.spec.settings["image"] in self.images
@@ -195,7 +196,7 @@ class GuestAgent(Agent):
 
     def _depart(self, attempt, departure):
         guest = self.guests.get(attempt)
-        if guest is None or (attempt not in self.watched and not self.journal[attempt].tasks):
+        if guest is None:
             return [events.Departed(attempt, departure)]
 
         def save():

@@ -54,6 +54,20 @@ def test_with_no_other_host_it_waits_and_is_owed_all_its_time(make_guests):
     assert (fleet.state(lease), fleet.boots[lease]) == ("expired", 1)
 
 
+def test_a_guest_whose_restore_begins_late_and_is_quick_still_has_all_its_time(make_guests):
+    fleet = make_guests(hosts=1)
+    lease = running_guest(fleet, kind="by", by="+1h", duration_ms=5 * MINUTE)
+    fleet.book_all_of("h1", MINUTE, duration_ms=MINUTE)
+    fleet.go(MINUTE + SECOND)
+    fleet.cut("h1")
+    fleet.go_to(fleet.leases[lease].plan.start_ms - 3 * SECOND)
+
+    fleet.connect("h1")
+    fleet.go(HOUR)
+
+    assert (fleet.state(lease), fleet.boots[lease]) == ("expired", 1)
+
+
 def test_a_booking_that_goes_takes_its_save_with_it(guests):
     lease = running_guest(guests)
     guests.cancel(guests.book_all_of("h1", MINUTE))

@@ -40,7 +40,7 @@ def _assignment(pool: Pool, lease: Lease, host: str) -> Assignment:
         (*earlier, (last_start, max(end, plan.leaves_ms))),
         stop,
         kill_ms=end - min(_KILL_AHEAD_MS, (end - stop) // 2) if has_room else stop,
-        owed_ms=term.duration_ms - lease.work_offset_ms + plan.restore_ms if is_owed_its_time else 0,
+        owed_ms=term.duration_ms - lease.work_offset_ms if is_owed_its_time else 0,
         is_booking=term.is_fixed,
         limits_memory=lease.limits_memory,
         owner=lease.request.owner,

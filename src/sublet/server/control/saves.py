@@ -19,10 +19,11 @@ _SPELLS_KEPT = 100
 
 
 def worked_ms(pool: Pool, lease: Lease, progress: Progress) -> int:
-    """Over all its stays. A host counts a restore as work, and the plan does not."""
+    """Over all its stays."""
+    if lease.save:
+        return lease.save.worked_ms
     since_ms = max(pool.now - progress.at_ms, 0) if progress.phase is Phase.RUNNING else 0
-    restore_ms = lease.plan.restore_ms if lease.plan else 0
-    return lease.work_offset_ms + max(progress.worked_ms + since_ms - restore_ms, 0)
+    return max(lease.work_offset_ms + progress.worked_ms + since_ms, 0)
 
 
 def saving(pool: Pool, lease: Lease) -> Leaving | None:
@@ -80,9 +81,7 @@ def reviewed(pool: Pool, lease: Lease) -> Lease:
     if save is None or lease.ending or not lease.has_claims:
         return lease
     if lease.sent and any(each.id == lease.guest and each.status is Status.UP for each in lease.stack.steps):
-        pool.planner.set_save(lease.id, None)
-        *earlier, (since_ms, _) = lease.saved_for
-        return replace(lease, save=None, saved_for=(*earlier, (since_ms, pool.now)), reason=None)
+        return _loaded(pool, lease, save)
     bound_for = pool.planner.save_bound_for(lease.id)
     if bound_for[0].host == (save.copy_to or save.cells)[0].host:
         return lease
@@ -90,6 +89,21 @@ def reviewed(pool: Pool, lease: Lease) -> Lease:
         return replace(lease, save=replace(save, copy_to=(), is_copied=False))
     origin = save.copy_to if save.is_copied else save.cells
     return replace(lease, save=replace(save, cells=origin, copy_to=bound_for, is_copied=False))
+
+
+def _loaded(pool: Pool, lease: Lease, save: Save) -> Lease:
+    """A host counts a restore as work. The plan counts from its own start, or from now if that is later."""
+    assert lease.plan is not None
+    pool.planner.set_save(lease.id, None)
+    restore_ms = max(lease.plan.start_ms, pool.now) - (lease.started_ms or pool.now)
+    *earlier, (since_ms, _) = lease.saved_for
+    return replace(
+        lease,
+        save=None,
+        saved_for=(*earlier, (since_ms, pool.now)),
+        work_offset_ms=save.worked_ms - restore_ms,
+        reason=None,
+    )
 
 
 def after_an_attempt(pool: Pool, lease: Lease, errors: list[str]) -> Lease:
