@@ -1,7 +1,9 @@
 """Choosing between KVM and emulation. That /dev/kvm opens does not show that a guest will run under it."""
 
 import hashlib
+import math
 import os
+import time
 from pathlib import Path
 
 from sublet.qemu.installation import EMULATOR, program
@@ -9,6 +11,8 @@ from sublet.qemu.manifest import Accelerator, Manifest
 from sublet.stack.contract import Run, StepFailed
 
 _PATIENCE_S = 3
+# The machine may only have been busy.
+_FAILURE_KEPT_S = 600
 _PASSED = 85
 _FIRMWARE_BYTES = 1 << 16
 # It counts down from 100 million in long mode. That takes a real CPU a twentieth of a second, and far longer
@@ -34,13 +38,13 @@ timeout -s KILL "$5" "$3" -accel "$4" -m 16 -nodefaults -no-user-config -display
     -bios "$firmware" -device isa-debug-exit,iobase=0xf4 >/dev/null 2>&1
 echo $?; rm -f "$firmware"'''
 
-_answers: dict[str | None, bool] = {}
-"""By account, since not every one may open /dev/kvm."""
+_verdicts: dict[str | None, tuple[bool, float]] = {}
+"""With the time until which each stands. By account, since not every one may open /dev/kvm."""
 
 
 async def runs_guests(run: Run, accelerator: Accelerator) -> bool:
     pieces = ("".join(f"\\{byte:03o}" for byte in each) for each in (_PROGRAM, _RESET.ljust(16, b"\0")))
-    trial = program(EMULATOR) or EMULATOR, accelerator, str(_PATIENCE_S)
+    trial = program(EMULATOR), accelerator, str(_PATIENCE_S)
     said = await run.owner.run("sh", "-c", _PROBE, "sh", *pieces, *trial)
     return said.split()[-1:] == [str(_PASSED)]
 
@@ -49,13 +53,14 @@ async def has_kvm(run: Run) -> bool:
     account = run.caller.account
 
     async def probe() -> None:
-        if account not in _answers:
-            _answers[account] = await runs_guests(run, "kvm")
+        if account not in _verdicts or _verdicts[account][1] < time.monotonic():
+            works = await runs_guests(run, "kvm")
+            _verdicts[account] = works, math.inf if works else time.monotonic() + _FAILURE_KEPT_S
 
     if run.host.guests.accelerator == "tcg" or not os.access("/dev/kvm", os.F_OK):
         return False
     await run.host.keyed.run(f"kvm.{account}", "probe", probe)
-    return _answers[account]
+    return _verdicts[account][0]
 
 
 async def chosen(run: Run) -> Accelerator:

@@ -1,5 +1,6 @@
 """How QEMU is started. It runs in the guest's folder, so no option string holds a path or a user's text."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def command_line(
     ]
     notice = _EMULATED if manifest.accelerator == "tcg" and not is_incoming else ""
     words = (word for option in options for word in option)
-    return ["/bin/sh", "-c", _WRAPPER, "sh", str(folder), notice, program(EMULATOR) or EMULATOR, *words]
+    return ["/bin/sh", "-c", _WRAPPER, "sh", str(folder), notice, program(EMULATOR), *words]
 
 
 def _machine(manifest: Manifest, page_bytes: int) -> Iterator[tuple[str, ...]]:
@@ -71,18 +72,23 @@ def _machine(manifest: Manifest, page_bytes: int) -> Iterator[tuple[str, ...]]:
 
 
 def _disks(manifest: Manifest, settings: GuestSettings, kind: Format | None) -> Iterator[tuple[str, ...]]:
-    """An empty `backing` means none, whatever a header says."""
     if kind:
-        bottom = ",backing=" if kind == "qcow2" else ""
-        yield "-blockdev", f"{_file('image', kind, 'image')},read-only=on{bottom}"
+        yield _node("image", kind, "image")
     if manifest.disk_bytes:
-        yield "-blockdev", f"{_file(DISK_NODE, 'qcow2', DISK)},backing={'image' if kind else ''}"
+        yield _node(DISK_NODE, "qcow2", DISK, backing="image" if kind else None)
         # By default a full disk on the host would pause the guest, and tell nobody.
         yield "-device", f"virtio-blk-pci,drive={DISK_NODE},addr=3,werror=report,bootindex=1"
     if seed.is_wanted(settings):
-        yield "-blockdev", f"{_file('seed', 'raw', SEED)},read-only=on"
+        yield _node("seed", "raw", SEED)
         yield "-device", "virtio-blk-pci,drive=seed,addr=4"
 
 
-def _file(node: str, kind: Format, name: str) -> str:
-    return f"node-name={node},driver={kind},file.driver=file,file.filename={name}"
+def _node(name: str, kind: Format, file: str, backing: str | None = None) -> tuple[str, str]:
+    """A `backing` of None means none, whatever the file's header says."""
+    node = {
+        "node-name": name,
+        "driver": kind,
+        "read-only": name != DISK_NODE,
+        "file": {"driver": "file", "filename": file},
+    }
+    return "-blockdev", json.dumps(node | ({"backing": backing} if kind == "qcow2" else {}))

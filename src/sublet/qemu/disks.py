@@ -68,9 +68,7 @@ async def duplicate(source: Path, target: Path) -> None:
 
 async def create_overlay(place: Path, size_bytes: int) -> None:
     """Its header names no file. QEMU is told each time what lies below it."""
-    await output_of(
-        [program(IMAGE_TOOL) or IMAGE_TOOL, "create", "-q", "-f", "qcow2", place, str(size_bytes)]
-    )
+    await output_of([program(IMAGE_TOOL), "create", "-q", "-f", "qcow2", place, str(size_bytes)])
     os.chmod(place, 0o600)
 
 

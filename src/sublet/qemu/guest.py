@@ -1,7 +1,7 @@
 """One guest on this host, and whether it may run.
 
-All its state is in its folder, so any agent can take it up. It runs once it has been released, unless it is
-leaving. Whoever lets it run checks both marks while holding the monitor, and so cannot overtake a departure.
+All its state is in its folder, so any agent can take it up. It is held until it is released, and then runs
+unless it is leaving. Whoever lets it run checks both with the monitor held, and cannot pass a departure.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from sublet.stack.contract import Run, StepFailed
 QEMU = "qemu"
 """Its label among the step's programs."""
 
-_RELEASED, _LEAVING = "released", "leaving"
+_HELD, _LEAVING = "held", "leaving"
 _POWER_BUTTON = '{"execute": "qmp_capabilities"}\n{"execute": "system_powerdown"}\n'
 _ANNOUNCEMENTS = {"initial": 50, "max": 550, "rounds": 5, "step": 100}
 _EXIT_PATIENCE_S = 2
@@ -36,13 +36,14 @@ class Guest:
 
     @property
     def may_run(self) -> bool:
-        return (self.folder / _RELEASED).exists() and not (self.folder / _LEAVING).exists()
+        return not any((self.folder / mark).exists() for mark in (_HELD, _LEAVING))
 
     @property
     def manifest(self) -> Manifest:
         return Manifest.read((self.folder / MANIFEST).read_bytes())
 
     def mark_loaded(self, manifest: Manifest) -> None:
+        (self.folder / _HELD).touch()
         draft = self.folder / f"{MANIFEST}.draft"
         draft.write_text(manifest.model_dump_json())
         draft.replace(self.folder / MANIFEST)
@@ -73,10 +74,10 @@ class Guest:
         programs = self.run.programs
         if not programs.pid(QEMU):
             return
-        # A disk that is full must not cost a guest that was released long ago.
-        if not (self.folder / _RELEASED).exists():
+        # A full disk must not cost it its life. It then gets TERM.
+        with suppress(OSError):
             programs.terminate_through(QEMU, f"{self.folder / BUTTON}.in", _POWER_BUTTON)
-            (self.folder / _RELEASED).touch()
+        (self.folder / _HELD).unlink(missing_ok=True)
         try:
             async with self.monitor() as monitor:
                 await self._run_on(monitor)
@@ -105,7 +106,7 @@ class Guest:
     async def start_afresh(self, monitor: Monitor) -> None:
         """After a departure that was cut short. QEMU sends a guest again only once it has run again."""
         await streams.abandon(monitor)
-        if await monitor.state() == "postmigrate" and (self.folder / _RELEASED).exists():
+        if await monitor.state() == "postmigrate" and not (self.folder / _HELD).exists():
             await monitor("cont")
 
     async def stay(self) -> None:

@@ -11,7 +11,7 @@ from sublet.qemu import accelerator, disks, network, seed
 from sublet.qemu.command_line import command_line
 from sublet.qemu.folders import BUTTON, CONSOLE, DISK, SEED, SOCKETS
 from sublet.qemu.guest import QEMU, Guest
-from sublet.qemu.installation import what_to_install
+from sublet.qemu.installation import has_machine, what_to_install
 from sublet.qemu.manifest import Manifest
 from sublet.qemu.monitor import Monitor
 from sublet.qemu.settings import GuestSettings
@@ -70,8 +70,15 @@ class Start:
                 f"Its image {self._settings.image} is not the file that it booted from: the size or "
                 "the time of its last change differs. An image of the pool is the same everywhere."
             )
-        async with self._launched(manifest, disk, is_incoming=True) as monitor:
-            yield monitor
+        try:
+            async with self._launched(manifest, disk, is_incoming=True) as monitor:
+                yield monitor
+        except StepFailed:
+            if not await has_machine(manifest.machine):
+                raise StepFailed(
+                    f"This host's QEMU has no machine {manifest.machine}. It may be too old."
+                ) from None
+            raise
 
     async def _new_machine(self) -> Manifest:
         room, wanted = self._run.programs.room(), self._settings

@@ -1,0 +1,192 @@
+"""Saving, restoring and migrating real guests, and all that can go wrong with that."""
+
+import hashlib
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from sublet.model.lease import Cause
+from sublet.model.moving import Transfer
+from sublet.model.stack import Arrival
+from sublet.model.units import MIB
+from sublet.protocol.reports import Stage
+from sublet.qemu import migrating, streams
+from tests.guest.vms import Vm, saved, target_of
+from tests.pools import is_alive, until
+
+WRITE = "echo $secret | dd of=/dev/vda bs=512 seek=300 conv=sync,fsync 2>/dev/null"
+READ = "echo 3 >/proc/sys/vm/drop_caches; head -c 4 /dev/vda; "
+READ += "dd if=/dev/vda skip=300 count=1 2>/dev/null | head -1"
+# Each number goes to the disk as well, so a write that was lost on the way shows as a gap.
+COUNT = "(n=0; until [ -e /stop ]; do printf '%511s\\n' $n | dd of=/dev/vda seek=$((4096 + n)) conv=fsync; "
+COUNT += "n=$((n + 1)); echo $n >/count; done; touch /stopped) 2>/dev/null & :"
+
+
+def contents(folder):
+    return {each.name: hashlib.sha256(each.read_bytes()).digest() for each in folder.iterdir()}
+
+
+def until_it_runs(vm):
+    until(lambda: vm.state() == "running")
+
+
+def test_a_saved_guest_resumes_on_another_host_with_its_memory_disk_and_ports(make_host, post, linux):
+    here, there = make_host(), make_host()
+    vm = Vm(here, linux | {"ports": [80]}).booted()
+    vm.serve_web()
+    vm.sh(f"secret=kept; {WRITE}")
+    pid, arrival = vm.pid, saved(vm, post)
+    before = contents(post.saves[arrival.save])
+    assert not is_alive(pid)
+    assert not list(here.home.glob("vms/*"))
+
+    first = vm.next_on(here, arrival).up()
+    post.restart(here)
+    assert first.state() == "paused"
+    first.forget()
+    assert contents(post.saves[arrival.save]) == before
+
+    second = vm.next_on(there, arrival).up().watch()
+    assert second.sh(f"echo $secret; {READ}") == "kept\nBASEkept"
+    assert (second.outputs["ports"], second.page()) == (vm.outputs["ports"], b"hello\n")
+    assert [each.transfer for each in post.speeds] == [Transfer.SAVE, Transfer.RESTORE, Transfer.RESTORE]
+    assert all(each.size_bytes > 16 * MIB and each.took_ms > 0 for each in post.speeds)
+    assert post.images[linux["image"]].read_bytes().rstrip(b"\0") == b"BASE"
+
+
+def test_a_save_that_fills_its_disk_leaves_the_guest_running_and_is_tried_again(
+    own_mounts, make_host, post, blank
+):
+    host = make_host()
+    (saves := host.home / "saves").mkdir(exist_ok=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64k", "saves", saves], check=True)
+    try:
+        vm = Vm(host, blank).up().watch()
+        assert "could not write the save: No space left on device" in vm.depart().error
+        vm.stay()
+        until_it_runs(vm)
+        until(lambda: not list(saves.iterdir()))
+
+        subprocess.run(["mount", "-o", "remount,size=64m", saves], check=True)
+        assert vm.depart().stage is Stage.DONE
+        assert {each.name for each in (saves / "1.1").iterdir()} == {"memory", "disk.qcow2", "manifest.json"}
+    finally:
+        subprocess.run(["umount", "--lazy", saves], check=True)
+
+
+def test_a_save_that_a_crash_cut_short_is_made_by_the_next_agent(make_host, post, blank):
+    host = make_host()
+    vm = Vm(host, blank).up().watch()
+    os.kill(pid := vm.pid, signal.SIGSTOP)
+    vm.send_off()
+    until((host.home / "saves/1.1.draft").exists)
+    post.restart(host)
+    os.kill(pid, signal.SIGCONT)
+    assert vm.departed().stage is Stage.DONE
+    assert [each.name for each in host.home.glob("saves/*")] == ["1.1"]
+
+
+def test_a_qemu_that_does_not_answer_fails_its_save_in_time(make_host, blank, monkeypatch):
+    monkeypatch.setattr(streams, "STALL_S", 0.2)
+    vm = Vm(make_host(), blank).up().watch()
+    os.kill(vm.pid, signal.SIGSTOP)
+    assert "stalled" in vm.depart().error
+    vm.stay()
+    os.kill(vm.pid, signal.SIGCONT)
+    until_it_runs(vm)
+
+
+def test_a_guest_that_is_not_up_yet_is_not_saved(make_host, post, blank):
+    vm = Vm(make_host(), blank, arrival=Arrival())
+    until(vm.folder.exists)
+    vm.send_off()
+    assert until(lambda: vm.bench.progress[vm.lease].cause) is Cause.MISSED
+
+
+def test_a_host_that_cannot_build_the_same_machine_says_why(make_host, post, blank):
+    host = make_host()
+    vm = Vm(host, blank).up().watch()
+    arrival = saved(vm, post)
+    manifest = post.saves[arrival.save] / "manifest.json"
+    good = json.loads(manifest.read_text())
+    assert good["machine"].startswith("pc-i440fx-")
+    for change, cause in (
+        ({"machine": "pc-i440fx-99.0"}, "no machine pc-i440fx-99.0"),
+        ({"machine": "pc,dump-guest-core=on"}, "is damaged"),
+        ({"accelerator": "kvm"}, "began under KVM"),
+        ({"image": "sha256:other"}, "is not the file that it booted from"),
+    ):
+        manifest.write_text(json.dumps(good | change))
+        assert cause in vm.next_on(host, arrival).result().error
+    manifest.write_text(json.dumps(good))
+    os.truncate(manifest.with_name("memory"), 100_000)
+    assert "load of migration failed" in vm.next_on(host, arrival).result().error
+
+
+def test_a_guest_migrates_while_it_writes_and_runs_in_one_place_only(make_host, post, linux):
+    here, there = make_host(), make_host()
+    vm = Vm(here, linux | {"ports": [80], "disk": "64M"}).booted()
+    vm.serve_web()
+    vm.sh(f"secret=kept; {WRITE}; {COUNT}")
+
+    post.breaks_after_bytes = 20 * MIB
+    target = target_of(vm, there)
+    assert "The way to the other host was cut" in vm.departed().error
+    assert target.result().error
+    assert vm.sh("echo $secret") == "kept"
+    target.forget()
+
+    post.breaks_after_bytes = float("inf")
+    target = target_of(vm, there).up()
+    assert vm.departed().stage is Stage.DONE
+    post.restart(here)
+    assert (vm.state(), target.state()) == ("postmigrate", "paused")
+    vm.stay()
+    assert vm.sh("echo $secret") == "kept"
+    target.forget()
+
+    target = target_of(vm, there).up()
+    assert vm.departed().stage is Stage.DONE
+    target.watch()
+    vm.forget()
+    count = int(target.sh("touch /stop; until [ -e /stopped ]; do usleep 10000; done; cat /count"))
+    assert target.sh(f"echo $secret; {READ}") == "kept\nBASEkept"
+    written = target.sh(f"dd if=/dev/vda skip=4096 count={count} 2>/dev/null | tr -d ' '")
+    assert written.split() == [str(number) for number in range(count)]
+    assert target.page() == b"hello\n"
+    assert [each.transfer for each in post.speeds] == [Transfer.COPY] * 2
+
+
+@pytest.mark.parametrize("mishap", ["stall", "withdrawal", "restart", "restart of the target"])
+def test_a_migration_that_is_held_up_leaves_the_guest_running_and_able_to_move(
+    make_host, post, blank, monkeypatch, mishap
+):
+    here, there = make_host(), make_host()
+    vm = Vm(here, blank).up().watch()
+    post.stalls_after_bytes = 100_000
+    with monkeypatch.context() as hasty:
+        hasty.setattr(streams, "STALL_S", 3 if mishap == "stall" else streams.STALL_S)
+        target = target_of(vm, there)
+        until(lambda: post.sent_bytes > post.stalls_after_bytes)
+    if mishap == "withdrawal":
+        vm.stay()
+    elif mishap != "stall":
+        post.restart(here if mishap == "restart" else there)
+    assert vm.departed().stage is Stage.FAILED
+    assert target.result().error
+    until_it_runs(vm)
+    target.forget()
+
+    post.stalls_after_bytes = float("inf")
+    until_it_runs(target_of(vm, there).up().watch())
+
+
+def test_a_migration_that_the_other_host_never_joins_is_given_up(make_host, blank, monkeypatch):
+    monkeypatch.setattr(migrating, "RENDEZVOUS_S", 0.1)
+    vm = Vm(make_host(), blank).up().watch()
+    target = Vm(make_host(), blank | {"network": "absent"}, arrival=Arrival())
+    assert "did not join" in vm.depart(target).error
+    until_it_runs(vm)
