@@ -190,8 +190,13 @@ class Pool:
         return found
 
     def kill_processes(self):
-        for process in self.processes():
-            Process(process.pid, start_ticks(process.pid)).send(signal.SIGKILL)
+        """A guest has none of its caller's environment, so it is found by its cgroup."""
+        pids = {process.pid for process in self.processes()}
+        for cgroup, _, _ in (each for root in self.cgroups() for each in os.walk(root)):
+            with suppress(OSError):
+                pids.update(map(int, Path(cgroup, "cgroup.procs").read_text().split()))
+        for pid in pids:
+            Process(pid, start_ticks(pid)).send(signal.SIGKILL)
 
     def cgroups(self):
         pattern = f"{cgroup_prefix(self.home.agent)}-*"

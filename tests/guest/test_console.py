@@ -32,6 +32,16 @@ def test_the_console_follows_a_guest_there_and_back_and_its_log_stays_in_order(c
     cluster.until_up()
     assert re.search(r"migrates +to b", head.sublet("host", "drain", "a", "--dry-run").stdout)
 
+    other.signal(signal.SIGSTOP)
+    migrating = head.spawn("migrate", 1, text=True)
+    assert "is migrating to host b" in migrating.stderr.readline()
+    assert re.search(r"Migration +to host b", head.sublet("show", 1).stdout)
+    other.kill()
+    assert "did not migrate. Host b is not answering" in migrating.stderr.read()
+    assert migrating.wait(30) == 1
+    other.run()
+    cluster.until_up()
+
     with closing(Screen(head, 1)) as screen:
         screen.until_shown("GUEST-READY")
         until(lambda: not screen.is_as_usual)
@@ -50,16 +60,6 @@ def test_the_console_follows_a_guest_there_and_back_and_its_log_stays_in_order(c
         screen.until_shown("said-3")
         screen.type("\x1d")
         assert (screen.client.wait(30), screen.is_as_usual) == (0, True)
-
-    other.signal(signal.SIGSTOP)
-    migrating = head.spawn("migrate", 1, text=True)
-    assert "is migrating to host b" in migrating.stderr.readline()
-    assert re.search(r"Migration +to host b", head.sublet("show", 1).stdout)
-    other.kill()
-    assert "did not migrate. Host b is not answering" in migrating.stderr.read()
-    assert migrating.wait(30) == 1
-    other.run()
-    cluster.until_up()
 
     assert head.sublet("shell", "--on-host", 1, data="echo $SUBLET_LEASE").stdout == "1\n"
     head.sublet("shell", 1, data="poweroff -f\n")

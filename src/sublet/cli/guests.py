@@ -38,6 +38,7 @@ class Guest(NamedTuple):
         step = {
             "type": "vm",
             "main": True,
+            "on": "all",
             "append": self.append,
             "disk": self.disk and f"{self.disk}B",
             "ssh-keys": _public_keys(self.ssh_keys),

@@ -149,10 +149,11 @@ async def migrate(
     server: AsKeeper, lease: int, asked: MigrateRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
     """Begin to move a running guest to another host. The lease has a `migration` until that is decided."""
-    await until_started(server, lease)
-    await briefly(
-        server, lease, lambda each: not (each.migration and each.migration.is_decided), _STARTING_PATIENCE_S
-    )
+
+    def has_settled(each: Lease) -> bool:
+        return each.state is not State.STARTING and not (each.migration and each.migration.is_decided)
+
+    await briefly(server, lease, has_settled, _STARTING_PATIENCE_S)
     await server.change(lease, asked, server.key(idempotency_key, "migrate", lease, asked))
     return await show(server, lease)
 
@@ -177,7 +178,7 @@ async def until_started(server: Context, lease: int) -> None:
     """A call that follows a submission at once should not fail for the moment that a start takes."""
 
     def has_started(each: Lease) -> bool:
-        return each.state is not State.STARTING or each.started_ms is not None
+        return each.state is not State.STARTING or (each.started_ms is not None and each.guest is None)
 
     await briefly(server, lease, has_started, _STARTING_PATIENCE_S)
 

@@ -61,8 +61,12 @@ def _check(pool: Pool, lease: Lease) -> None:
         raise WrongState(
             f"It cannot migrate while {lease.request} shares a booking's room with another lease."
         )
-    if lease.state is not State.RUNNING or not lease.plan.run_at(pool.now):
+    if lease.state is not State.RUNNING:
         raise WrongState(f"Only a running guest can migrate, and {lease.request} is {lease.state}.")
+    if not lease.plan.run_at(pool.now):
+        raise WrongState(
+            f"Just now {lease.request} is in the time planned for a pause or a restore. Try again."
+        )
 
 
 def arrival(pool: Pool, lease: Lease) -> Operation:
