@@ -21,9 +21,10 @@ def kernel_and_initrd():
     BUILT.mkdir(parents=True, exist_ok=True)
     with (BUILT / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (BUILT / "done").exists():
-            subprocess.run([Path(__file__).with_name("make-guest.sh"), BUILT], check=True)
-            (BUILT / "done").touch()
+        script, made_by = Path(__file__).with_name("make-guest.sh"), BUILT / "made-by"
+        if not made_by.exists() or made_by.read_text() != script.read_text():
+            subprocess.run([script, BUILT], check=True)
+            made_by.write_text(script.read_text())
     return BUILT / "vmlinux", BUILT / "initrd.img"
 
 
