@@ -13,7 +13,8 @@ from sublet.model.moving import Transfer
 from sublet.model.stack import Arrival
 from sublet.model.units import MIB
 from sublet.protocol.reports import Stage
-from sublet.qemu import migrating, streams
+from sublet.qemu import migrating, starting, streams
+from sublet.qemu.monitor import Monitor
 from tests.guest.vms import Vm, saved, target_of
 from tests.pools import is_alive, until
 
@@ -190,3 +191,19 @@ def test_a_migration_that_the_other_host_never_joins_is_given_up(make_host, blan
     target = Vm(make_host(), blank | {"network": "absent"}, arrival=Arrival())
     assert "did not join" in vm.depart(target).error
     until_it_runs(vm)
+
+
+def test_an_emulated_guest_never_runs_while_memory_of_a_size_that_loses_writes_is_sent(
+    make_host, post, blank, monkeypatch
+):
+    here, there = make_host(), make_host()
+    assert Vm(here, blank).up().ask("query-memory-size-summary")["base-memory"] % (256 * 1024)
+
+    monkeypatch.setattr(starting, "fitted", lambda memory_bytes, *_: memory_bytes)
+    vm = Vm(here, blank).up().watch()
+    commands, execute = [], Monitor.__call__
+    monkeypatch.setattr(
+        Monitor, "__call__", lambda self, name, **more: commands.append(name) or execute(self, name, **more)
+    )
+    until_it_runs(target_of(vm, there).up().watch())
+    assert commands.index("stop") < commands.index("migrate")

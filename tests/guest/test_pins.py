@@ -14,8 +14,6 @@ from sublet.model.lease import Grant
 from sublet.model.shape import Helpers, Part, Threads
 from sublet.model.units import HOUR
 from sublet.protocol.reports import Phase
-from sublet.qemu.folders import MONITOR
-from sublet.qemu.monitor import connected
 from tests import needs
 from tests.guest.vms import PART, Vm, saved, target_of
 from tests.pools import until
@@ -48,15 +46,8 @@ def test_a_guests_siblings_are_siblings_on_its_host(part, grant, threads_per_cor
 def test_a_guest_is_given_the_threads_of_its_cores(make_host, blank, cpus, monkeypatch):
     monkeypatch.setattr(Seating, "threads_per_core", 2)
     vm = Vm(make_host(), blank, part=replace(PART, cpus=2)).up()
-
-    async def ask():
-        async with connected(vm.folder / MONITOR, lambda: vm.pid) as monitor:
-            return [
-                (each["props"]["core-id"], each["props"]["thread-id"])
-                for each in await monitor("query-cpus-fast")
-            ]
-
-    assert vm.bench.call(ask) == [(0, 0), (0, 1)]
+    places = [each["props"] for each in vm.ask("query-cpus-fast")]
+    assert [(each["core-id"], each["thread-id"]) for each in places] == [(0, 0), (0, 1)]
 
 
 def test_a_thread_of_another_process_is_never_moved(cpus):

@@ -179,12 +179,15 @@ class Vm:
         (folder,) = self.bench.home.glob(f"journal/{self.attempt}/main.*.qemu.*")
         return read_status(folder).command.pid
 
-    def state(self):
+    def ask(self, command):
         async def ask():
             async with connected(self.folder / MONITOR, lambda: self.pid) as monitor:
-                return await monitor.state()
+                return await monitor(command)
 
         return self.bench.call(ask)
+
+    def state(self):
+        return self.ask("query-status")["status"]
 
     def affinities(self):
         """Of each of its CPUs, and of all its other threads."""

@@ -11,6 +11,11 @@ Accelerator = Literal["kvm", "tcg"]
 
 TRANSLATION_CACHE_BYTES = 128 * MIB
 
+# Before version 9, QEMU loses some of an emulated guest's writes during a live migration, if its memory is a
+# multiple of this. Any other size takes a slower path, which is sound.
+_LOSSY_MULTIPLE_BYTES = 256 * 1024
+_STEP_BYTES = 8 * 1024
+
 _Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
 _Port = Annotated[int, Field(ge=1, le=65_535)]
 
@@ -18,6 +23,13 @@ _Port = Annotated[int, Field(ge=1, le=65_535)]
 def overhead_bytes(memory_bytes: int, cpus: int) -> int:
     """What QEMU may need beside its guest's memory: its own, page tables, and the buffers of a migration."""
     return TRANSLATION_CACHE_BYTES + 192 * MIB + memory_bytes // 128 + cpus * 8 * MIB
+
+
+def fitted(memory_bytes: int, page_bytes: int, accelerator: Accelerator) -> int:
+    """The size that a guest gets for the one that it asks for."""
+    unit = page_bytes or MIB
+    whole_bytes = max(memory_bytes // unit, 1) * unit
+    return whole_bytes + _STEP_BYTES if accelerator == "tcg" and not page_bytes else whole_bytes
 
 
 class Manifest(BaseModel):
@@ -49,6 +61,10 @@ class Manifest(BaseModel):
             raise StepFailed(
                 "The description of its hardware is damaged, or was written by a newer Sublet."
             ) from None
+
+    @property
+    def may_run_while_sent(self) -> bool:
+        return self.accelerator == "kvm" or self.memory_bytes % _LOSSY_MULTIPLE_BYTES > 0
 
     def changed(self, **changes: object) -> Self:
         return self.model_validate(self.model_dump() | changes)

@@ -82,6 +82,8 @@ async def send(guest: Guest, to: str) -> int:
                 with await session.socket_for(disk, moved) as end:
                     await streams.mirror_disk(monitor, end.fileno())
                 await monitor.until(lambda: streams.mirror_is(monitor, "ready"))
+            if not manifest.may_run_while_sent:
+                await monitor("stop")
             with await session.socket_for(memory, moved) as end:
                 await streams.send_memory(monitor, end.fileno(), is_live=True)
             await _switch_over(monitor, manifest, session.relays[-1])

@@ -12,7 +12,7 @@ from sublet.qemu.command_line import command_line
 from sublet.qemu.folders import BUTTON, CONSOLE, DISK, SEED, SOCKETS
 from sublet.qemu.guest import QEMU, Guest
 from sublet.qemu.installation import has_machine, what_to_install
-from sublet.qemu.manifest import Manifest
+from sublet.qemu.manifest import Manifest, fitted
 from sublet.qemu.monitor import Monitor
 from sublet.qemu.settings import GuestSettings
 from sublet.stack.contract import Run, StepFailed
@@ -93,7 +93,7 @@ class Start:
             raise StepFailed(
                 f"Its disk is {format_size(wanted.disk)}, but its image needs {format_size(least_bytes)}."
             )
-        chosen, unit = await accelerator.chosen(self._run), room.page_bytes or MIB
+        chosen = await accelerator.chosen(self._run)
         return Manifest(
             machine="pc",
             accelerator=chosen,
@@ -101,7 +101,7 @@ class Start:
             processor=accelerator.processor() if chosen == "kvm" else "",
             cpus=room.cpus,
             threads_per_core=room.threads_per_core,
-            memory_bytes=max(memory_bytes // unit, 1) * unit,
+            memory_bytes=fitted(memory_bytes, room.page_bytes, chosen),
             mac=f"52:{secrets.token_bytes(5).hex(':')}",
             disk_bytes=-(-(wanted.disk or least_bytes) // _SECTOR_BYTES) * _SECTOR_BYTES,
             image=self._image.identity if self._image else "",
