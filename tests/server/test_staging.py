@@ -73,3 +73,13 @@ def test_an_image_that_a_booking_needs_cannot_be_removed(guests):
 
     with pytest.raises(Refused, match=f"needed by lease {booking}"):
         guests.call(Administer(RemoveImage("linux"), author="lab1"))
+
+
+def test_a_user_has_only_so_many_images(guests, monkeypatch):
+    monkeypatch.setattr("sublet.server.control.images.IMAGES_MAX", 2)
+    guests.add_image("second")
+
+    with pytest.raises(Refused, match="You have 2 images"):
+        guests.add_image("third")
+    guests.add_image("second")
+    guests.add_image("third", owner="lab2")

@@ -21,11 +21,11 @@ def test_a_file_goes_once_two_sweeps_have_found_it_unnamed(tmp_path):
     for name in (NAMED, STRAY, RESTORED, "README"):
         (folder / name).touch()
         os.utime(folder / name, (0, 0))
-    intake, growing = Intake(Folder(folder), settings.images), Draft(folder)
+    intake, growing, strays = Intake(Folder(folder), settings.images), Draft(folder), set()
 
     async def left_after_naming(store, name):
         store.commit(Changes(images=((name, ImageRecord(name, "lab1", f"sha256:{name}", 0, "raw", 0, 0)),)))
-        await intake.sweep(Writer(store, settings.rules, store.snapshot(), 0))
+        strays.update(await intake.sweep(Writer(store, settings.rules, store.snapshot(), 0), strays))
         return {each.name for each in folder.iterdir()} - {"README", growing.path.name}
 
     with closing(Store(tmp_path / "pool.db")) as store:

@@ -69,9 +69,10 @@ async def forget_the_past(writer: Writer, kept_ms: int) -> None:
 
 
 async def sweep_images(writer: Writer, intake: Intake) -> None:
+    strays: set[str] = set()
     while True:
         try:
-            await intake.sweep(writer)
+            strays = await intake.sweep(writer, strays)
         except SubletError as error:
             log.warning("Unused files of images were not removed. %s", error.message)
         await asyncio.sleep(HOUR / SECOND)

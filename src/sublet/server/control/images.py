@@ -12,6 +12,8 @@ from sublet.planner.explain import listed
 from sublet.server.control.events import ImageEdit, RemoveImage
 from sublet.server.control.pool import Pool
 
+IMAGES_MAX = 1000
+
 _NAMED_MAX = 5
 _WAY_OUT = "`sublet image add` adds one, and `sublet image ls` lists them."
 
@@ -53,7 +55,12 @@ def check_addition(pool: Pool, name: str, owner: str, size_bytes: int, digest: s
             f"Image {name} has other contents. Remove it first, or choose another name with --name.",
             code="name_taken",
         )
-    sizes = {each.digest: each.size_bytes for each in pool.images.values() if each.owner == owner}
+    own = [each for each in pool.images.values() if each.owner == owner]
+    if not old and len(own) >= IMAGES_MAX:
+        raise Refused(
+            f"You have {IMAGES_MAX:,} images. Remove some with `sublet image rm`.", code="too_many_images"
+        )
+    sizes = {each.digest: each.size_bytes for each in own}
     sizes.pop(old.digest if old else digest or "", None)
     used = sum(sizes.values())
     if (most := pool.rules.images_max_bytes) is not None and used + size_bytes > most:

@@ -67,7 +67,6 @@ class Intake:
         self._settling = asyncio.Lock()
         self._on_their_way: Counter[str] = Counter()
         """Bytes, by owner."""
-        self._strays: set[str] = set()
 
     async def add_known(self, writer: Writer, asked: Addition) -> ImageRecord | None:
         """If its owner can use that content already. Otherwise it raises what sending that would."""
@@ -123,15 +122,15 @@ class Intake:
                 await self._discard_unless_named(writer, {image.digest})
         return image
 
-    async def sweep(self, writer: Writer) -> None:
-        """A file goes at the second sweep that finds it unnamed, since a restore may be about to name it."""
+    async def sweep(self, writer: Writer, earlier: set[str]) -> set[str]:
+        """Returns the files that it has newly found unnamed. They stay, as a restore may yet name them."""
         async with self._settling:
             with self._as_sentence():
                 await asyncio.to_thread(self._folder.discard_abandoned_drafts)
                 present = await asyncio.to_thread(self._folder.digests)
                 strays = present and present - await _named(writer)
-                await asyncio.to_thread(self._folder.discard, strays & self._strays)
-            self._strays = strays
+                await asyncio.to_thread(self._folder.discard, strays & earlier)
+        return strays - earlier
 
     async def _add(
         self, writer: Writer, asked: Addition, chunks: AsyncIterator[bytes], lane: _Lane
@@ -163,6 +162,8 @@ class Intake:
         counted_bytes = asked.size_bytes or 0
         self._on_their_way[asked.owner] += counted_bytes
         try:
+            # Others may have been admitted since this one was.
+            await self._check(writer, asked, counted_bytes, counted_bytes)
             async for block in _in_blocks(chunks):
                 if writer.is_stopping:
                     raise Stopping
