@@ -11,7 +11,6 @@ from sublet.protocol.reports import Stock
 from tests.server.agent import Agent
 
 SAVE_BYTES = 200 * MIB
-COPY_RATE = 100 * MIB
 MIGRATION_MS = 5 * SECOND
 
 
@@ -45,6 +44,8 @@ class GuestAgent(Agent):
         self.guests, self.saves, self.images, self.chores, self.ups = {}, {}, set(), {}, {}
         self.desired, self.fetched = Desired(0, ()), []
         self.save_ms = self.restore_ms = 2 * SECOND
+        self.copy_rate, self.speeds = 100 * MIB, []
+        """It reports one of these speeds with each thing that it has fetched."""
         self.cannot = set()
         """Of "save", "restore" and "receive"."""
 
@@ -83,6 +84,9 @@ class GuestAgent(Agent):
         self.rig.heard += [self._stock(**news)] if self.is_connected else []
         return []
 
+    def _tell_of_arrival(self):
+        return self.tell_stock(speeds=(self.speeds.pop(),) if self.speeds else ())
+
     def _follow(self, desired):
         self.desired = desired
         kept = {each.attempt for each in (*desired.saves, *desired.assignments)}
@@ -104,9 +108,9 @@ class GuestAgent(Agent):
             if image.digest in self.rig.corrupt:
                 return self.tell_stock(damaged=(image.digest,))
             self.images.add(image.digest)
-            return self.tell_stock()
+            return self._tell_of_arrival()
 
-        return Chore(lambda: self.is_connected, time_to_move(image.size_bytes, COPY_RATE), finish)
+        return Chore(lambda: self.is_connected, time_to_move(image.size_bytes, self.copy_rate), finish)
 
     def _copying(self, name):
         def source():
@@ -116,9 +120,9 @@ class GuestAgent(Agent):
 
         def finish():
             self.saves[name] = source().saves[name]
-            return self.tell_stock()
+            return self._tell_of_arrival()
 
-        return Chore(source, time_to_move(SAVE_BYTES, COPY_RATE), finish)
+        return Chore(source, time_to_move(SAVE_BYTES, self.copy_rate), finish)
 
     # Guests
 

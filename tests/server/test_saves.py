@@ -253,6 +253,18 @@ def test_a_slow_disk_once_measured_makes_saves_begin_sooner(guests):
     assert lateness_ms(guests, booking) == 0
 
 
+@pytest.mark.parametrize("copy_rate", [10 * MIB, 100 * MIB, GIB])
+@pytest.mark.parametrize("rates", [(20, 20), (20, 200), (200, 20), (900, 900)])
+def test_a_guest_moves_on_while_the_estimates_change_under_it(guests, copy_rate, rates):
+    lease, guests["h2"].copy_rate = running_guest(guests), copy_rate
+    guests["h2"].speeds = [Speed(Transfer.COPY, rate * MIB, SECOND) for rate in rates]
+    guests.book_all_of("h1", MINUTE)
+
+    guests.go(2 * MINUTE)
+
+    assert guests.running_on(lease) == ["h2"]
+
+
 def test_an_idle_booking_lends_its_memory_to_a_guest_and_has_it_saved_when_it_is_wanted(make_guests):
     fleet = make_guests(hosts=1)
     idle = {"kind": "at", "at": "now", "duration_ms": HOUR, "sublet": True}
