@@ -220,7 +220,8 @@ def _again(pool: Pool, lease: Lease, reason: str | None) -> Lease | None:
 def _requeued(pool: Pool, lease: Lease) -> Lease:
     if not may_start_again(lease):
         pool.without_claims(lease)
-    if len(pool.records) > 1 and any(step.input is not Input.NONE for step in lease.stack.steps):
+    members = (step for step in lease.stack.steps if step.spec.role is not Role.GUEST)
+    if len(pool.records) > 1 and not lease.guest and any(step.input is not Input.NONE for step in members):
         lease = _beside_its_input(pool, lease)
     try:
         pool.planner.requeue(lease.request, lease.save)
