@@ -25,7 +25,7 @@ def pool(kernel_and_initrd):
     with closing(TwoHosts()) as made:
         made.furnish(*kernel_and_initrd)
         yield made
-        print(made.head.sublet("events").stdout, made.head.sublet("why", 1).stdout, made.head.log)
+        print(made.head.sublet("events").stdout, made.head.sublet("why", 1).stdout)
 
 
 def test_a_guest_is_saved_for_a_booking_resumes_elsewhere_and_migrates_back_in_a_drain(pool):

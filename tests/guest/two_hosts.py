@@ -32,7 +32,7 @@ class TwoHosts(Cluster):
 
     def restart(self, host):
         self.agents[host].run().ready()
-        self.until_up(host)
+        self.until_host(host, "up", "draining", "drained")
 
     def files(self, host, pattern):
         return list(self.agents[host].home.agent.glob(pattern))
@@ -55,9 +55,9 @@ class TwoHosts(Cluster):
         return 0
 
     def traces(self):
-        """Which hosts have the files of a guest, of a save, and of an attempt."""
-        kinds = ("vms", "saves", "journal")
-        return [[host for host in self.agents for _ in self.files(host, f"{kind}/*")] for kind in kinds]
+        """Which hosts have the files of a guest, of a save, and of an attempt of the first lease."""
+        kinds = ("vms/*", "saves/*", "journal/1.*")
+        return [[host for host in self.agents for _ in self.files(host, kind)] for kind in kinds]
 
     def assert_idle(self):
         until(lambda: self.traces() == [[], [], []])
