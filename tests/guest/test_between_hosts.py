@@ -9,6 +9,7 @@ import pytest
 from sublet.model.times import parse_stamp
 from sublet.model.units import MIB
 from sublet.server.control.endings import DRIFT_MAX_MS
+from tests.cargo.docks import flip_a_bit
 from tests.guest.two_hosts import MEMORY, CountingGuest, TwoHosts
 from tests.guest.vms import PATIENCE_S
 from tests.pools import until
@@ -48,6 +49,20 @@ def test_a_guest_is_saved_for_a_booking_resumes_elsewhere_and_migrates_back_in_a
     guest.assert_its_file_is_on_its_disk()
     assert pool.host(second)["state"] == "drained"
     guest.power_off()
+
+
+def test_a_corrupt_image_is_reported_before_a_guest_is_paused_for_it(pool):
+    head, whole_host = pool.head, ("--host", "a", "--mem", MEMORY, "--ssh-key", "none")
+    lease = head.json("run", "-d", "--vm", "disk", *whole_host)["id"]
+    head.until_state(lease, "running")
+    (digest,) = [each["digest"] for each in head.client.images() if each["name"] == "kernel"]
+    flip_a_bit(head.home.folder / "images" / digest.removeprefix("sha256:"))
+
+    booking = head.ended(head.book("+30s", "1m", "--kernel", "kernel", *whole_host)["id"])
+
+    assert (booking["state"], booking["started"]) == ("failed", None)
+    assert "Its image kernel is corrupt" in booking["reason"]
+    assert (head.show(lease)["state"], head.show(lease)["pauses"]) == ("running", [])
 
 
 def killed_when(pool, host, has_begun, is_unfinished):

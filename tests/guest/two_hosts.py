@@ -1,10 +1,10 @@
 """A server and two real agents with storage of their own, and guests that count as they run."""
 
-from pathlib import Path
 import itertools
 import re
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 

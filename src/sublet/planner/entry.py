@@ -28,18 +28,8 @@ class Entry:
 
     __slots__ = (
         *("cpus", "decided", "demand", "freezes", "has_run", "id", "image", "is_departing", "is_fixed"),
-        *(
-            "is_plain",
-            "is_sent",
-            "lent_until_ms",
-            "loan",
-            "plan",
-            "request",
-            "rest",
-            "saves",
-            "shelved",
-            "waiting",
-        ),
+        *("is_plain", "is_sent", "lent_until_ms", "loan", "plan", "request", "rest", "saves", "shelved"),
+        "waiting",
     )
 
     def __init__(self, request: Request, demand: Demand, image: Image | None) -> None:

@@ -1,6 +1,6 @@
 """The planner's face: tell it what happened at an instant, and then `advance` to get its decisions."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,35 +8,31 @@ from sublet.model.errors import Refused
 from sublet.model.host import Host
 from sublet.model.lease import Request
 from sublet.model.loan import Loan
-from sublet.model.moving import Migration, Save
-from sublet.model.place import Place
+from sublet.model.moving import Save
 from sublet.model.plan import Fetch, Interval, Plan
 from sublet.model.policy import Policy
 from sublet.model.term import Term
 from sublet.model.times import stamp
-from sublet.model.units import SECOND
-from sublet.planner import booking, changes, migrating, restoring, saving
+from sublet.planner import booking, changes, restoring, saving
 from sublet.planner.alarms import Alarms
 from sublet.planner.calendar import Calendar, shelved_until
-from sublet.planner.capacity.draws import take
 from sublet.planner.capacity.ledger import Closed
-from sublet.planner.capacity.timeline import FOREVER, NEVER
+from sublet.planner.capacity.timeline import FOREVER
 from sublet.planner.entry import Entry
 from sublet.planner.explain import check_hosts_are_open
-from sublet.planner.holds import holds_aside
 from sublet.planner.impossible import impossible
 from sublet.planner.loans.cores import after_loan
 from sublet.planner.loans.lending import Lending
+from sublet.planner.moves import Moves
 from sublet.planner.offers import earliest_slots
 from sublet.planner.outlook import Outlook
+from sublet.planner.overstays import Overstays
 from sublet.planner.pauses import run_on
 from sublet.planner.policies import Policies
 from sublet.planner.queue import Queue
 from sublet.planner.rooms import Room
+from sublet.planner.roster import Roster
 from sublet.planner.usage import Usage
-
-# A lease that outlasts its plan keeps its claims, for this long at a time, until it is released.
-_OVERSTAY_MS = SECOND
 
 
 class Decision(NamedTuple):
@@ -59,12 +55,13 @@ class Planner:
         if usage is not None:
             usage.measure_against(hosts)
         self._calendar = Calendar(hosts, policy, policies, usage)
-        self._queue = Queue(self._calendar)
-        self._rooms: dict[int, Room] = {}
-        self._queue_of: dict[int, Queue] = {}
+        roster = Roster(self._calendar)
+        self._queue, self._rooms, self._queue_of = roster.queue, roster.rooms, roster.queue_of
+        self._find, self._queue_for, self._enter = roster.find, roster.queue_for, roster.enter
         self._lending = Lending(self._queue, self._queue_of, usage)
         self._alarms = Alarms()
-        self._overstays: dict[int, int] = {}
+        self._overstays = Overstays(self._calendar)
+        self.moves = Moves(roster, self._overstays, self._alarms)
         self.begun: list[tuple[int, Fetch]] = []
         """The fetches that the last `advance` began, each with its lease."""
 
@@ -210,7 +207,7 @@ class Planner:
         queue, entry = self._find(lease)
         if entry.waiting:
             queue.remove(entry)
-        self._end_overstay(entry)
+        self._overstays.end(entry)
         self._alarms.set(lease, None)
         queue.calendar.remove(entry)
         del self._queue_of[lease]
@@ -228,7 +225,7 @@ class Planner:
         Queued work gets its old place in the queue, and a `by` booking its next stay.
         """
         if request.id not in self and save:
-            self._submit_saved(request, save)
+            self.moves.submit_saved(request, save)
             return
         if request.id not in self:
             self.submit(replace(request, max_price=None))
@@ -236,7 +233,7 @@ class Planner:
             return
         queue, entry = self._find(request.id)
         stay = entry.planned
-        self._end_overstay(entry)
+        self._overstays.end(entry)
         self._alarms.set(entry.id, None)
         queue.calendar.vacate(entry)
         entry.rest = entry.rest_after(stay)._replace(ready_ms=queue.calendar.now)
@@ -250,103 +247,6 @@ class Planner:
             entry.waiting = True
             queue.add(entry)
         queue.is_freed = True
-
-    def _submit_saved(self, request: Request, save: Save) -> None:
-        """It was admitted once, so no policy is asked again."""
-        queue = self._queue_for(request)
-        calendar, entry = queue.calendar, queue.calendar.entry_for(request)
-        if not entry.demand.is_possible:
-            raise impossible(calendar, entry)
-        entry.rest, entry.has_run = saving.rest_of(entry, save, calendar.now), True
-        if entry.waiting:
-            queue.add(entry)
-        else:
-            booking.book(calendar, entry)
-        self._enter(queue, entry)
-        calendar.shelve(entry, NEVER if entry.waiting else entry.planned.start_ms)
-        queue.is_freed = True
-
-    # Saves and images
-
-    def set_stock(self, host: str, digests: Collection[str]) -> None:
-        """What a host really has. Work that waits for an image which has come early need wait no longer."""
-        self._calendar.depot.set_stock(host, digests, self._calendar.now)
-        for queue in (self._queue, *self._rooms.values()):
-            for entry in [each for each in queue.calendar.holds.values() if each.image]:
-                if host in entry.placement.hosts:
-                    queue.calendar.assign(entry, None)
-            queue.is_disturbed = True
-
-    def set_save(self, lease: int, save: Save | None) -> None:
-        """Its save has been copied, or its owner's pause is over. With None it has been restored."""
-        queue, entry = self._find(lease)
-        if save is None:
-            entry.rest = entry.rest._replace(saved_on=None, size_bytes=0)
-            queue.calendar.unshelve(entry)
-        elif not entry.is_sent:
-            entry.rest = saving.rest_of(entry, save, queue.calendar.now)
-            if entry.waiting:
-                queue.remove(entry)
-                queue.calendar.assign(entry, None)
-                queue.calendar.shelve(entry)
-                entry.is_departing = False
-                queue.add(entry)
-        queue.is_freed = True
-
-    def save_bound_for(self, lease: int) -> tuple[Place, ...]:
-        """Where the save of a lease should be by now, or be going."""
-        entry = self._find(lease)[1]
-        is_placed = not entry.waiting and not any(each.sources for each in entry.planned.fetches)
-        return entry.planned.cells if is_placed else entry.rest.saved_on or ()
-
-    def do_without_save(self, lease: int, worked_ms: int) -> bool:
-        queue, entry = self._find(lease)
-        self._end_overstay(entry)
-        term = entry.request.term
-        work_ms = max(term.duration_ms - worked_ms, 0) + term.grace_ms
-        queue.is_freed = True
-        self._alarms.set(lease, queue.calendar.now)
-        return saving.do_without_save(queue.calendar, entry, work_ms)
-
-    # Migrating
-
-    def reserve(self, lease: int, to: str | None) -> tuple[Place, ...]:
-        """Room on another host for all that a running lease has left. `release(-lease)` gives it up."""
-        calendar = self._calendar
-        twin = migrating.twin_of(calendar, self._find(lease)[1], to)
-        if not twin.demand.is_possible:
-            raise impossible(calendar, twin)
-        booking.book(calendar, twin)
-        self._enter(self._queue, twin)
-        self._queue.is_disturbed = True
-        return twin.planned.cells
-
-    def restore_reservation(self, lease: int, migration: Migration) -> None:
-        """None is made if the other host no longer has that place."""
-        calendar = self._calendar
-        if not all(cell in calendar.ledger for cell in migration.cells):
-            return
-        twin = migrating.twin_of(calendar, self._find(lease)[1], None)
-        self._enter(self._queue, twin)
-        if migration.is_decided:
-            migrating.linger(calendar, twin, migration.cells)
-        else:
-            calendar.assign(twin, Plan(migration.cells, ((calendar.now, calendar.now + twin.left_ms),)))
-
-    def switch(self, request: Request) -> None:
-        """The guest has moved. Its old room stays claimed as its reservation."""
-        entry, twin = self._find(request.id)[1], self._find(-request.id)[1]
-        self._end_overstay(entry)
-        self._end_overstay(twin)
-        migrating.switch(self._calendar, entry, twin, request)
-        self._queue.is_freed = True
-
-    def call_off(self, lease: int) -> None:
-        """The guest stays. Its reservation lasts only until it is released."""
-        twin = self._find(-lease)[1]
-        self._end_overstay(twin)
-        migrating.linger(self._calendar, twin, twin.planned.cells)
-        self._queue.is_freed = True
 
     # Changing
 
@@ -415,7 +315,7 @@ class Planner:
     def correct(self, lease: int, term: Term, worked_ms: int, *, running: bool) -> None:
         """Started work has run for more or less time than was planned, as it does across an outage."""
         queue, entry = self._find(lease)
-        self._end_overstay(entry)
+        self._overstays.end(entry)
         entry.set_term(term)
         work_ms = max(term.duration_ms - worked_ms, 0) + term.grace_ms
         changes.correct(queue.calendar, entry, work_ms, running=running)
@@ -493,18 +393,6 @@ class Planner:
 
     # Within
 
-    def _find(self, lease: int) -> tuple[Queue, Entry]:
-        queue = self._queue_of[lease]
-        return queue, queue.calendar.entries[lease]
-
-    def _queue_for(self, request: Request) -> Queue:
-        within = request.within
-        if within is None:
-            return self._queue
-        if within not in self:
-            raise Refused(f"Lease {within}, inside which it was to run, is over.")
-        return self._rooms.get(within) or Room(self._calendar, self._find(within)[1])
-
     def _admissible(self, request: Request) -> tuple[Queue, Entry]:
         self._check_policy(request)
         queue = self._queue_for(request)
@@ -517,12 +405,6 @@ class Planner:
         objection = self._calendar.policies.admission.objection(request, self._calendar.now)
         if objection and not request.is_maintenance:
             raise Refused(objection, code="not_admitted")
-
-    def _enter(self, queue: Queue, entry: Entry) -> None:
-        queue.calendar.entries[entry.id] = entry
-        self._queue_of[entry.id] = queue
-        if isinstance(queue, Room) and entry.request.within is not None:
-            self._rooms[entry.request.within] = queue
 
     def _priced(self, entry: Entry, change: Callable[[Calendar, Entry], None]) -> float:
         """Make a change, and return the lease's price with the pauses that the change caused."""
@@ -551,21 +433,12 @@ class Planner:
         if entry.planned.save_ms and entry.planned.end_ms == now and not entry.planned.then:
             run_on(calendar, entry)
         change = _next_milestone(self._lending.plan(entry) if entry.loan else entry.planned, now)
-        if change is None:
-            self._end_overstay(entry)
-            change = self._overstays[entry.id] = now + _OVERSTAY_MS
-            with holds_aside(calendar):
-                take(entry.placement.draws, now, change, +1)
-        self._alarms.set(entry.id, change)
-
-    def _end_overstay(self, entry: Entry) -> None:
-        if entry.id in self._overstays:
-            take(entry.placement.draws, self._calendar.now, self._overstays.pop(entry.id), -1)
+        self._alarms.set(entry.id, self._overstays.renew(calendar, entry) if change is None else change)
 
     def _end_overstays_in(self, lender: int) -> None:
         """Its lodgers are about to move out, and would leave those claims behind."""
         for lodger in self._lending.lodgers(lender):
-            self._end_overstay(lodger)
+            self._overstays.end(lodger)
 
 
 def _next_milestone(plan: Plan, now: int) -> int | None:

@@ -228,7 +228,7 @@ def _saved_until(pool: Pool, lease: Lease, until_ms: int) -> Lease:
     assert lease.save is not None
     save = replace(lease.save, not_before_ms=until_ms)
     if lease.has_claims:
-        pool.planner.set_save(lease.id, save)
+        pool.planner.moves.set_save(lease.id, save)
     return replace(lease, save=save)
 
 

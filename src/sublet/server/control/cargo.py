@@ -69,7 +69,7 @@ def hear(pool: Pool, stock: Stock) -> None:
     host, digests = stock.host, frozenset(stock.images)
     if digests != pool.stock.get(host, frozenset()):
         pool.stock[host] = digests
-        pool.planner.set_stock(host, digests)
+        pool.planner.moves.set_stock(host, digests)
     for lease in [each for each in pool.errands[host].values() if each.save]:
         _check_save(pool, lease, stock)
     for digest in stock.damaged:
@@ -87,7 +87,7 @@ def _check_save(pool: Pool, lease: Lease, stock: Stock) -> None:
     is_its_copy = bool(save.copy_to) and save.copy_to[0].host == host
     if is_there and is_its_copy and not save.is_copied:
         save = replace(save, is_copied=True)
-        pool.planner.set_save(lease.id, save)
+        pool.planner.moves.set_save(lease.id, save)
         drive(pool, replace(lease, save=save))
     elif not is_there and (host == save.host or (is_its_copy and save.is_copied)):
         lose_save(pool, lease, host, f"Its save is gone from host {host}.")
@@ -98,7 +98,7 @@ def lose_save(pool: Pool, lease: Lease, host: str, reason: str) -> bool:
     assert lease.save is not None
     if save := saves.without_its_copy_on(lease.save, host):
         if lease.has_claims:
-            pool.planner.set_save(lease.id, save)
+            pool.planner.moves.set_save(lease.id, save)
         drive(pool, replace(lease, save=save))
     else:
         fail(pool, replace(lease, save=None, ending=None), reason)

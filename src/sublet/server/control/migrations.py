@@ -33,7 +33,7 @@ def begun(pool: Pool, lease: Lease, to: str | None) -> Lease:
     if to in lease.holders:
         raise BadInput(f"Host {to} runs {lease.request} already.")
     try:
-        cells = pool.planner.reserve(lease.id, to)
+        cells = pool.planner.moves.reserve(lease.id, to)
     except SubletError as error:
         where = f"host {to}" if to else "another host"
         raise type(error)(f"It cannot move to {where} now. {error.message}", code=error.code) from None
@@ -133,7 +133,7 @@ def called_off(pool: Pool, lease: Lease, cause: str) -> Lease:
     if migration is None or migration.is_decided:
         return lease
     if -lease.id in pool.planner:
-        pool.planner.call_off(lease.id)
+        pool.planner.moves.call_off(lease.id)
         pool.is_replanned = True
     pool.note_lease(
         lease, Entry(Topic.STATE, f"did not migrate to {migration.host}, and stays where it is", cause)
@@ -148,7 +148,7 @@ def _switched(pool: Pool, lease: Lease, migration: Migration, there: Progress) -
     here, shape = pool.progress[lease.id][lease.holders[0]], lease.request.shape
     request = replace(lease.request, shape=replace(shape, host=shape.host and migration.host))
     offset_ms = saves.worked_ms(pool, lease, here) - (there.worked_ms + max(pool.now - there.at_ms, 0))
-    pool.planner.switch(request)
+    pool.planner.moves.switch(request)
     pool.is_replanned = True
     pool.progress[lease.id], pool.heard_elsewhere[lease.id] = {migration.host: there}, here
     pool.note_lease(lease, Entry(Topic.STATE, f"has migrated from {lease.holders[0]} to {migration.host}"))

@@ -309,7 +309,7 @@ class Pool:
         self.planner = Planner(self.hosts, self.policy, self._usage)
         self.planner.at(self.now)
         for host, digests in self.stock.items():
-            self.planner.set_stock(host, digests)
+            self.planner.moves.set_stock(host, digests)
 
         def rank(lease: Lease) -> tuple[bool, bool, bool, bool, int, int]:
             is_unstarted = lease.plan is not None and lease.plan.start_ms > self.now
@@ -348,7 +348,7 @@ class Pool:
             if lease.idle_rule and lease.id in self.planner:
                 self.planner.set_lent(lease.id, is_lent=lease.is_lent)
             if lease.migration and lease.id in self.planner:
-                self.planner.restore_reservation(lease.id, lease.migration)
+                self.planner.moves.restore_reservation(lease.id, lease.migration)
         for host in self.records:
             self._close(host)
 

@@ -64,7 +64,7 @@ def after_failure(pool: Pool, lease: Lease, progress: Progress, earlier: Progres
         return lease if lease.ending.cause is Cause.SAVED else unsaved
     if not (earlier and earlier.leaving and earlier.leaving.error):
         pool.note_lease(lease, Entry(Topic.AT_RISK, "could not be saved", leaving.error))
-    if leaving.stage is Stage.FAILED and pool.planner.do_without_save(
+    if leaving.stage is Stage.FAILED and pool.planner.moves.do_without_save(
         lease.id, worked_ms(pool, lease, progress)
     ):
         return lease
@@ -82,7 +82,7 @@ def reviewed(pool: Pool, lease: Lease) -> Lease:
         return lease
     if lease.sent and any(each.id == lease.guest and each.status is Status.UP for each in lease.stack.steps):
         return _loaded(pool, lease, save)
-    bound_for = pool.planner.save_bound_for(lease.id)
+    bound_for = pool.planner.moves.save_bound_for(lease.id)
     if bound_for[0].host == (save.copy_to or save.cells)[0].host:
         return lease
     if bound_for[0].host == save.host:
@@ -94,7 +94,7 @@ def reviewed(pool: Pool, lease: Lease) -> Lease:
 def _loaded(pool: Pool, lease: Lease, save: Save) -> Lease:
     """A host counts a restore as work. The plan counts from its own start, or from now if that is later."""
     assert lease.plan is not None
-    pool.planner.set_save(lease.id, None)
+    pool.planner.moves.set_save(lease.id, None)
     restore_ms = max(lease.plan.start_ms, pool.now) - (lease.started_ms or pool.now)
     *earlier, (since_ms, _) = lease.saved_for
     return replace(

@@ -1,0 +1,118 @@
+"""What the planner is told of guests that are saved or migrate, and of the images that hosts have."""
+
+from collections.abc import Collection
+
+from sublet.model.lease import Request
+from sublet.model.moving import Migration, Save
+from sublet.model.place import Place
+from sublet.model.plan import Plan
+from sublet.planner import booking, migrating, saving
+from sublet.planner.alarms import Alarms
+from sublet.planner.capacity.timeline import NEVER
+from sublet.planner.impossible import impossible
+from sublet.planner.overstays import Overstays
+from sublet.planner.roster import Roster
+
+
+class Moves:
+    def __init__(self, roster: Roster, overstays: Overstays, alarms: Alarms) -> None:
+        self._roster = roster
+        self._queue = roster.queue
+        self._calendar = roster.queue.calendar
+        self._overstays = overstays
+        self._alarms = alarms
+
+    def submit_saved(self, request: Request, save: Save) -> None:
+        """It was admitted once, so no policy is asked again."""
+        queue = self._roster.queue_for(request)
+        calendar, entry = queue.calendar, queue.calendar.entry_for(request)
+        if not entry.demand.is_possible:
+            raise impossible(calendar, entry)
+        entry.rest, entry.has_run = saving.rest_of(entry, save, calendar.now), True
+        if entry.waiting:
+            queue.add(entry)
+        else:
+            booking.book(calendar, entry)
+        self._roster.enter(queue, entry)
+        calendar.shelve(entry, NEVER if entry.waiting else entry.planned.start_ms)
+        queue.is_freed = True
+
+    def set_stock(self, host: str, digests: Collection[str]) -> None:
+        """What a host really has. Work that waits for an image which has come early need wait no longer."""
+        self._calendar.depot.set_stock(host, digests, self._calendar.now)
+        for queue in (self._queue, *self._roster.rooms.values()):
+            for entry in [each for each in queue.calendar.holds.values() if each.image]:
+                if host in entry.placement.hosts:
+                    queue.calendar.assign(entry, None)
+            queue.is_disturbed = True
+
+    def set_save(self, lease: int, save: Save | None) -> None:
+        """Its save has been copied, or its owner's pause is over. With None it has been restored."""
+        queue, entry = self._roster.find(lease)
+        if save is None:
+            entry.rest = entry.rest._replace(saved_on=None, size_bytes=0)
+            queue.calendar.unshelve(entry)
+        elif not entry.is_sent:
+            entry.rest = saving.rest_of(entry, save, queue.calendar.now)
+            if entry.waiting:
+                queue.remove(entry)
+                queue.calendar.assign(entry, None)
+                queue.calendar.shelve(entry)
+                entry.is_departing = False
+                queue.add(entry)
+        queue.is_freed = True
+
+    def save_bound_for(self, lease: int) -> tuple[Place, ...]:
+        """Where the save of a lease should be by now, or be going."""
+        entry = self._roster.find(lease)[1]
+        is_placed = not entry.waiting and not any(each.sources for each in entry.planned.fetches)
+        return entry.planned.cells if is_placed else entry.rest.saved_on or ()
+
+    def do_without_save(self, lease: int, worked_ms: int) -> bool:
+        queue, entry = self._roster.find(lease)
+        self._overstays.end(entry)
+        term = entry.request.term
+        work_ms = max(term.duration_ms - worked_ms, 0) + term.grace_ms
+        queue.is_freed = True
+        self._alarms.set(lease, queue.calendar.now)
+        return saving.do_without_save(queue.calendar, entry, work_ms)
+
+    # Migrating
+
+    def reserve(self, lease: int, to: str | None) -> tuple[Place, ...]:
+        """Room on another host for all that a running lease has left. `release(-lease)` gives it up."""
+        calendar = self._calendar
+        twin = migrating.twin_of(calendar, self._roster.find(lease)[1], to)
+        if not twin.demand.is_possible:
+            raise impossible(calendar, twin)
+        booking.book(calendar, twin)
+        self._roster.enter(self._queue, twin)
+        self._queue.is_disturbed = True
+        return twin.planned.cells
+
+    def restore_reservation(self, lease: int, migration: Migration) -> None:
+        """None is made if the other host no longer has that place."""
+        calendar = self._calendar
+        if not all(cell in calendar.ledger for cell in migration.cells):
+            return
+        twin = migrating.twin_of(calendar, self._roster.find(lease)[1], None)
+        self._roster.enter(self._queue, twin)
+        if migration.is_decided:
+            migrating.linger(calendar, twin, migration.cells)
+        else:
+            calendar.assign(twin, Plan(migration.cells, ((calendar.now, calendar.now + twin.left_ms),)))
+
+    def switch(self, request: Request) -> None:
+        """The guest has moved. Its old room stays claimed as its reservation."""
+        entry, twin = self._roster.find(request.id)[1], self._roster.find(-request.id)[1]
+        self._overstays.end(entry)
+        self._overstays.end(twin)
+        migrating.switch(self._calendar, entry, twin, request)
+        self._queue.is_freed = True
+
+    def call_off(self, lease: int) -> None:
+        """The guest stays. Its reservation lasts only until it is released."""
+        twin = self._roster.find(-lease)[1]
+        self._overstays.end(twin)
+        migrating.linger(self._calendar, twin, twin.planned.cells)
+        self._queue.is_freed = True
