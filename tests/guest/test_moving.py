@@ -13,7 +13,7 @@ from sublet.model.moving import Transfer
 from sublet.model.stack import Arrival
 from sublet.model.units import MIB
 from sublet.protocol.reports import Stage
-from sublet.qemu import migrating, starting, streams
+from sublet.qemu import starting, streams
 from sublet.qemu.monitor import Monitor
 from tests.guest.vms import Vm, saved, target_of
 from tests.pools import is_alive, until
@@ -185,11 +185,10 @@ def test_a_migration_that_is_held_up_leaves_the_guest_running_and_able_to_move(
     until_it_runs(target_of(vm, there).up().watch())
 
 
-def test_a_migration_that_the_other_host_never_joins_is_given_up(make_host, blank, monkeypatch):
-    monkeypatch.setattr(migrating, "RENDEZVOUS_S", 0.1)
-    vm = Vm(make_host(), blank).up().watch()
-    target = Vm(make_host(), blank | {"network": "absent"}, arrival=Arrival())
-    assert "did not join" in vm.depart(target).error
+def test_a_migration_that_the_server_refuses_leaves_the_guest_running(make_bench, post, blank):
+    host = make_bench(vm_accel="tcg")
+    vm = Vm(host, {"image": str(post.images[blank["image"]])}).up().watch()
+    assert vm.depart(to=vm).error == "The way to the other host failed: This host has no server."
     until_it_runs(vm)
 
 

@@ -5,7 +5,6 @@ The overlay is mirrored, and then the memory follows. When little is left the gu
 is completed, and the rest is sent. The target hangs up once it has loaded that.
 """
 
-import asyncio
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
@@ -22,9 +21,6 @@ from sublet.qemu.saving import cargo_of, speed_since
 from sublet.qemu.starting import Start
 from sublet.stack.contract import StepFailed
 
-RENDEZVOUS_S = 600.0
-"""The target fetches the guest's images first."""
-
 _READY = b"ready"
 _PASSES_MAX = 20
 
@@ -39,11 +35,8 @@ class _Session:
         self._key = key
 
     async def dial(self, load: Load) -> Conduit:
-        try:
-            async with asyncio.timeout(RENDEZVOUS_S):
-                return await self.held.enter_async_context(self._cargo.dial(ConduitName(load, self._key)))
-        except TimeoutError:
-            raise StepFailed(f"The other host did not join the migration within {RENDEZVOUS_S:g}s.") from None
+        """The server limits the wait for the other host."""
+        return await self.held.enter_async_context(self._cargo.dial(ConduitName(load, self._key)))
 
     async def relay(self, conduit: Conduit, end: socket.socket, moved: Callable[[int], None]) -> None:
         self.held.enter_context(end)

@@ -10,9 +10,10 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from io import FileIO
+from itertools import accumulate
 from pathlib import Path
 
 from sublet.model.moving import Speed, Transfer
@@ -83,23 +84,15 @@ async def _write_memory(monitor: Monitor, file: Path, most_bytes: int, moved: Ca
 
     with ExitStack() as held:
         target = held.enter_context(FileIO(file, "x"))
-        reading, writing = os.pipe()
-        source = held.enter_context(FileIO(reading))
-        with FileIO(writing, "w"):
-            with suppress(OSError):
-                fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-            await streams.send_memory(monitor, writing, is_live=False)
+        source, sink = map(held.enter_context, _pipe())
+        await streams.send_memory(monitor, sink.fileno(), is_live=False)
+        sink.close()
         files = held.pop_all()
 
     def copy() -> None:
         with files:
-            _copy(
-                source.fileno(),
-                target.fileno(),
-                most_bytes,
-                lambda size: loop.call_soon_threadsafe(count, size),
-                is_over,
-            )
+            for size_bytes in _written_back(_spliced(source, target, is_over), target, most_bytes):
+                loop.call_soon_threadsafe(count, size_bytes)
 
     try:
         await in_own_thread(copy)
@@ -108,24 +101,40 @@ async def _write_memory(monitor: Monitor, file: Path, most_bytes: int, moved: Ca
     await streams.until_memory_is(monitor, "completed")
 
 
-def _copy(
-    pipe: int, file: int, most_bytes: int, tell: Callable[[int], object], is_over: threading.Event
-) -> None:
-    waiting, size_bytes, told_bytes = select.poll(), 0, 0
-    waiting.register(pipe, select.POLLIN)
-    while not is_over.is_set():
-        if not waiting.poll(_LOOK_UP_MS):
-            continue
-        if not (more := os.splice(pipe, file, _PIPE_BYTES)):
-            return
-        size_bytes += more
+def _pipe() -> tuple[FileIO, FileIO]:
+    reading, writing = os.pipe()
+    with suppress(OSError):
+        fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return FileIO(reading), FileIO(writing, "w")
+
+
+def _spliced(source: FileIO, file: FileIO, is_over: threading.Event) -> Iterator[int]:
+    """Through a second pipe, since a pipe is locked while it is written to a file, and QEMU would wait."""
+    waiting = select.poll()
+    waiting.register(source, select.POLLIN)
+    reading, writing = _pipe()
+    with reading, writing:
+        while not is_over.is_set():
+            if not waiting.poll(_LOOK_UP_MS):
+                continue
+            left_bytes = size_bytes = os.splice(source.fileno(), writing.fileno(), _PIPE_BYTES)
+            if not size_bytes:
+                return
+            while left_bytes:
+                left_bytes -= os.splice(reading.fileno(), file.fileno(), left_bytes)
+            yield size_bytes
+
+
+def _written_back(pieces: Iterator[int], file: FileIO, most_bytes: int) -> Iterator[int]:
+    """Sets the disk to work as the file grows, which leaves little for the sync at the end."""
+    begun_bytes = 0
+    for size_bytes in accumulate(pieces):
         if size_bytes > most_bytes:
             raise StepFailed("QEMU wrote more than its guest's memory.")
-        if size_bytes - told_bytes >= _WRITE_BACK_BYTES:
-            # This sets the disk to work at once, which leaves little for the sync at the end.
-            os.posix_fadvise(file, told_bytes, size_bytes - told_bytes, os.POSIX_FADV_DONTNEED)
-            tell(size_bytes - told_bytes)
-            told_bytes = size_bytes
+        if (new_bytes := size_bytes - begun_bytes) >= _WRITE_BACK_BYTES:
+            os.posix_fadvise(file.fileno(), begun_bytes, new_bytes, os.POSIX_FADV_DONTNEED)
+            begun_bytes = size_bytes
+            yield new_bytes
 
 
 def _sync(*paths: Path) -> None:

@@ -6,11 +6,10 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from sublet.model.units import GIB, MIB
+from sublet.protocol.freight import STALL_S
 from sublet.qemu.command_line import DISK_NODE
 from sublet.qemu.monitor import Declined, Monitor
 from sublet.stack.contract import StepFailed
-
-STALL_S = 60.0
 
 _PROGRESS_BYTES = MIB
 _DOWNTIME_MS = 100
