@@ -15,7 +15,8 @@ class Agent:
 
     def __init__(self, rig, machine):
         self.rig, self.machine, self.name = rig, machine, machine.host.name
-        self.state, self.is_connected = HostState(machine, "boot"), False
+        self.boot_id = "boot"
+        self.state, self.is_connected = HostState(machine, self.boot_id), False
         self.acts, self.journal, self.watched = [], {}, {}
 
     def tell(self, *waiting):
@@ -42,7 +43,7 @@ class Agent:
     def restart(self):
         pages = (WORKLOAD.load(WORKLOAD.dump(each)) for each in self.journal.values())
         adopted = [lifecycle.adopted(each, has_programs=each.attempt in self.watched) for each in pages]
-        self.state = HostState(self.machine, "boot", adopted)
+        self.state = HostState(self.machine, self.boot_id, adopted)
         self.rig.cut(self.name)
         self.rig.connect(self.name)
 

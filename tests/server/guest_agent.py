@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from sublet.host.logic import events
+from sublet.model.lease import Cause
 from sublet.model.stack import Action, Result
 from sublet.model.units import MIB, SECOND, time_to_move
 from sublet.protocol.orders import Desired, Duty
@@ -59,6 +60,15 @@ class GuestAgent(Agent):
     def restart(self):
         self.chores, self.ups = {}, {}
         super().restart()
+
+    def reboot(self):
+        """Its journal, its saves and its images are all that is left."""
+        now, pages = self.rig.now, self.journal.values()
+        ended = (replace(each.killed_for(Cause.REBOOT, now), released=True) for each in pages)
+        self.journal = {each.attempt: each for each in ended}
+        self.boot_id = f"boot at {now}"
+        self.guests, self.watched = {}, {}
+        self.restart()
 
     def tell(self, *waiting):
         super().tell(*waiting)

@@ -62,6 +62,42 @@ def test_a_guest_stays_if_the_other_host_cannot_take_it(guests):
     assert guests.state(guests.book_all_of("h2", 0)) == "running"
 
 
+def test_a_drain_tries_another_host_after_one_that_could_not_take_its_guest(make_guests):
+    fleet = make_guests(hosts=3)
+    lease, fleet["h2"].cannot = running_guest(fleet), {"receive"}
+
+    fleet.drain("h1")
+    fleet.go(MINUTE)
+
+    assert fleet.running_on(lease) == ["h3"]
+
+
+def test_a_host_that_never_hears_that_its_guest_has_moved_does_not_run_it_again(guests):
+    lease = running_guest(guests, duration_ms=2 * MINUTE)
+    guests.migrate(lease)
+    guests.go(MIGRATION_MS - 1)
+    guests.now += 1
+    guests["h1"].do_chores()
+    guests.cut("h1", is_noticed=False)
+    guests.step()
+    guests.extend(lease, HOUR)
+
+    guests.go(5 * MINUTE)
+
+    assert (guests.running_on(lease), guests["h1"].guests) == (["h2"], {})
+
+
+def test_a_migration_that_drags_on_does_not_cost_an_open_ended_guest_its_extension(guests):
+    lease = running_guest(guests, duration_ms=None)
+    guests.go(50 * MINUTE)
+    guests.cut("h2", is_noticed=False)
+    guests.migrate(lease)
+
+    guests.go(20 * MINUTE)
+
+    assert (guests.state(lease), guests.running_on(lease)) == ("running", ["h1"])
+
+
 def test_a_guest_that_powers_off_or_is_cancelled_on_its_way_leaves_nothing(guests):
     for end, state in ((lambda each: guests["h1"].exit(each, 0), "done"), (guests.cancel, "cancelled")):
         lease = running_guest(guests)

@@ -5,6 +5,7 @@ import pytest
 from sublet.model.errors import BadInput, Refused
 from sublet.model.moving import Speed, Transfer
 from sublet.model.units import GIB, HOUR, MIB, MINUTE, SECOND
+from sublet.protocol.reports import Stock
 from sublet.protocol.requests import ExtendRequest, LeaseRequest, PauseRequest
 from sublet.server.control.events import Change, RemoveHost, Resume, Submit
 
@@ -238,6 +239,67 @@ def test_a_window_saves_the_guests_in_its_way(guests):
     guests.go(3 * MINUTE)
 
     assert (guests.homes[lease], guests.boots[lease]) == (["h1", "h2"], 1)
+
+
+def test_a_window_can_be_forced_on_the_guests_whose_saves_would_not_fit(make_guests):
+    fleet = make_guests(hosts=1, host={"save_disk_bytes": GIB})
+    first, second = (running_guest(fleet, cpus=2, memory_bytes=512 * MIB) for _ in range(2))
+
+    with pytest.raises(Refused, match=f"That would break lease {second} "):
+        fleet.drain("h1", at="+2m", duration_ms=MINUTE)
+
+    assert fleet.drain("h1", at="+2m", duration_ms=MINUTE, force=True) == {first: "is saved", second: "loses"}
+    fleet.go(5 * MINUTE)
+    assert (fleet.running_on(first), fleet.boots[first]) == (["h1"], 1)
+
+
+def being_restored(fleet):
+    lease = running_guest(fleet)
+    fleet.book_all_of("h1", MINUTE, duration_ms=5 * MINUTE)
+    while "being restored on host h2" not in fleet.why(lease):
+        fleet.go(SECOND)
+    return lease
+
+
+def test_a_host_that_is_only_restoring_a_guest_is_removed_without_loss(guests):
+    lease = being_restored(guests)
+
+    effects = guests.administer(RemoveHost("h2")).effects
+    guests.cut("h2")
+    guests.go(10 * MINUTE)
+
+    assert [each["fate"] for each in effects] == ["is saved"]
+    assert (guests.running_on(lease), guests.boots[lease]) == (["h1"], 1)
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_guest_stays_cancelled_whatever_then_becomes_of_its_save(guests, is_kept):
+    guests["h2"].copy_rate = 5 * MIB
+    lease = being_restored(guests)
+    (name,) = guests["h1"].saves
+    guests.cut("h2", is_noticed=False)
+    guests.cancel(lease)
+
+    guests.heard.append(Stock("h2", saves=(name,)) if is_kept else Stock("h1"))
+    guests.step()
+    guests.connect("h2")
+    guests.go(MINUTE)
+
+    assert (guests.state(lease), guests.saved_on(lease)) == ("cancelled", [])
+
+
+@pytest.mark.parametrize("is_heard", [True, False])
+def test_a_save_outlasts_a_reboot_in_a_window(make_guests, is_heard):
+    fleet = make_guests(hosts=1)
+    lease = running_guest(fleet)
+    fleet.drain("h1", at="+1m", duration_ms=10 * MINUTE)
+    fleet["h1"].is_connected = is_heard
+    fleet.go(2 * MINUTE)
+
+    fleet["h1"].reboot()
+    fleet.go(10 * MINUTE)
+
+    assert (fleet.running_on(lease), fleet.boots[lease]) == (["h1"], 1)
 
 
 def test_a_slow_disk_once_measured_makes_saves_begin_sooner(guests):

@@ -49,6 +49,8 @@ class Setback(NamedTuple):
     failures: int
     at_ms: int
     cause: str
+    hosts: tuple[str, ...] = ()
+    """Where those were to go, the latest last."""
 
 
 class Transfer(StrEnum):

@@ -116,7 +116,7 @@ def obstacles(calendar: Calendar, needs: Iterable[Draws], window: Interval) -> F
     clauses = [_holding(entry, holders[entry]) for entry in first[:_NAMED_MAX]]
     if len(first) > _NAMED_MAX:
         clauses.append(f"and {len(first) - _NAMED_MAX} more")
-    return Forecast("; ".join(clauses), tuple(abs(entry.id) for entry in first))
+    return Forecast("; ".join(clauses), tuple(dict.fromkeys(abs(entry.id) for entry in first)))
 
 
 def _held(entry: Entry, short: dict[Resource, int]) -> set[Resource]:

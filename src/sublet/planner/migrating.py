@@ -1,5 +1,6 @@
 """Live migration. While it lasts, a twin holds the lease's room on whichever host is not its own."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from sublet.model.lease import OnPreempt, Request
@@ -10,7 +11,7 @@ from sublet.planner.calendar import Calendar
 from sublet.planner.entry import Entry
 
 
-def twin_of(calendar: Calendar, entry: Entry, to: str | None) -> Entry:
+def twin_of(calendar: Calendar, entry: Entry, to: str | None, shunned: Collection[str] = ()) -> Entry:
     """A booking from now, for all that the lease has left. What is the whole pool's is not taken twice."""
     request, plan, now = entry.request, entry.planned, calendar.now
     parts = tuple(
@@ -22,7 +23,7 @@ def twin_of(calendar: Calendar, entry: Entry, to: str | None) -> Entry:
     left_ms = plan.end_ms - now if entry.is_fixed else plan.left_ms(now) + plan.cut_ms
     twin = Request(
         -request.id,
-        replace(request.shape, parts=parts, host=to, barred=(*request.shape.barred, *plan.hosts)),
+        replace(request.shape, parts=parts, host=to, barred=(*request.shape.barred, *plan.hosts, *shunned)),
         Term(Kind.AT, max(left_ms, 1), now),
         OnPreempt.NEVER,
         request.owner,

@@ -1,6 +1,6 @@
 """What the planner is told of guests that are saved or migrate, and of the images that hosts have."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from sublet.model.lease import Request
 from sublet.model.moving import Migration, Save
@@ -68,6 +68,10 @@ class Moves:
         is_placed = not entry.waiting and not any(each.sources for each in entry.planned.fetches)
         return entry.planned.cells if is_placed else entry.rest.saved_on or ()
 
+    def with_space_for_saves(self, leases: Iterable[int]) -> set[int]:
+        """Those of some started leases whose saves would all fit, the first ones first."""
+        return saving.with_space(self._calendar, [self._roster.find(each)[1] for each in leases])
+
     def do_without_save(self, lease: int, worked_ms: int) -> bool:
         queue, entry = self._roster.find(lease)
         self._overstays.end(entry)
@@ -79,10 +83,10 @@ class Moves:
 
     # Migrating
 
-    def reserve(self, lease: int, to: str | None) -> tuple[Place, ...]:
+    def reserve(self, lease: int, to: str | None, shunned: Collection[str] = ()) -> tuple[Place, ...]:
         """Room on another host for all that a running lease has left. `release(-lease)` gives it up."""
         calendar = self._calendar
-        twin = migrating.twin_of(calendar, self._roster.find(lease)[1], to)
+        twin = migrating.twin_of(calendar, self._roster.find(lease)[1], to, shunned)
         if not twin.demand.is_possible:
             raise impossible(calendar, twin)
         booking.book(calendar, twin)

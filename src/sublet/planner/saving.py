@@ -1,11 +1,13 @@
 """Saves that do not follow from a booking, and leases that come to the planner already saved."""
 
+from collections.abc import Iterable
+
 from sublet.model.errors import Refused
 from sublet.model.moving import Save
 from sublet.model.plan import Plan
 from sublet.model.times import stamp
 from sublet.planner.calendar import Calendar
-from sublet.planner.capacity.draws import earliest, is_free
+from sublet.planner.capacity.draws import Channels, earliest, is_free, take
 from sublet.planner.capacity.timeline import NEVER
 from sublet.planner.entry import Entry, Rest
 from sublet.planner.holds import holds_aside
@@ -72,3 +74,19 @@ def retimed(calendar: Calendar, entry: Entry, plan: Plan) -> Plan:
     if is_stale and entry.has_arrived(calendar.now, plan) and not entry.is_stopping(calendar.now, plan):
         return replanned(calendar, entry, plan, calendar.now) or plan
     return plan
+
+
+def with_space(calendar: Calendar, entries: Iterable[Entry]) -> set[int]:
+    """One whose save is planned already has its space."""
+    taken: list[Channels] = []
+    leases = set()
+    for entry in entries:
+        shelves = () if entry.planned.save_ms else calendar.disks(entry, entry.planned.cells).shelves
+        since = max(calendar.now, entry.planned.start_ms)
+        if is_free(shelves, since, NEVER):
+            take(shelves, calendar.now, NEVER, +1)
+            taken.append(shelves)
+            leases.add(entry.id)
+    for shelves in taken:
+        take(shelves, calendar.now, NEVER, -1)
+    return leases

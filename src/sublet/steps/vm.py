@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from sublet.model.images import ImageRecord
+from sublet.model.images import ImageRecord, is_a_path
 from sublet.model.stack import Values
 from sublet.model.units import format_size
 from sublet.qemu import disks, migrating, network, saving, starting
@@ -23,6 +23,12 @@ class VmSettings(GuestSettings):
         if self.ready and self.ready.tcp and self.ready.tcp not in self.ports:
             raise ValueError(f"To wait for the guest's port {self.ready.tcp}, list it under ports.")
         return self
+
+
+def _resolved(reference: str, inputs: Values) -> str:
+    """What another step yields is a path. As a digest it would open an image that its owner may not use."""
+    value = filled(reference, inputs)
+    return f"./{value}" if is_a_path(reference) and not is_a_path(value) else value
 
 
 class Vm(ReadiedStep):
@@ -54,7 +60,7 @@ class Vm(ReadiedStep):
     async def up(self, run: Run) -> Values:
         guest = Guest(run)
         if not guest.is_loaded:
-            references = {key: filled(each, run.inputs) for key, each in self._references.items()}
+            references = {key: _resolved(each, run.inputs) for key, each in self._references.items()}
             start = starting.Start(guest, self.settings, references)
             if run.arrival is None:
                 await run.unless_called_off(start.boot())

@@ -21,6 +21,9 @@ def by_the_clock(workload: Workload, assignment: Assignment | None, now: int) ->
         is_withdrawn = leaving.departure.to is not None and leaving.departure != wanted
         if not (is_withdrawn or workload.stopping):
             return workload
+        if leaving.stage is Stage.DONE and not is_withdrawn:
+            # Its time is up and no word has come, so it may be running on the other host by now.
+            return replace(workload, killed=True)
         workload = replace(workload, leaving=replace(leaving, stage=Stage.FAILED, since_ms=now))
     due_ms = next_ms(workload, assignment)
     if wanted is None or due_ms is None or now < due_ms or workload.stopping:

@@ -15,6 +15,7 @@ from sublet.server.control import (
     migrations,
     roll,
     rules,
+    saves,
     stack_calls,
     submitting,
 )
@@ -226,10 +227,7 @@ def _is_being_restored(lease: Lease) -> bool:
 
 def _saved_until(pool: Pool, lease: Lease, until_ms: int) -> Lease:
     assert lease.save is not None
-    save = replace(lease.save, not_before_ms=until_ms)
-    if lease.has_claims:
-        pool.planner.moves.set_save(lease.id, save)
-    return replace(lease, save=save)
+    return saves.changed(pool, lease, replace(lease.save, not_before_ms=until_ms))
 
 
 def _resume(pool: Pool, lease: Lease) -> Lease:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sublet.model.conduits import ConduitName, Load
 from sublet.model.events import Topic
-from sublet.model.lease import Lease
+from sublet.model.lease import Cause, Lease
 from sublet.protocol.orders import Attempt, Duty, WantedImage, WantedSave
 from sublet.protocol.reports import Stock
 from sublet.server.control import estimates, saves
@@ -86,9 +86,7 @@ def _check_save(pool: Pool, lease: Lease, stock: Stock) -> None:
     is_there = Attempt(lease.id, save.attempt) in stock.saves
     is_its_copy = bool(save.copy_to) and save.copy_to[0].host == host
     if is_there and is_its_copy and not save.is_copied:
-        save = replace(save, is_copied=True)
-        pool.planner.moves.set_save(lease.id, save)
-        drive(pool, replace(lease, save=save))
+        drive(pool, saves.changed(pool, lease, replace(save, is_copied=True)))
     elif not is_there and (host == save.host or (is_its_copy and save.is_copied)):
         lose_save(pool, lease, host, f"Its save is gone from host {host}.")
 
@@ -97,9 +95,9 @@ def lose_save(pool: Pool, lease: Lease, host: str, reason: str) -> bool:
     """Returns whether the lease fails by that."""
     assert lease.save is not None
     if save := saves.without_its_copy_on(lease.save, host):
-        if lease.has_claims:
-            pool.planner.moves.set_save(lease.id, save)
-        drive(pool, replace(lease, save=save))
+        drive(pool, saves.changed(pool, lease, save))
+    elif lease.ending and lease.ending.cause is Cause.CANCELLED:
+        drive(pool, replace(lease, save=None))
     else:
         fail(pool, replace(lease, save=None, ending=None), reason)
     return save is None

@@ -15,7 +15,7 @@ from sublet.planner.explain import listed
 from sublet.protocol.administration import DrainRequest
 from sublet.protocol.requests import LeaseRequest, ShapeRequest
 from sublet.protocol.views import EffectView, Fate
-from sublet.server.control import cargo, chronicle, migrations, roll, rules, submitting
+from sublet.server.control import cargo, chronicle, migrations, roll, rules, saves, submitting
 from sublet.server.control.driving import drive, fail
 from sublet.server.control.endings import begun_ending
 from sublet.server.control.events import Done, Drain, HostEdit, RemoveHost, Submit
@@ -128,7 +128,9 @@ def _book_window(pool: Pool, host: str, asked: DrainRequest) -> Done:
     ]
     # Work inside a booking goes first, since the booking cannot end before it.
     in_the_way.sort(key=lambda each: each.request.within is None)
-    effects = [effect for each in in_the_way if (effect := _clear(pool, pool.leases[each.id], host, start))]
+    saved = pool.planner.moves.with_space_for_saves(each.id for each in in_the_way if _may_be_saved(each))
+    fates = (_clear(pool, pool.leases[e.id], host, start, can_be_saved=e.id in saved) for e in in_the_way)
+    effects = list(filter(None, fates))
     earliest = _cleared_ms(pool, in_the_way, host, start)
     window = LeaseRequest(
         kind="at",
@@ -143,13 +145,13 @@ def _book_window(pool: Pool, host: str, asked: DrainRequest) -> Done:
     return Done(lease, effects=tuple(sorted(effects, key=lambda each: each["lease"])))
 
 
-def _clear(pool: Pool, lease: Lease, host: str, start: int) -> EffectView | None:
+def _clear(pool: Pool, lease: Lease, host: str, start: int, *, can_be_saved: bool) -> EffectView | None:
     cause = f"host {host} is taken out of service at {stamp(start)}"
     if not lease.has_claims or lease.ending:
         return None
     if not lease.sent and _placed_elsewhere(pool, lease, host, cause):
         return _moved(pool.leases[lease.id])
-    if _can_be_saved(lease):
+    if can_be_saved:
         return _effect(lease, "is saved", f"by {stamp(start)}, to resume on whichever host has room")
     is_requeued = lease.request.on_preempt is OnPreempt.REQUEUE and not lease.term.is_booking
     if is_requeued and lease.request.within is None:
@@ -160,8 +162,8 @@ def _clear(pool: Pool, lease: Lease, host: str, start: int) -> EffectView | None
     return _effect(lease, "loses", "the rest of its time" if lease.started_ms else "its booking")
 
 
-def _can_be_saved(lease: Lease) -> bool:
-    is_queued_work = not lease.term.is_booking and lease.request.within is None
+def _may_be_saved(lease: Lease) -> bool:
+    is_queued_work = lease.has_claims and not lease.term.is_booking and lease.request.within is None
     return lease.request.on_preempt is OnPreempt.SAVE and is_queued_work and not lease.is_frozen
 
 
@@ -221,7 +223,10 @@ def _remove(pool: Pool, host: str) -> Done:
             ending = begun_ending(pool, lease, Cause.LOST, reason)
             drive(pool, replace(ending, stack=replace(ending.stack, is_forced=True)), Engine.force)
             is_requeued = lease.request.on_preempt is OnPreempt.REQUEUE and not lease.term.is_fixed
-            effects.append(_effect(lease, "is requeued" if is_requeued else "loses", "at once"))
+            if lease.save is None:
+                effects.append(_effect(lease, "is requeued" if is_requeued else "loses", "at once"))
+            elif kept := saves.without_its_copy_on(lease.save, host):
+                effects.append(_effect(lease, "is saved", f"on {kept.host}, and is restored elsewhere"))
         elif lease and _placed_elsewhere(pool, lease, host, f"host {host} was removed"):
             effects.append(_moved(pool.leases[lease.id]))
         elif lease:

@@ -3,12 +3,14 @@
 So whatever crashes or is cut off, the guest never runs in two places, and until that commit it can stay.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 from sublet.model.errors import BadInput, NotFound, SubletError, WrongState, quoted, suggestion
 from sublet.model.events import Topic
 from sublet.model.lease import Lease, State
 from sublet.model.moving import Migration, Setback
+from sublet.model.place import Place
 from sublet.model.stack import Action, Approach, Arrival, Operation, OperationId, Result, Role, Step
 from sublet.model.units import MINUTE, SECOND
 from sublet.protocol.reports import Phase, Progress, Stage
@@ -18,6 +20,7 @@ from sublet.server.control.guards import require_running
 from sublet.server.control.pool import Pool
 
 _RETRY_MS = (2 * SECOND, 10 * MINUTE)
+_SHUNNED_MAX = 8
 
 
 def involving(pool: Pool, host: str) -> list[Lease]:
@@ -33,7 +36,7 @@ def begun(pool: Pool, lease: Lease, to: str | None) -> Lease:
     if to in lease.holders:
         raise BadInput(f"Host {to} runs {lease.request} already.")
     try:
-        cells = pool.planner.moves.reserve(lease.id, to)
+        cells = _reserved(pool, lease, to)
     except SubletError as error:
         where = f"host {to}" if to else "another host"
         raise type(error)(f"It cannot move to {where} now. {error.message}", code=error.code) from None
@@ -42,6 +45,15 @@ def begun(pool: Pool, lease: Lease, to: str | None) -> Lease:
     migration = Migration(lease.next_attempt, cells, pool.now)
     pool.note_lease(lease, Entry(Topic.STATE, f"is migrating to {migration.host}"))
     return replace(lease, migration=migration, last_attempt=migration.attempt)
+
+
+def _reserved(pool: Pool, lease: Lease, to: str | None) -> tuple[Place, ...]:
+    """A host to which it has failed to go is tried again only if no other has room, and they take turns."""
+    shunned = lease.setback.hosts if lease.setback and to is None else ()
+    for first in range(len(shunned)):
+        with suppress(SubletError):
+            return pool.planner.moves.reserve(lease.id, None, shunned[first:])
+    return pool.planner.moves.reserve(lease.id, to)
 
 
 def _check(pool: Pool, lease: Lease) -> None:
@@ -138,7 +150,9 @@ def called_off(pool: Pool, lease: Lease, cause: str) -> Lease:
     pool.note_lease(
         lease, Entry(Topic.STATE, f"did not migrate to {migration.host}, and stays where it is", cause)
     )
-    setback = Setback((lease.setback.failures if lease.setback else 0) + 1, pool.now, cause)
+    last = lease.setback or Setback(0, pool.now, cause)
+    hosts = (*(each for each in last.hosts if each != migration.host), migration.host)
+    setback = Setback(last.failures + 1, pool.now, cause, hosts[-_SHUNNED_MAX:])
     return replace(lease, migration=replace(migration, is_decided=True), setback=setback)
 
 

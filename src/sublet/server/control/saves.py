@@ -54,6 +54,13 @@ def made(pool: Pool, lease: Lease, progress: Progress) -> Lease:
     )
 
 
+def changed(pool: Pool, lease: Lease, save: Save) -> Lease:
+    """Between two attempts the planner knows nothing of it."""
+    if lease.has_claims:
+        pool.planner.moves.set_save(lease.id, save)
+    return replace(lease, save=save)
+
+
 def after_failure(pool: Pool, lease: Lease, progress: Progress, earlier: Progress | None) -> Lease:
     """It runs on or is frozen, if there is room for that. If not, its host tries again and others wait."""
     leaving = saving(pool, lease)

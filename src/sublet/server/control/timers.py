@@ -14,6 +14,8 @@ from sublet.server.control.pool import Pool
 from sublet.server.control.schedule import gone_ms, last_chance_ms, last_change_ms, send_ms, stop_ms
 
 _EXTEND_AHEAD_MS = 5 * MINUTE
+# A migration has room only for the time that was left when it began.
+_MIGRATION_YIELDS_MS = MINUTE
 _LAST_CHANCE_MS = SECOND // 5
 
 
@@ -40,7 +42,10 @@ def _warning_ms(pool: Pool, lease: Lease) -> int | None:
 def _extended_if_due(pool: Pool, lease: Lease) -> Lease:
     """A lease with no stated duration gets the default one again, or as much of it as breaks no promise."""
     due = _extension_ms(pool, lease)
-    if due is None or pool.now < due or last_change_ms(lease) <= pool.now or lease.migration:
+    if due is None or pool.now < due or last_change_ms(lease) <= pool.now:
+        return lease
+    is_migrating = lease.migration is not None and not lease.migration.is_decided
+    if is_migrating and last_change_ms(lease) - pool.now > _MIGRATION_YIELDS_MS:
         return lease
     if any(
         host in pool.closed and not (lease.request.within and pool.is_in_reach(host))
@@ -54,6 +59,7 @@ def _extended_if_due(pool: Pool, lease: Lease) -> Lease:
     if duration_ms > lease.term.duration_ms:
         with suppress(Refused):
             price = lease.price + pool.planner.resize(lease.id, duration_ms)
+            lease = migrations.called_off(pool, lease, "Its time ran short, and had to be extended.")
             return replace(
                 lease.with_term(replace(lease.term, duration_ms=duration_ms)), price=price, is_warned=False
             )
