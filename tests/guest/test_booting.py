@@ -120,6 +120,15 @@ def test_a_path_stays_a_path_and_is_opened_only_as_the_owner(make_lab, post):
     assert other.result().error == f"There is no file {image} that its owner can read."
 
 
+def test_a_value_from_another_step_is_a_path_even_if_it_looks_like_an_images_digest():
+    own, others = (f"sha256:{digit * 64}" for digit in "ab")
+    step = declared(image="${made.disk}", kernel=own, initrd="${made.initrd}")
+
+    files = step.files({"made.disk": others, "made.initrd": "/boot/initrd"})
+
+    assert files == {"image": f"./{others}", "kernel": own, "initrd": "/boot/initrd"}
+
+
 def test_a_guest_that_cannot_start_says_why_and_leaves_nothing(make_host, blank):
     host = make_host()
     layered, text = host.folder / "layered", host.folder / "text"

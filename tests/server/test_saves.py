@@ -2,7 +2,7 @@
 
 import pytest
 
-from sublet.model.errors import BadInput, Refused
+from sublet.model.errors import BadInput, Refused, WrongState
 from sublet.model.moving import Speed, Transfer
 from sublet.model.units import GIB, HOUR, MIB, MINUTE, SECOND
 from sublet.protocol.reports import Stock
@@ -143,7 +143,34 @@ def test_a_saved_guest_can_be_extended_and_cancelled(make_guests):
     assert fleet.leases[lease].term.duration_ms == 2 * HOUR
     fleet.cancel(lease)
 
-    assert (fleet.state(lease), fleet.saved_on(lease)) == ("cancelled", [])
+    assert (fleet.view(lease)["reason"], fleet.saved_on(lease)) == ("Cancelled.", [])
+
+
+def test_a_guest_is_not_taken_to_be_ending_before_its_save_or_during_it(guests):
+    lease = running_guest(guests)
+    guests.book_all_of("h1", 20 * SECOND)
+
+    guests.call(Change(lease, PauseRequest(for_ms=HOUR)))
+    with pytest.raises(WrongState, match="is being saved"):
+        guests.call(Change(lease, Resume()))
+    guests.go(MINUTE)
+
+    assert guests.view(lease)["pauses"] == [
+        {"start": "2027-01-05T12:00:05.000Z", "end": "2027-01-05T13:00:05.000Z"}
+    ]
+
+
+def test_a_guest_outlasts_the_removal_of_the_host_on_which_it_was_to_go_on(guests):
+    lease = running_guest(guests, kind="by", by="+3h")
+    guests.book_all_of("h1", MINUTE)
+    assert guests.leases[lease].plan.then.hosts == ("h2",)
+
+    guests.administer(RemoveHost("h2"))
+    guests.cut("h2")
+    guests.go(70 * MINUTE)
+
+    assert (guests.running_on(lease), guests.boots[lease]) == (["h1"], 1)
+    assert guests.leases[lease].term.deadline_ms is not None
 
 
 def test_a_guest_whose_save_fails_runs_on_and_the_booking_is_told(guests):
@@ -180,6 +207,15 @@ def test_a_guest_that_can_never_be_saved_gives_way_when_the_sites_patience_ends(
 
     assert guests.state(lease, booking) == ["failed", "running"]
     assert "The disk is full" in guests.view(lease)["reason"]
+
+
+def test_a_guest_that_has_had_all_its_time_in_place_of_a_save_has_simply_expired(guests):
+    lease, guests["h1"].cannot = running_guest(guests, duration_ms=2 * MINUTE), {"save"}
+    guests.book_all_of("h1", MINUTE)
+
+    guests.go(5 * MINUTE)
+
+    assert guests.state(lease) == "expired"
 
 
 def test_a_restore_that_fails_elsewhere_leaves_the_save_where_it_was(guests):

@@ -30,9 +30,10 @@ def is_intact(calendar: Calendar, entry: Entry, plan: Plan) -> bool:
 def restore(calendar: Calendar, entry: Entry, plan: Plan, *, has_host_changed: bool) -> None:
     """Started work that no longer fits is disturbed only if its host has changed."""
     now = calendar.now
-    is_possible = _exists(calendar, plan) and all(
-        earliest(entry.demand.at(stay.cells).draws, now, 1) < FOREVER for stay in plan.stays
-    )
+    if plan.then and entry.has_arrived(now, plan) and not _is_possible(calendar, entry, plan.then):
+        # It loses only a place that it was to go on in, and is given another when this stay is over.
+        plan = plan._replace(then=None)
+    is_possible = _is_possible(calendar, entry, plan)
     can_give_way = not entry.is_fixed and entry.request.on_preempt is not OnPreempt.NEVER
     if is_possible and (fits(calendar, entry, plan) or (plan.start_ms <= now and not has_host_changed)):
         calendar.assign(entry, retimed(calendar, entry, plan) if entry.saves else plan)
@@ -45,6 +46,12 @@ def restore(calendar: Calendar, entry: Entry, plan: Plan, *, has_host_changed: b
         changes.correct(calendar, entry, plan.left_ms(now) + plan.cut_ms, running=False)
     else:
         raise Refused("Its host no longer has room for it.")
+
+
+def _is_possible(calendar: Calendar, entry: Entry, plan: Plan) -> bool:
+    return _exists(calendar, plan) and all(
+        earliest(entry.demand.at(stay.cells).draws, calendar.now, 1) < FOREVER for stay in plan.stays
+    )
 
 
 def _exists(calendar: Calendar, plan: Plan) -> bool:

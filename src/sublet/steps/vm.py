@@ -25,12 +25,6 @@ class VmSettings(GuestSettings):
         return self
 
 
-def _resolved(reference: str, inputs: Values) -> str:
-    """What another step yields is a path. As a digest it would open an image that its owner may not use."""
-    value = filled(reference, inputs)
-    return f"./{value}" if is_a_path(reference) and not is_a_path(value) else value
-
-
 class Vm(ReadiedStep):
     """It needs no `down`: in place of TERM its power button is pressed, and `watch` clears away after it."""
 
@@ -50,6 +44,14 @@ class Vm(ReadiedStep):
             raise ValueError(f"disk is {format_size(wanted)}, but its image needs {format_size(least)}.")
         return disks.overlay_max_bytes(wanted or least)
 
+    def files(self, inputs: Values) -> dict[str, str]:
+        """What another step yields is a path. As a digest it would open an image of anyone's."""
+        values = {key: (each, filled(each, inputs)) for key, each in self._references.items()}
+        return {
+            key: f"./{value}" if is_a_path(given) and not is_a_path(value) else value
+            for key, (given, value) in values.items()
+        }
+
     def can_stand_beside(self, old: VmSettings) -> bool:
         """Both would want the part's memory."""
         return False
@@ -60,8 +62,7 @@ class Vm(ReadiedStep):
     async def up(self, run: Run) -> Values:
         guest = Guest(run)
         if not guest.is_loaded:
-            references = {key: _resolved(each, run.inputs) for key, each in self._references.items()}
-            start = starting.Start(guest, self.settings, references)
+            start = starting.Start(guest, self.settings, self.files(run.inputs))
             if run.arrival is None:
                 await run.unless_called_off(start.boot())
             elif run.arrival.save:

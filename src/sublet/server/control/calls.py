@@ -120,7 +120,7 @@ def _cancel(pool: Pool, lease: Lease, *, force: bool) -> None:
         engine.force()
 
     if not lease.sent:
-        reason = "Cancelled before it started." if lease.started_ms is None else "Cancelled."
+        reason = "Cancelled." if lease.started_ms or lease.save else "Cancelled before it started."
         pool.close(lease, State.CANCELLED, reason, pool.now)
         return
     if lease.state is State.STUCK and lease.ending and not force:

@@ -138,7 +138,9 @@ def _timed_out(pool: Pool, lease: Lease, ending: Ending, failures: list[str]) ->
     prefers_to_restart = (
         may_go_on and lease.request.on_preempt is OnPreempt.REQUEUE and lease.request.within is None
     )
-    was_cut_short = ending.worked_ms < term.duration_ms - DRIFT_MAX_MS or lease.plan.cut_ms > term.grace_ms
+    # A guest that was to be saved, and was not, may have run on for all its time.
+    was_evicted = lease.plan.cut_ms > term.grace_ms and not lease.plan.save_ms
+    was_cut_short = ending.worked_ms < term.duration_ms - DRIFT_MAX_MS or was_evicted
     if failures:
         _close(pool, lease, State.FAILED, *failures, ended_ms=ended_ms)
     elif not term.is_fixed and (was_cut_short or prefers_to_restart):

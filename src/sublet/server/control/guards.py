@@ -3,7 +3,7 @@
 from sublet.model.errors import Refused, WrongState
 from sublet.model.lease import Cause, Lease
 from sublet.server.control.pool import Pool
-from sublet.server.control.schedule import last_change_ms
+from sublet.server.control.schedule import is_to_be_saved, last_change_ms
 
 
 def require_running(pool: Pool, lease: Lease, verb: str, *, or_paused: bool = False) -> None:
@@ -16,15 +16,23 @@ def require_running(pool: Pool, lease: Lease, verb: str, *, or_paused: bool = Fa
             f"`sublet why {lease.id}` says more."
         )
     assert lease.plan is not None
-    if lease.ending or lease.plan.stop_ms(lease.term.grace_ms) <= pool.now:
+    if _is_leaving_for_disk(pool, lease):
+        raise _being_saved(lease, verb)
+    if lease.ending or (lease.plan.stop_ms(lease.term.grace_ms) <= pool.now and not is_to_be_saved(lease)):
         raise _too_late(lease, verb)
+
+
+def _is_leaving_for_disk(pool: Pool, lease: Lease) -> bool:
+    if lease.ending:
+        return lease.ending.cause is Cause.SAVED
+    return lease.plan is not None and is_to_be_saved(lease) and lease.plan.end_ms <= pool.now
 
 
 def require_time_left(pool: Pool, lease: Lease, verb: str) -> None:
     if lease.ending and lease.ending.cause is Cause.MOVED:
         return
     if lease.ending and lease.ending.cause is Cause.SAVED:
-        raise WrongState(f"Just now {lease.request} is being saved, so it cannot be {verb}. Try again.")
+        raise _being_saved(lease, verb)
     if lease.ending or (lease.plan is not None and last_change_ms(lease) <= pool.now):
         raise _too_late(lease, verb)
 
@@ -49,6 +57,10 @@ def require_reach(pool: Pool, lease: Lease, verb: str) -> None:
             raise WrongState(
                 f"Host {host} is not answering, so {lease.request} cannot be {verb} now.", code="host_silent"
             )
+
+
+def _being_saved(lease: Lease, verb: str) -> WrongState:
+    return WrongState(f"Just now {lease.request} is being saved, so it cannot be {verb}. Try again.")
 
 
 def _too_late(lease: Lease, verb: str) -> WrongState:

@@ -359,7 +359,7 @@ def _pauses(lease: Lease, plan: Plan | None) -> list[Slot]:
         (paused, resumed) for (_, paused), (resumed, _) in pairwise(lease.plan.runs if lease.plan else ())
     ]
     ended = lease.ended_ms
-    resumes = ended or (plan.start_ms if plan else 0)
+    resumes = ended or (plan.start_ms if plan else lease.save.not_before_ms if lease.save else 0)
     gaps += [(since, until if until > since else resumes) for since, until in lease.saved_for]
     gaps += [
         (stay.end_ms, after.start_ms)
