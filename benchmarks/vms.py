@@ -32,8 +32,6 @@ from tests.pools import until
 TARGET = 1.5
 PATIENCE_S = 120
 SETTLE_S = 1.0
-# Sublet begins no save or migration until the time that it planned for the last restore is over.
-REST_S = 5.0
 
 
 class Pulse:
@@ -207,7 +205,7 @@ def timed(action: Callable[[], object]) -> float:
 def pause_and_resume(guest: Bare | Leased) -> tuple[float, float]:
     guest.settle()
     os.sync()
-    time.sleep(REST_S)
+    time.sleep(SETTLE_S)
     save_s = timed(guest.save)
     time.sleep(SETTLE_S)
     began = time.monotonic()
@@ -217,7 +215,7 @@ def pause_and_resume(guest: Bare | Leased) -> tuple[float, float]:
 
 def downtime(guest: Bare | Leased) -> tuple[float]:
     guest.settle()
-    time.sleep(REST_S)
+    time.sleep(SETTLE_S)
     return (guest.pulse.longest_silence(guest.migrate),)
 
 

@@ -133,6 +133,23 @@ def test_a_pause_by_its_owner_saves_it_and_frees_its_host(make_guests):
     assert (fleet.running_on(lease), fleet.boots[lease]) == (["h1"], 1)
 
 
+def test_a_guest_can_be_paused_as_soon_as_it_is_restored_and_no_sooner(make_guests):
+    fleet = make_guests(hosts=1)
+    lease = running_guest(fleet)
+    fleet.call(Change(lease, PauseRequest()))
+    fleet.go(MINUTE)
+    worked_ms = fleet.leases[lease].save.worked_ms
+    fleet.call(Change(lease, Resume()))
+    with pytest.raises(WrongState, match="not up yet"):
+        fleet.call(Change(lease, PauseRequest()))
+    fleet.go(fleet["h1"].restore_ms)
+
+    fleet.call(Change(lease, PauseRequest()))
+    fleet.go(fleet["h1"].save_ms)
+
+    assert (fleet.saved_on(lease), fleet.leases[lease].save.worked_ms) == (["h1"], worked_ms)
+
+
 def test_a_saved_guest_can_be_extended_and_cancelled(make_guests):
     fleet = make_guests(hosts=1)
     lease = running_guest(fleet)

@@ -46,13 +46,20 @@ class Moves:
                     queue.calendar.assign(entry, None)
             queue.is_disturbed = True
 
-    def set_save(self, lease: int, save: Save | None) -> None:
-        """Its save has been copied, or its owner's pause is over. With None it has been restored."""
+    def note_restore(self, lease: int) -> None:
+        """Its save has been loaded, and is needed no more. If that was quick, its run begins now."""
         queue, entry = self._roster.find(lease)
-        if save is None:
-            entry.rest = entry.rest._replace(saved_on=None, size_bytes=0)
-            queue.calendar.unshelve(entry)
-        elif not entry.is_sent:
+        calendar, plan = queue.calendar, entry.planned
+        entry.rest = entry.rest._replace(saved_on=None, size_bytes=0)
+        calendar.unshelve(entry)
+        if plan.arrives_ms <= calendar.now < plan.start_ms:
+            runs = ((calendar.now, plan.runs[0][1]), *plan.runs[1:])
+            calendar.assign(entry, plan._replace(runs=runs, restore_ms=calendar.now - plan.arrives_ms))
+
+    def set_save(self, lease: int, save: Save) -> None:
+        """Its save has been copied, or its owner's pause is over."""
+        queue, entry = self._roster.find(lease)
+        if not entry.is_sent:
             entry.rest = saving.rest_of(entry, save, queue.calendar.now)
             if entry.waiting:
                 queue.remove(entry)

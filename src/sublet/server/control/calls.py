@@ -208,6 +208,8 @@ def _pause(pool: Pool, lease: Lease, for_ms: int) -> Lease:
     require_running(pool, lease, "paused", or_paused=True)
     require_staying(lease, "paused")
     require_time_left(pool, lease, "paused")
+    if lease.request.on_preempt is OnPreempt.SAVE and (lease.save or not lease.stack.has_been_up):
+        raise WrongState(f"The guest of {lease.request} is not up yet, so it cannot be saved. Try again.")
     if pool.has_work_inside(lease):
         raise WrongState(f"Work runs or waits inside {lease.request}. Pause that work instead.")
     if lease.is_lent or pool.planner.lodgers(lease.id):

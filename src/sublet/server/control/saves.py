@@ -99,13 +99,15 @@ def reviewed(pool: Pool, lease: Lease) -> Lease:
 
 
 def _loaded(pool: Pool, lease: Lease, save: Save) -> Lease:
-    """A host counts a restore as work. The plan counts from its own start, or from now if that is later."""
-    assert lease.plan is not None
-    pool.planner.moves.set_save(lease.id, None)
-    restore_ms = max(lease.plan.start_ms, pool.now) - (lease.started_ms or pool.now)
+    """Its time counts again from now, sooner or later than was planned. Its host counts the restore too."""
+    pool.planner.moves.note_restore(lease.id)
+    pool.planner.correct(lease.id, lease.term, save.worked_ms, running=not lease.is_frozen)
+    pool.is_replanned = True
+    restore_ms = pool.now - (lease.started_ms or pool.now)
     *earlier, (since_ms, _) = lease.saved_for
     return replace(
         lease,
+        plan=pool.planner.plan(lease.id),
         save=None,
         saved_for=(*earlier, (since_ms, pool.now)),
         work_offset_ms=save.worked_ms - restore_ms,
