@@ -1,6 +1,6 @@
 """How long a guest takes to be saved and restored, and how long it is silent when it migrates.
 
-    python -m benchmarks.vms [--rounds 5] [--memory 512] [--filled 256]
+    python -m benchmarks.vms [--rounds 7] [--memory 512] [--filled 256]
 
 Run it as root, after `make test` has built the tiny guest. Sublet is a real server and a real agent, and is
 timed from the request. The peer is bare QEMU, driven over QMP. The guest sends a datagram every 10 ms.
@@ -203,6 +203,7 @@ def timed(action: Callable[[], object]) -> float:
 
 
 def pause_and_resume(guest: Bare | Leased) -> tuple[float, float]:
+    """Each deletes its save at the same point, since memory that was just freed is quicker to use again."""
     guest.settle()
     os.sync()
     time.sleep(SETTLE_S)
@@ -210,7 +211,9 @@ def pause_and_resume(guest: Bare | Leased) -> tuple[float, float]:
     time.sleep(SETTLE_S)
     began = time.monotonic()
     guest.restore()
-    return save_s, guest.pulse.first_after(began) - began
+    restore_s = guest.pulse.first_after(began) - began
+    guest.settle()
+    return save_s, restore_s
 
 
 def downtime(guest: Bare | Leased) -> tuple[float]:

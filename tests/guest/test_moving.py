@@ -66,7 +66,7 @@ def test_a_save_that_fills_its_disk_leaves_the_guest_running_and_is_tried_again(
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64k", "saves", saves], check=True)
     try:
         vm = Vm(host, blank).up().watch()
-        assert "could not write the save: No space left on device" in vm.depart().error
+        assert "No space left on device" in vm.depart().error
         vm.stay()
         until_it_runs(vm)
         until(lambda: not list(saves.iterdir()))

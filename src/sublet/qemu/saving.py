@@ -1,19 +1,9 @@
-"""Saving a guest to disk, and loading it again.
+"""Saving a guest to disk, and loading it again."""
 
-The agent writes the memory, which QEMU sends down a pipe. So the file's page cache is not charged to the
-lease, whose guest may have filled its cgroup, and the owner never holds the file open.
-"""
-
-import asyncio
-import fcntl
+import ctypes
 import os
-import select
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
-from io import FileIO
-from itertools import accumulate
+from collections.abc import Callable
 from pathlib import Path
 
 from sublet.model.moving import Speed, Transfer
@@ -27,10 +17,8 @@ from sublet.qemu.starting import Start
 from sublet.stack.contract import Cargo, Run, StepFailed
 from sublet.stack.errands import in_own_thread
 
-_PIPE_BYTES = MIB
-_WRITE_BACK_BYTES = 8 * MIB
+_SYNC_FILE_RANGE_WRITE = 2
 _DEVICES_MAX_BYTES = 32 * MIB
-_LOOK_UP_MS = 100
 
 
 def cargo_of(run: Run) -> Cargo:
@@ -75,66 +63,31 @@ async def _write_draft(guest: Guest) -> None:
     await in_own_thread(lambda: _sync(*draft.iterdir(), draft))
 
 
-async def _write_memory(monitor: Monitor, file: Path, most_bytes: int, moved: Callable[[int], None]) -> None:
-    loop, is_over = asyncio.get_running_loop(), threading.Event()
+async def _write_memory(monitor: Monitor, path: Path, most_bytes: int, moved: Callable[[int], None]) -> None:
+    """QEMU writes the file itself, as a pipe through the agent takes up to twice as long."""
+    written_bytes = 0
 
-    def count(size_bytes: int) -> None:
-        if not is_over.is_set():
-            moved(size_bytes)
-
-    with ExitStack() as held:
-        target = held.enter_context(FileIO(file, "x"))
-        source, sink = map(held.enter_context, _pipe())
-        await streams.send_memory(monitor, sink.fileno(), is_live=False)
-        sink.close()
-        files = held.pop_all()
-
-    def copy() -> None:
-        with files:
-            for size_bytes in _written_back(_spliced(source, target, is_over), target, most_bytes):
-                loop.call_soon_threadsafe(count, size_bytes)
-
-    try:
-        await in_own_thread(copy)
-    finally:
-        is_over.set()
-    await streams.until_memory_is(monitor, "completed")
-
-
-def _pipe() -> tuple[FileIO, FileIO]:
-    reading, writing = os.pipe()
-    with suppress(OSError):
-        fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-    return FileIO(reading), FileIO(writing, "w")
-
-
-def _spliced(source: FileIO, file: FileIO, is_over: threading.Event) -> Iterator[int]:
-    """Through a second pipe, since a pipe is locked while it is written to a file, and QEMU would wait."""
-    waiting = select.poll()
-    waiting.register(source, select.POLLIN)
-    reading, writing = _pipe()
-    with reading, writing:
-        while not is_over.is_set():
-            if not waiting.poll(_LOOK_UP_MS):
-                continue
-            left_bytes = size_bytes = os.splice(source.fileno(), writing.fileno(), _PIPE_BYTES)
-            if not size_bytes:
-                return
-            while left_bytes:
-                left_bytes -= os.splice(reading.fileno(), file.fileno(), left_bytes)
-            yield size_bytes
-
-
-def _written_back(pieces: Iterator[int], file: FileIO, most_bytes: int) -> Iterator[int]:
-    """Sets the disk to work as the file grows, which leaves little for the sync at the end."""
-    begun_bytes = 0
-    for size_bytes in accumulate(pieces):
+    async def is_complete() -> bool:
+        nonlocal written_bytes
+        size_bytes = await in_own_thread(lambda: _write_back(path))
         if size_bytes > most_bytes:
             raise StepFailed("QEMU wrote more than its guest's memory.")
-        if (new_bytes := size_bytes - begun_bytes) >= _WRITE_BACK_BYTES:
-            os.posix_fadvise(file.fileno(), begun_bytes, new_bytes, os.POSIX_FADV_DONTNEED)
-            begun_bytes = size_bytes
-            yield new_bytes
+        moved(size_bytes - written_bytes)
+        written_bytes = size_bytes
+        return await streams.memory_is(monitor, "completed")
+
+    with path.open("xb") as file:
+        await streams.send_memory(monitor, file.fileno(), is_live=False)
+    await monitor.until(is_complete)
+
+
+def _write_back(path: Path) -> int:
+    """Returns its size. Its cache counts against the lease's memory, and can go only once it is on disk."""
+    with path.open("rb") as file:
+        size_bytes = os.fstat(file.fileno()).st_size
+        whole = ctypes.c_int64(0)
+        ctypes.CDLL(None).sync_file_range(file.fileno(), whole, whole, _SYNC_FILE_RANGE_WRITE)
+    return size_bytes
 
 
 def _sync(*paths: Path) -> None:
