@@ -224,7 +224,7 @@ def downtime(guest: Bare | Leased) -> tuple[float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--memory", type=int, default=512, help="the guest's, in MiB")
     parser.add_argument("--filled", type=int, default=256, help="how many MiB of that it fills")
     options = parser.parse_args()
