@@ -10,6 +10,7 @@ from sublet.cli import options, output, wording
 from sublet.client import Client
 from sublet.model.errors import BadInput, SubletError
 from sublet.model.units import counted, parse_duration
+from sublet.protocol import facts
 
 if TYPE_CHECKING:
     from sublet.protocol.views import LeaseView
@@ -87,7 +88,7 @@ def extend(lease: int, by_ms: int | None, to_max: bool, key: str | None) -> None
         raise click.UsageError("Give either a change, such as +1h or -30m, or --max.")
     extended = options.connect().extend(lease, "max" if by_ms is None else by_ms, key)
     output.result(
-        extended, lambda: output.say(f"{wording.standing(extended)} Its time is {wording.term(extended)}.")
+        extended, lambda: output.say(f"{wording.standing(extended)} Its time is {facts.term(extended)}.")
     )
 
 

@@ -9,13 +9,14 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from queue import Queue
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
 from sublet.cli import attach, output
 from sublet.client import Client
 from sublet.model.errors import NotFound, SubletError, WrongState
+from sublet.protocol.facts import running_guests
 
 if TYPE_CHECKING:
     from sublet.cli.terminal import Terminal
@@ -34,18 +35,6 @@ def guest_of(lease: LeaseView) -> str | None:
     """The main one, or else the first."""
     guests = [node for node in lease["stack"]["graph"] if node["type"] == "vm"]
     return min(guests, key=lambda node: node["role"] != "main")["name"] if guests else None
-
-
-def running_guests(lease: LeaseView) -> dict[str, Any]:
-    """What each yields. That of a guest which is saved says where it was."""
-    steps = {
-        node["name"]: lease["steps"][node["name"]] for node in lease["stack"]["graph"] if node["type"] == "vm"
-    }
-    return {
-        name: step["outputs"]
-        for name, step in steps.items()
-        if step["state"] in ("up", "paused") and "outputs" in step and not lease["save"]
-    }
 
 
 def attach_console(client: Client, lease: LeaseView, step: str, terminal: Terminal | None) -> int:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from sublet.cli import graph, output
 from sublet.client import Client
+from sublet.protocol.facts import step_detail
 
 if TYPE_CHECKING:
     from sublet.protocol.views import LeaseView
@@ -31,7 +32,7 @@ def _line_by_line(first: LeaseView) -> Iterator[Callable[[LeaseView], None]]:
     def show(lease: LeaseView) -> None:
         for node in lease["stack"]["graph"]:
             name, step = node["name"], lease["steps"][node["name"]]
-            detail = graph.detail(node, step)
+            detail = step_detail(node, step)
             news = f"{step['state']} ({detail})" if detail else step["state"]
             if told.get(name) != news:
                 output.note(f"{name}: {news}")

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import json
-from graphlib import TopologicalSorter
 from typing import TYPE_CHECKING
 
+from sublet.protocol.facts import needs_in_order, step_detail
+
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView, NodeView, StepView
+    from sublet.protocol.views import LeaseView
 
 # Past this many lines side by side, naming each step's needs is easier to read.
 _LANES_MAX = 8
-_OUTPUTS_SHOWN = 100
 
 
 def rows(lease: LeaseView) -> list[tuple[str, str, str, str]]:
     nodes = {node["name"]: node for node in lease["stack"]["graph"]}
-    needs = {name: [need for need in node["needs"] if need in nodes] for name, node in nodes.items()}
-    order = list(TopologicalSorter(_without_cycles(needs)).static_order())
+    needs = needs_in_order(lease)
+    order = list(needs)
     margins = _margins(order, needs)
     width = max(map(len, margins), default=0)
     is_drawn = width <= 2 * _LANES_MAX
@@ -28,19 +27,10 @@ def rows(lease: LeaseView) -> list[tuple[str, str, str, str]]:
             else name + (f" < {', '.join(needs[name])}" if needs[name] else ""),
             lease["steps"][name]["state"],
             nodes[name]["type"] + (" (main)" if nodes[name]["role"] == "main" else ""),
-            detail(nodes[name], lease["steps"][name]),
+            step_detail(nodes[name], lease["steps"][name]),
         )
         for name, margin in zip(order, margins, strict=True)
     ]
-
-
-def _without_cycles(needs: dict[str, list[str]]) -> dict[str, list[str]]:
-    """In the middle of a change, old and new needs together may form a cycle."""
-    try:
-        TopologicalSorter(needs).prepare()
-    except ValueError:
-        return {name: [] for name in needs}
-    return needs
 
 
 def _margins(order: list[str], needs: dict[str, list[str]]) -> list[str]:
@@ -66,15 +56,3 @@ def _margins(order: list[str], needs: dict[str, list[str]]) -> list[str]:
         lanes = [None if index in ending else lane for index, lane in enumerate(lanes)]
         lanes[own] = name if name in last_use else None
     return margins
-
-
-def detail(node: NodeView, step: StepView) -> str:
-    if node["action"]:
-        return f"{node['action']}, attempt {node['attempt']}"
-    if "error" in step:
-        return step["error"]
-    outputs = " ".join(
-        f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in step.get("outputs", {}).items()
-    )
-    shown = outputs if len(outputs) <= _OUTPUTS_SHOWN else outputs[:_OUTPUTS_SHOWN] + "…"
-    return shown or (f"exit code {step['exit_code']}" if "exit_code" in step else "")

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import binascii
-import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import click
 
-from sublet.cli import attach, console, graph, options, output, wording
+from sublet.cli import attach, graph, options, output, wording
 from sublet.model.errors import Forbidden
-from sublet.model.units import format_duration, format_size
+from sublet.model.units import format_duration
+from sublet.protocol.facts import facts
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView, OutputEvent, PartView
-
-_ACCELERATORS = {
-    "kvm": "accelerated by KVM",
-    "tcg": "emulated, which is slow, as KVM does not work on its host",
-}
+    from sublet.protocol.views import LeaseView, OutputEvent
 
 
 @click.command()
@@ -82,65 +77,10 @@ def show(lease: int) -> None:
 
 
 def _describe(lease: LeaseView, why: str) -> None:
-    output.fields(
-        [
-            ("Lease", f"{lease['id']} ({lease['name']})" if lease["name"] else lease["id"]),
-            ("Owner", lease["owner"]),
-            ("Project", lease["project"]),
-            ("State", lease["state"]),
-            ("Why", why),
-            ("At risk", None if (lease["risk"] or "") in why else lease["risk"]),
-            ("Command", "(private)" if lease["is_private"] else shlex.join(lease["command"] or ())),
-            ("Exit code", lease["exit_code"]),
-            ("Shape", wording.shape(lease)),
-            ("Charge", wording.charge(lease)),
-            ("Isolation", wording.isolation(lease)),
-            (
-                "Term",
-                "; ".join(filter(None, (lease["kind"], wording.term(lease), wording.if_in_the_way(lease)))),
-            ),
-            ("Series", lease["series"] and f"{lease['series']} ({lease['every']})"),
-            ("Inside", lease["within"] and f"lease {lease['within']}"),
-            ("Priority", lease["priority"] or None),
-            ("Price", f"{lease['price']:,.2f}" if lease["price"] else None),
-            ("Submitted", lease["submitted"]),
-            ("Start", lease["start"] and f"{lease['start']} ({lease['start_is']})"),
-            *(("Pause", f"{pause['start']} to {pause['end']}") for pause in lease["pauses"]),
-            ("End", lease["end"]),
-            ("Deadline", lease["deadline"]),
-            *((f"Part {number}", _place(part)) for number, part in enumerate(lease["parts"])),
-            *_guests(lease),
-        ]
-    )
+    output.fields(facts(lease, why))
     if len(lease["steps"]) > bool(lease["command"]):
         click.echo()
         output.table(("STEP", "STATE", "TYPE", "DETAIL"), graph.rows(lease))
-
-
-def _guests(lease: LeaseView) -> Iterator[tuple[str, str]]:
-    host, running = lease["parts"][0]["host"], console.running_guests(lease)
-    for name, outputs in running.items():
-        whose = f" ({name})" if len(running) > 1 else ""
-        yield f"Guest{whose}", _ACCELERATORS.get(outputs["accelerator"], outputs["accelerator"])
-        for port, address in outputs["ports"].items():
-            yield f"Port {port}{whose}", f"{address} on host {host}"
-    if save := lease["save"]:
-        yield "Save", f"{format_size(save['size_bytes'])} on host {save['host']}"
-    if migration := lease["migration"]:
-        yield "Migration", f"to host {migration['to']}, since {migration['since']}"
-
-
-def _place(part: PartView) -> str:
-    amounts = {
-        "node": ",".join(map(str, part["nodes"])),
-        "CPUs": part["cpus"],
-        "dedicated": part["dedicated_cpus"] if part["dedicated_cpus"] != part["cpus"] else None,
-        "pages of": part["page_bytes"] and format_size(part["page_bytes"]),
-        "GPUs": ",".join(map(str, part["gpus"])),
-    }
-    return ", ".join(
-        filter(None, (part["host"], *(f"{name} {each}" for name, each in amounts.items() if each)))
-    )
 
 
 @click.command()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,7 +13,8 @@ from sublet.cli.files import written_whole
 from sublet.model.clock import now_ms
 from sublet.model.errors import BadInput
 from sublet.model.times import stamp
-from sublet.model.units import HOUR, counted
+from sublet.model.units import counted
+from sublet.protocol.usage import usage_totals
 
 if TYPE_CHECKING:
     from sublet.protocol.views import HostView, LeaseView
@@ -63,49 +63,13 @@ def usage(export: Path | None, since: str | None, by: str | None) -> None:
         _export(client.hosts(), leases, export)
         return
     scopes = (by,) if by else _SCOPES
-    totals = _totals(leases, scopes)
+    totals = usage_totals(leases, scopes)
     headings = (*map(str.upper, scopes), "LEASES", *_HEADINGS.values())
     rows = [
         (*(each[scope] for scope in scopes), each["leases"], *(f"{each[name]:,.2f}" for name in _HEADINGS))
         for each in totals
     ]
     output.result(totals, lambda: output.table(headings, rows))
-
-
-def _totals(leases: Sequence[LeaseView], scopes: Sequence[str]) -> list[dict[str, Any]]:
-    """Of leases that have run. Work inside a booking is part of that booking's use, and a borrower is not."""
-    groups: defaultdict[tuple[str, ...], list[LeaseView]] = defaultdict(list)
-    for lease in leases:
-        if (lease["started"] or lease["held_ms"]) and lease["within"] is None and not lease["is_maintenance"]:
-            names = {"user": lease["owner"], "project": lease["project"] or ""}
-            groups[tuple(names[scope] for scope in scopes)].append(lease)
-    return [
-        {
-            **{scope: name or None for scope, name in zip(scopes, names, strict=True)},
-            "leases": len(own),
-            "cpu_hours": _hours(own, "cpus", "held_ms"),
-            "used_cpu_hours": _hours(own, "cpus", "used_ms"),
-            "lent_cpu_hours": _hours(own, "cpus", "lent_ms"),
-            "gpu_hours": _hours(own, "gpus", "held_ms"),
-            "used_gpu_hours": _hours(own, "gpus", "used_ms"),
-            "lent_gpu_hours": _hours(own, "gpus", "lent_ms"),
-            "price": round(sum(lease["price"] for lease in own), 4),
-        }
-        for names, own in sorted(groups.items())
-    ]
-
-
-def _hours(
-    leases: Sequence[LeaseView],
-    amount: Literal["cpus", "gpus"],
-    time: Literal["held_ms", "used_ms", "lent_ms"],
-) -> float:
-    total_ms = sum(
-        each[amount] * each["parts"] * lease[time]
-        for lease in leases
-        for each in (lease["shape"], *lease["shape"]["also"])
-    )
-    return round(total_ms / HOUR, 6)
 
 
 def _export(hosts: Sequence[HostView], leases: Sequence[LeaseView], path: Path) -> None:

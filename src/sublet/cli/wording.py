@@ -5,66 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from sublet.model.left_out import left_out_sentences
-from sublet.model.units import counted, format_amount, format_duration, format_size
+from sublet.model.units import counted
+from sublet.protocol.facts import charge, if_in_the_way, shape, term
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView, PartsView
+    from sublet.protocol.views import LeaseView
 
 _NAMED_MAX = 4
-_IF_IN_THE_WAY = {
-    "freeze": "a booking may freeze it for a while",
-    "save": "a booking may save it to disk for a while",
-    "requeue": "a booking may stop it, and it then starts again",
-    "never": "it is never paused",
-}
-
-
-def shape(lease: LeaseView) -> str:
-    groups = (lease["shape"], *lease["shape"]["also"])
-    return "; and ".join(_parts(each, is_enforced=lease["limits_memory"]) for each in groups)
-
-
-def _parts(asked: PartsView, *, is_enforced: bool) -> str:
-    memory = f"{format_size(asked['memory_bytes'])} of memory"
-    cpus = {"dedicated": asked["dedicated_cpus"], "shared": asked["cpus"] - asked["dedicated_cpus"]}
-    amounts = [
-        " and ".join(counted(count, f"{kind} CPU") for kind, count in cpus.items() if count),
-        memory if is_enforced and not asked["huge_bytes"] else f"{memory} (not enforced)",
-        *([f"{format_size(asked['huge_bytes'])} in pages"] if asked["huge_bytes"] else []),
-        *([counted(asked["gpus"], f"{asked['gpu_model'] or ''} GPU".strip())] if asked["gpus"] else []),
-        *(f"{format_amount(count)} of {name}" for name, count in asked["counters"].items()),
-    ]
-    return (f"{asked['parts']} parts, each " if asked["parts"] > 1 else "") + ", ".join(amounts)
-
-
-def charge(lease: LeaseView) -> str | None:
-    asked = sum(each["cpus"] * each["parts"] for each in (lease["shape"], *lease["shape"]["also"]))
-    charged = sum(part["charged_cpus"] or 0 for part in lease["parts"])
-    return f"Cores are leased whole, so it takes {charged} CPUs." if charged > asked else None
-
-
-def isolation(lease: LeaseView) -> str | None:
-    known = [part["is_isolated"] for part in lease["parts"] if part["is_isolated"] is not None]
-    if not known:
-        return None
-    if all(known):
-        return "The rest of the system is kept off its cores."
-    return "Other leases are kept off its dedicated cores, but processes outside Sublet may run there."
-
-
-def term(lease: LeaseView) -> str:
-    duration, grace = format_duration(lease["duration_ms"]), format_duration(lease["grace_ms"])
-    if lease["open_ended"]:
-        return f"{duration}, and longer while there is room"
-    if lease["least_ms"]:
-        return f"from {format_duration(lease['least_ms'])} to {duration}, as fits"
-    if lease["kind"] in ("queued", "by"):
-        return f"at most {duration}"
-    return f"{duration}, with TERM {grace} before the end" if lease["steps"] else duration
-
-
-def if_in_the_way(lease: LeaseView) -> str | None:
-    return _IF_IN_THE_WAY[lease["on_preempt"]] if lease["kind"] in ("queued", "by") else None
 
 
 def standing(lease: LeaseView) -> str:

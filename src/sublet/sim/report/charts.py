@@ -5,9 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 
-from sublet.model.units import DAY, HOUR, MINUTE, counted
-from sublet.sim.report.activity import LEGEND, ON_CPUS, Activity, Style
-from sublet.sim.report.drawing import (
+from sublet.drawing import (
     WIDTH,
     Chart,
     Mark,
@@ -18,6 +16,8 @@ from sublet.sim.report.drawing import (
     scale_to,
     stacked,
 )
+from sublet.model.units import DAY, HOUR, MINUTE, counted
+from sublet.sim.report.activity import LEGEND, ON_CPUS, Activity, Style
 from sublet.sim.trace import Trace
 
 _HEIGHT = 110

@@ -1,4 +1,4 @@
-"""What the page's charts are made of: axes, marks, and amounts averaged over columns of time."""
+"""What charts are made of: axes, marks, and amounts averaged over columns of time."""
 
 import math
 import re

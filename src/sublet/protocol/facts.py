@@ -1,0 +1,180 @@
+"""What the API shows of a lease or a host, in the words that commands and pages share."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Iterator
+from graphlib import TopologicalSorter
+from typing import TYPE_CHECKING, Any
+
+from sublet.model.units import counted, format_amount, format_duration, format_size
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import HostView, LeaseView, NodeView, PartsView, PartView, StepView
+
+_OUTPUTS_SHOWN = 100
+_ACCELERATORS = {
+    "kvm": "accelerated by KVM",
+    "tcg": "emulated, which is slow, as KVM does not work on its host",
+}
+_IF_IN_THE_WAY = {
+    "freeze": "a booking may freeze it for a while",
+    "save": "a booking may save it to disk for a while",
+    "requeue": "a booking may stop it, and it then starts again",
+    "never": "it is never paused",
+}
+
+
+def facts(lease: LeaseView, why: str) -> list[tuple[str, object]]:
+    """Labels with their values. One that does not apply is None or empty."""
+    return [
+        ("Lease", f"{lease['id']} ({lease['name']})" if lease["name"] else lease["id"]),
+        ("Owner", lease["owner"]),
+        ("Project", lease["project"]),
+        ("State", lease["state"]),
+        ("Why", why),
+        ("At risk", None if (lease["risk"] or "") in why else lease["risk"]),
+        ("Command", "(private)" if lease["is_private"] else shlex.join(lease["command"] or ())),
+        ("Exit code", lease["exit_code"]),
+        ("Shape", shape(lease)),
+        ("Charge", charge(lease)),
+        ("Isolation", isolation(lease)),
+        (
+            "Term",
+            "; ".join(filter(None, (lease["kind"], term(lease), if_in_the_way(lease)))),
+        ),
+        ("Series", lease["series"] and f"{lease['series']} ({lease['every']})"),
+        ("Inside", lease["within"] and f"lease {lease['within']}"),
+        ("Priority", lease["priority"] or None),
+        ("Price", f"{lease['price']:,.2f}" if lease["price"] else None),
+        ("Submitted", lease["submitted"]),
+        ("Start", lease["start"] and f"{lease['start']} ({lease['start_is']})"),
+        *(("Pause", f"{pause['start']} to {pause['end']}") for pause in lease["pauses"]),
+        ("End", lease["end"]),
+        ("Deadline", lease["deadline"]),
+        *((f"Part {number}", _place(part)) for number, part in enumerate(lease["parts"])),
+        *_guests(lease),
+    ]
+
+
+def shape(lease: LeaseView) -> str:
+    groups = (lease["shape"], *lease["shape"]["also"])
+    return "; and ".join(_parts(each, is_enforced=lease["limits_memory"]) for each in groups)
+
+
+def _parts(asked: PartsView, *, is_enforced: bool) -> str:
+    memory = f"{format_size(asked['memory_bytes'])} of memory"
+    cpus = {"dedicated": asked["dedicated_cpus"], "shared": asked["cpus"] - asked["dedicated_cpus"]}
+    amounts = [
+        " and ".join(counted(count, f"{kind} CPU") for kind, count in cpus.items() if count),
+        memory if is_enforced and not asked["huge_bytes"] else f"{memory} (not enforced)",
+        *([f"{format_size(asked['huge_bytes'])} in pages"] if asked["huge_bytes"] else []),
+        *([counted(asked["gpus"], f"{asked['gpu_model'] or ''} GPU".strip())] if asked["gpus"] else []),
+        *(f"{format_amount(count)} of {name}" for name, count in asked["counters"].items()),
+    ]
+    return (f"{asked['parts']} parts, each " if asked["parts"] > 1 else "") + ", ".join(amounts)
+
+
+def charge(lease: LeaseView) -> str | None:
+    asked = sum(each["cpus"] * each["parts"] for each in (lease["shape"], *lease["shape"]["also"]))
+    charged = sum(part["charged_cpus"] or 0 for part in lease["parts"])
+    return f"Cores are leased whole, so it takes {charged} CPUs." if charged > asked else None
+
+
+def isolation(lease: LeaseView) -> str | None:
+    known = [part["is_isolated"] for part in lease["parts"] if part["is_isolated"] is not None]
+    if not known:
+        return None
+    if all(known):
+        return "The rest of the system is kept off its cores."
+    return "Other leases are kept off its dedicated cores, but processes outside Sublet may run there."
+
+
+def term(lease: LeaseView) -> str:
+    duration, grace = format_duration(lease["duration_ms"]), format_duration(lease["grace_ms"])
+    if lease["open_ended"]:
+        return f"{duration}, and longer while there is room"
+    if lease["least_ms"]:
+        return f"from {format_duration(lease['least_ms'])} to {duration}, as fits"
+    if lease["kind"] in ("queued", "by"):
+        return f"at most {duration}"
+    return f"{duration}, with TERM {grace} before the end" if lease["steps"] else duration
+
+
+def if_in_the_way(lease: LeaseView) -> str | None:
+    return _IF_IN_THE_WAY[lease["on_preempt"]] if lease["kind"] in ("queued", "by") else None
+
+
+def _guests(lease: LeaseView) -> Iterator[tuple[str, str]]:
+    host, running = lease["parts"][0]["host"], running_guests(lease)
+    for name, outputs in running.items():
+        whose = f" ({name})" if len(running) > 1 else ""
+        yield f"Guest{whose}", _ACCELERATORS.get(outputs["accelerator"], outputs["accelerator"])
+        for port, address in outputs["ports"].items():
+            yield f"Port {port}{whose}", f"{address} on host {host}"
+    if save := lease["save"]:
+        yield "Save", f"{format_size(save['size_bytes'])} on host {save['host']}"
+    if migration := lease["migration"]:
+        yield "Migration", f"to host {migration['to']}, since {migration['since']}"
+
+
+def _place(part: PartView) -> str:
+    amounts = {
+        "node": ",".join(map(str, part["nodes"])),
+        "CPUs": part["cpus"],
+        "dedicated": part["dedicated_cpus"] if part["dedicated_cpus"] != part["cpus"] else None,
+        "pages of": part["page_bytes"] and format_size(part["page_bytes"]),
+        "GPUs": ",".join(map(str, part["gpus"])),
+    }
+    return ", ".join(
+        filter(None, (part["host"], *(f"{name} {each}" for name, each in amounts.items() if each)))
+    )
+
+
+def running_guests(lease: LeaseView) -> dict[str, Any]:
+    """What each yields. That of a guest which is saved says where it was."""
+    steps = {
+        node["name"]: lease["steps"][node["name"]] for node in lease["stack"]["graph"] if node["type"] == "vm"
+    }
+    return {
+        name: step["outputs"]
+        for name, step in steps.items()
+        if step["state"] in ("up", "paused") and "outputs" in step and not lease["save"]
+    }
+
+
+def needs_in_order(lease: LeaseView) -> dict[str, list[str]]:
+    """Each step with those that it needs, and after them."""
+    nodes = {node["name"]: node for node in lease["stack"]["graph"]}
+    needs = {name: [need for need in node["needs"] if need in nodes] for name, node in nodes.items()}
+    return {name: needs[name] for name in TopologicalSorter(_without_cycles(needs)).static_order()}
+
+
+def _without_cycles(needs: dict[str, list[str]]) -> dict[str, list[str]]:
+    """In the middle of a change, old and new needs together may form a cycle."""
+    try:
+        TopologicalSorter(needs).prepare()
+    except ValueError:
+        return {name: [] for name in needs}
+    return needs
+
+
+def step_detail(node: NodeView, step: StepView) -> str:
+    if node["action"]:
+        return f"{node['action']}, attempt {node['attempt']}"
+    if "error" in step:
+        return step["error"]
+    outputs = " ".join(
+        f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in step.get("outputs", {}).items()
+    )
+    shown = outputs if len(outputs) <= _OUTPUTS_SHOWN else outputs[:_OUTPUTS_SHOWN] + "…"
+    return shown or (f"exit code {step['exit_code']}" if "exit_code" in step else "")
+
+
+def host_remarks(host: HostView) -> list[str]:
+    """The reason of a skewed host already tells of its clock."""
+    remarks = [host["reason"], host["trouble"] and f"its agent's last fault: {host['trouble']}"]
+    if (skew_ms := host["clock_skew_ms"]) and host["state"] != "skewed":
+        remarks.append(f"its clock is {format_duration(abs(skew_ms))} {'ahead' if skew_ms > 0 else 'behind'}")
+    return [remark for remark in remarks if remark]
