@@ -76,6 +76,10 @@ ROUTES = {
     "GET /tokens": (PEOPLE, None),
     "POST /tokens": (PEOPLE, {}),
     "DELETE /tokens/{token}": (KEEPERS, None),
+    "POST /sessions/links": (PEOPLE, None),
+    # It takes a sign-in link's token.
+    "POST /sessions": (set(), None),
+    "DELETE /sessions/current": (PEOPLE, None),
     "GET /events": (PEOPLE, None),
     "GET /events/follow": (PEOPLE, None),
     "GET /config": (ADMIN, None),
@@ -224,7 +228,7 @@ def test_a_route_admits_those_whom_it_is_for(lab, callers, leases, route):
         is_absent = "{host}" in route and status == 404
         has_no_host = who == "host for root" and status == 400 and "allow_accounts" in str(answer)
         code = answer["error"]["code"] if status >= 300 else None
-        lacks_content = code in ("content_needed", "url_not_allowed")
+        lacks_content = code in ("content_needed", "url_not_allowed", "no_session")
         assert status < 300 or is_too_late or is_absent or has_no_host or lacks_content, (who, status, answer)
         for image in lab.server.client.images():
             lab.server.client.remove_image(image["name"])
@@ -348,6 +352,7 @@ def test_every_change_is_in_the_events_with_its_author(lab, tokens):
     change("PUT /users/{name}", name="visitor")
     change("DELETE /users/{name}", name="visitor")
     change("DELETE /tokens/{token}", token_id=change("POST /tokens", "owner")["id"])
+    change("POST /sessions", "owner", change("POST /sessions/links", "owner")["url"].partition("#")[2])
 
     before = last_event(lab, tokens)
     assert call(lab, "POST /server/stop", tokens.admin)[0] == 200
@@ -361,6 +366,8 @@ def test_every_change_is_in_the_events_with_its_author(lab, tokens):
         # These need a second host, and a site that allows a URL.
         "POST /leases/{lease}/migrate",
         "POST /images/fetch",
+        # This needs a browser.
+        "DELETE /sessions/current",
         # These change nothing.
         "POST /leases/check",
         "POST /when",

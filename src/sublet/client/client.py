@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         OutputEvent,
         RevisionView,
         ServerView,
+        SignInView,
         Slot,
         TokenView,
         UserView,
@@ -215,6 +216,9 @@ class Client:
 
     def issue_token(self, request: Body) -> IssuedView:
         return cast("IssuedView", self._call("POST", "/tokens", request))
+
+    def sign_in_link(self) -> SignInView:
+        return cast("SignInView", self._call("POST", "/sessions/links", {}))
 
     def revoke_token(self, token_id: str) -> TokenView:
         return cast("TokenView", self._call("DELETE", f"/tokens/{_escaped(token_id)}"))

@@ -23,6 +23,8 @@ class Bearer(StrEnum):
     JOINER = "joiner"
     """A machine that may join the pool, once."""
     HOST = "host"
+    BROWSER = "browser"
+    """One that may begin a session, once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,8 @@ class Token:
     """A user's own note. For a machine, the admin who invited it."""
     is_trusted: bool = False
     """A user's carries that user's rights as an admin. A host's may say who is calling on its socket."""
+    session_ends_ms: int | None = None
+    """When the session that a browser begins with it will expire."""
 
     @property
     def id(self) -> str:

@@ -313,6 +313,17 @@ class IssuedView(TokenView):
     fingerprint: str | None
 
 
+class SignInView(TypedDict):
+    url: str
+    """It works once."""
+    expires: str
+
+
+class SessionView(TypedDict):
+    key: str
+    expires: str
+
+
 class ImageView(TypedDict):
     name: str
     owner: str

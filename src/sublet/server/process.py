@@ -10,6 +10,7 @@ import ssl
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import cache
 
 import uvloop
 
@@ -107,9 +108,17 @@ async def _serve(
                 refusal = error
                 stop()
 
-        service = Service(
-            office, home, settings, options, embedded.name if embedded else host_name(), now_ms(), stop
-        )
+        @cache
+        def listen_on_loopback() -> Address:
+            if table.http:
+                return table.http._replace(port=ports[table.http].getsockname()[1])
+            port = resources.enter_context(on_a_port(Address("127.0.0.1", 0)))
+            listeners[http := Http(app)] = port
+            tasks.create_task(http.serve([port]))
+            return Address(*port.getsockname())
+
+        host = embedded.name if embedded else host_name()
+        service = Service(office, home, settings, options, host, now_ms(), stop, listen_on_loopback)
         app, loop = create_app(service), asyncio.get_running_loop()
         listeners = {
             Http(app, _keep_identity(service, embedded) if each is table.listen else None): port

@@ -13,9 +13,10 @@ from sublet.model.units import format_size
 from sublet.protocol.errors import error_view, status_of
 from sublet.protocol.requests import BODY_MAX_BYTES
 from sublet.protocol.views import ErrorView
-from sublet.server.api import events, hosts, images, leases, people, pool, stacks, steps
+from sublet.server.api import events, hosts, images, leases, people, pool, sessions, stacks, steps
 from sublet.server.api.context import Json, Service
 from sublet.server.api.guard import Guard
+from sublet.web.site import Site
 
 _TOO_LARGE = f"A request is at most {format_size(BODY_MAX_BYTES)}, with its command and environment."
 _MADE_UNSEEN = "The change was made, but the server cannot show its result just now. Look at `sublet ls`."
@@ -39,12 +40,13 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for routes in (leases, stacks, steps, images, hosts, people, events, pool):
+    for routes in (leases, stacks, steps, images, hosts, people, sessions, events, pool):
         app.include_router(routes.router, prefix="/v1")
     for kind in (SubletError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
     app.add_middleware(_BodyLimit)
     app.add_middleware(Guard, service=service)
+    app.add_middleware(Site)
     return app
 
 

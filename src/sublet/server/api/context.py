@@ -16,6 +16,7 @@ from sublet.model.errors import Forbidden
 from sublet.model.lease import Lease
 from sublet.model.people import Bearer, Token
 from sublet.model.records import Key
+from sublet.net.addresses import Address
 from sublet.net.listening import own_account
 from sublet.protocol.home import Home
 from sublet.protocol.views import LeaseView
@@ -57,6 +58,8 @@ class Service:
     """The name that its machine has, or would have, in the pool."""
     started_ms: int
     stop: Callable[[], None]
+    listen_on_loopback: Callable[[], Address]
+    """Returns where it serves plain HTTP, which it begins to do if it does not yet."""
     identity: Identity | None = None
 
     @property
@@ -78,6 +81,15 @@ class Principal:
     """The host on which they are, if that is known."""
     token: Token | None = None
     """Their own, or that of the host which vouches for them."""
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether a token that they make may carry an admin's rights."""
+        return self.is_admin or self.token is None
+
+    def at_most(self, expires_ms: int) -> int:
+        """A token that they make for themselves does not outlast the one that they came with."""
+        return min(expires_ms, self.token.expires_ms or expires_ms) if self.token else expires_ms
 
     def may_see(self, owner: str | None) -> bool:
         return self.is_admin or self.name == owner

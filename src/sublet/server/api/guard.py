@@ -7,6 +7,7 @@ from dataclasses import replace
 from urllib.parse import unquote
 
 from starlette.datastructures import Headers
+from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sublet.model.clock import now_ms
@@ -20,6 +21,7 @@ from sublet.protocol import wire
 from sublet.protocol.administration import is_user_name
 from sublet.protocol.errors import LEADER_HEADER
 from sublet.server.api.context import Principal, Service, is_founder
+from sublet.server.api.sessions import session_secret
 from sublet.server.api.throttle import Throttle
 from sublet.server.writer import Writer
 
@@ -79,6 +81,8 @@ class Guard:
         is_near = uid is not None or Address(*(scope.get("client") or ("", 0))).is_loopback
         origin = service.host if is_near else None
         scheme, _, secret = headers.get("authorization", "").partition(" ")
+        if session := session_secret(HTTPConnection(scope)):
+            scheme, secret = "bearer", session
         if uid is not None and not service.settings.server.is_shared:
             # Only its own account can open this socket, so a token that is meant for another pool is ignored.
             return Principal(own_account(), is_admin=True, origin=origin)

@@ -61,10 +61,9 @@ async def issue_token(server: Server, asked: TokenRequest) -> Json:
     expires_ms = now + checked_validity(
         server, asked.valid_ms or min(people.token_time, people.max_token_time)
     )
-    if name == caller.name and caller.token and caller.token.expires_ms:
-        expires_ms = min(expires_ms, caller.token.expires_ms)
-    is_trusted = caller.is_admin or caller.token is None
-    token = Token(digest_of(secret), Bearer.USER, name, now, expires_ms, asked.label or "", is_trusted)
+    if name == caller.name:
+        expires_ms = caller.at_most(expires_ms)
+    token = Token(digest_of(secret), Bearer.USER, name, now, expires_ms, asked.label or "", caller.is_trusted)
     await server.administer(token)
     servers = list(service.office.standing.servers)
     if not servers and service.settings.server.http:
@@ -104,7 +103,7 @@ def _visible(server: Context) -> list[Token]:
         for each in server.writer.tokens.values()
         if each.is_valid(now) and each.bearer is not Bearer.HOST
     )
-    return [each for each in valid if caller.may_see(each.name if each.bearer is Bearer.USER else None)]
+    return [each for each in valid if caller.may_see(None if each.bearer is Bearer.JOINER else each.name)]
 
 
 def _user_view(user: User) -> UserView:

@@ -141,7 +141,17 @@ class RemoveImage:
 
 ImageEdit = ImageRecord | RemoveImage
 HostEdit = Drain | Undrain | RemoveHost
-RollEdit = SetUser | RemoveUser | Token | Revoke | Join
+
+
+@dataclass(frozen=True, slots=True)
+class SignIn:
+    link: str
+    """The digest of its token."""
+    session: str
+    """The digest of the session's secret."""
+
+
+RollEdit = SetUser | RemoveUser | Token | Revoke | Join | SignIn
 
 
 @dataclass(frozen=True, slots=True)

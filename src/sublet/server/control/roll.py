@@ -8,7 +8,7 @@ from sublet.model.people import Bearer, Token, User
 from sublet.model.times import stamp
 from sublet.planner.explain import listed
 from sublet.protocol.administration import UserRequest
-from sublet.server.control.events import Join, RemoveUser, Revoke, RollEdit, SetUser
+from sublet.server.control.events import Join, RemoveUser, Revoke, RollEdit, SetUser, SignIn
 from sublet.server.control.pool import Pool
 
 TOKENS_MAX = 100
@@ -22,6 +22,7 @@ def perform(pool: Pool, edit: RollEdit) -> None:
         case RemoveUser():
             pool.put_user(User(edit.name, is_removed=True))
             revoke_all(pool, Bearer.USER, edit.name)
+            revoke_all(pool, Bearer.BROWSER, edit.name)
             pool.note(Topic.PEOPLE, f"User {edit.name} was removed.", owner=edit.name)
         case Token():
             _issue(pool, edit)
@@ -29,6 +30,8 @@ def perform(pool: Pool, edit: RollEdit) -> None:
             _revoke(pool, edit.digest)
         case Join():
             _join(pool, edit)
+        case SignIn():
+            _sign_in(pool, edit)
 
 
 def revoke_all(pool: Pool, bearer: Bearer, name: str) -> None:
@@ -53,10 +56,10 @@ def _set_user(pool: Pool, name: str, asked: UserRequest) -> None:
 def _issue(pool: Pool, token: Token) -> None:
     assert token.expires_ms is not None
     until = f"until {stamp(token.expires_ms)}"
-    if token.bearer is Bearer.USER:
+    if token.bearer in (Bearer.USER, Bearer.BROWSER):
         if token.name in pool.users and pool.users[token.name].is_removed:
             raise Refused(f"User {token.name} was removed. Add them again first.", code="removed")
-        if sum(each.is_valid(pool.now) for each in _tokens_of(pool, Bearer.USER, token.name)) >= TOKENS_MAX:
+        if sum(each.is_valid(pool.now) for each in _tokens_of(pool, token.bearer, token.name)) >= TOKENS_MAX:
             raise Refused(
                 f"A user has at most {TOKENS_MAX} tokens. Revoke one first.", code="too_many_tokens"
             )
@@ -75,6 +78,18 @@ def _revoke(pool: Pool, digest: str) -> None:
         raise NotFound("That token is gone already.")
     pool.put_token(digest, None)
     pool.note(Topic.PEOPLE, f"Token {token.id} was revoked.", owner=token.name or None)
+
+
+def _sign_in(pool: Pool, edit: SignIn) -> None:
+    link = pool.tokens.get(edit.link)
+    if link is None:
+        raise Unauthenticated("That link has been used. Get another with `sublet web`.")
+    session = Token(
+        edit.session, Bearer.USER, link.name, pool.now, link.session_ends_ms, "browser", link.is_trusted
+    )
+    _issue(pool, session)
+    if link.digest in pool.tokens:
+        pool.put_token(link.digest, None)
 
 
 def _join(pool: Pool, edit: Join) -> None:

@@ -1,0 +1,31 @@
+"""`sublet web`."""
+
+import os
+
+import click
+
+from sublet.cli import options, output
+
+
+@click.command()
+@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@output.json_option
+def web(no_browser: bool) -> None:
+    """Open the timeline in a browser, with a link that signs you in once.
+
+    \b
+      sublet web
+      sublet web --no-browser
+    """
+    link = options.connect().sign_in_link()
+
+    def hand_over() -> None:
+        output.note(f"This link signs you in once, until {link['expires']}.")
+        output.verbatim(link["url"])
+        # Without a screen, a text browser would take the terminal and use the link up.
+        if not no_browser and any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY"))):
+            import webbrowser
+
+            webbrowser.open(link["url"])
+
+    output.result(link, hand_over)

@@ -1,0 +1,119 @@
+"""Signing a browser in and out.
+
+A session is a user's token whose secret is in two parts. Scripts cannot read the cookie. The key lies in the
+storage of the pages' origin, and travels in a header that no other origin may send. The cookie alone would
+not do, since a browser gives it to every port of its host.
+"""
+
+from fastapi import APIRouter, Request
+from starlette.requests import HTTPConnection
+
+from sublet.model.clock import now_ms
+from sublet.model.errors import BadInput, Forbidden
+from sublet.model.people import Bearer, Token, digest_of
+from sublet.model.times import stamp
+from sublet.model.units import DAY, MINUTE, SECOND
+from sublet.net.listening import peer_uid
+from sublet.protocol.views import SessionView, SignInView
+from sublet.server.api.context import Json, Server, ThisService
+from sublet.server.control.events import Administer, Revoke, SignIn
+from sublet.server.identity import new_secret
+
+LINK_MS = 5 * MINUTE
+SESSION_MS = 7 * DAY
+
+_KEY_HEADER = "Sublet-Session"
+_COOKIE_PATH = "/v1"
+
+router = APIRouter(prefix="/sessions", tags=["sessions"])
+
+
+@router.post("/links", response_model=SignInView, status_code=201)
+async def issue_sign_in_link(server: Server) -> Json:
+    """Its session gives no more rights than the caller has now, and does not outlast the caller's token."""
+    caller, secret, now = server.caller, new_secret(), now_ms()
+    site = _site(server)
+    ends_ms = caller.at_most(now + min(SESSION_MS, server.service.settings.people.max_token_time))
+    expires_ms = min(now + LINK_MS, ends_ms)
+    await server.administer(
+        Token(
+            digest_of(secret),
+            Bearer.BROWSER,
+            caller.name,
+            now,
+            expires_ms,
+            "sign-in link",
+            caller.is_trusted,
+            ends_ms,
+        )
+    )
+    view: SignInView = {"url": f"{site}/sign-in#{secret}", "expires": stamp(expires_ms)}
+    return Json(view, status_code=201)
+
+
+def _site(server: Server) -> str:
+    """Where the caller's browser reaches this server."""
+    request, service = server.request, server.service
+    is_on_the_socket = peer_uid(request.scope) is not None
+    if not is_on_the_socket and request.url.scheme == "http":
+        return f"http://{request.url.netloc}"
+    if service.office.standing.leader and not (is_on_the_socket and service.settings.server.http):
+        return service.office.standing.leader
+    return f"http://{service.listen_on_loopback()}"
+
+
+@router.post("", response_model=SessionView, status_code=201)
+async def sign_in(service: ThisService, request: Request) -> Json:
+    """Exchange a sign-in link's token for a cookie, and a key to send in `Sublet-Session`."""
+    link: Token | None = request.state.caller.token
+    if link is None or link.bearer is not Bearer.BROWSER or link.session_ends_ms is None:
+        raise Forbidden("Only a link from `sublet web` signs a browser in.")
+    cookie, key = new_secret(), new_secret()
+    edit = SignIn(link.digest, digest_of(_secret(request, cookie, key)))
+    await service.office.writer.call(Administer(edit, author=link.name))
+    view: SessionView = {"key": key, "expires": stamp(link.session_ends_ms)}
+    answer = Json(view, status_code=201)
+    answer.set_cookie(
+        _cookie_name(request),
+        cookie,
+        max_age=(link.session_ends_ms - now_ms()) // SECOND,
+        path=_COOKIE_PATH,
+        secure=request.url.scheme == "https",
+        httponly=True,
+        samesite="strict",
+    )
+    return answer
+
+
+@router.delete("/current")
+async def sign_out(server: Server, request: Request) -> Json:
+    if server.caller.token is None or session_secret(request) is None:
+        raise BadInput("This request is not part of a browser's session.", code="no_session")
+    await server.administer(Revoke(server.caller.token.digest))
+    answer = Json({})
+    answer.delete_cookie(_cookie_name(request), _COOKIE_PATH)
+    return answer
+
+
+def session_secret(request: HTTPConnection) -> str | None:
+    key = request.headers.get(_KEY_HEADER)
+    if key is None or "authorization" in request.headers or peer_uid(request.scope) is not None:
+        return None
+    return _secret(request, request.cookies.get(_cookie_name(request), ""), key)
+
+
+def _secret(request: HTTPConnection, cookie: str, key: str) -> str:
+    """It is good on one port only, since whoever takes a port that a server has left hears from open pages.
+
+    No header can hold a newline, so it cannot be sent as a plain token either.
+    """
+    return "\n".join((cookie, key, str(_port(request))))
+
+
+def _cookie_name(request: HTTPConnection) -> str:
+    return f"sublet-{_port(request)}"
+
+
+def _port(request: HTTPConnection) -> int:
+    port: int = request.scope["server"][1]
+    return port

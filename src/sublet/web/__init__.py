@@ -1,0 +1,1 @@
+"""The pages. They hold no data: their scripts ask the API for it."""

@@ -1,0 +1,154 @@
+// Calling /v1 as whoever is signed in, and following what it pushes.
+//
+// A session is a cookie and a key. Browsers send a cookie to every port of a host, but only this origin has the key.
+
+import { localised } from "./format.js";
+
+const KEY = "sublet-session";
+const RETRY_MS = { first: 500, most: 15_000 };
+const REFRESH_GAP_MS = 250;
+
+export class ApiError extends Error {
+  constructor({ code, message, alternatives = [] }) {
+    super(localised(message));
+    Object.assign(this, { code, alternatives });
+  }
+}
+
+const never = new Promise(() => {});
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+async function send(path, options) {
+  let response;
+  try {
+    response = await fetch(`/v1${path}`, { cache: "no-store", ...options });
+  } catch {
+    throw new ApiError({ code: "no_answer", message: "The server does not answer." });
+  }
+  if (!response.ok) throw new ApiError((await response.json()).error);
+  return response;
+}
+
+/** Once the viewer is signed out, the page says so, and this never settles. */
+async function request(method, path, body, signal) {
+  const key = localStorage.getItem(KEY);
+  if (key) {
+    const headers = { "Sublet-Session": key, ...(body && { "Content-Type": "application/json" }) };
+    try {
+      return await send(path, { method, headers, body: body && JSON.stringify(body), signal });
+    } catch (error) {
+      if (error.code !== "unauthenticated") throw error;
+      if (localStorage.getItem(KEY) !== key) return request(method, path, body, signal);
+      localStorage.removeItem(KEY);
+    }
+  }
+  showSignedOut(key ? "Your session has ended." : "");
+  return never;
+}
+
+/** The answer's JSON, or an ApiError. The path is under /v1. */
+export async function call(method, path, body) {
+  return (await request(method, path, body)).json();
+}
+
+export const get = (path) => call("GET", path);
+export const post = (path, body = {}) => call("POST", path, body);
+
+/** Each line of one stream, until it ends. */
+export async function* lines(path, signal) {
+  yield* linesOf(await request("GET", path, undefined, signal));
+}
+
+async function* linesOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+    const whole = (rest + chunk.value).split("\n");
+    rest = whole.pop();
+    for (const line of whole) if (line) yield JSON.parse(line);
+  }
+}
+
+/**
+ * Pass each line of a stream to `onLine` until that returns false, and connect again whenever it breaks off.
+ * `path()` gives the path for each connection. A hidden tab lets go, since a browser allows six to a server.
+ */
+export async function follow(path, onLine) {
+  for (let waitMs = RETRY_MS.first; ; waitMs = Math.min(2 * waitMs, RETRY_MS.most)) {
+    while (document.hidden) await new Promise((go) => addEventListener("visibilitychange", go, { once: true }));
+    const line = new AbortController();
+    addEventListener("visibilitychange", () => line.abort(), { signal: line.signal });
+    try {
+      const response = await request("GET", await path(), undefined, line.signal);
+      showTrouble("");
+      waitMs = RETRY_MS.first;
+      for await (const value of linesOf(response)) if (onLine(value) === false) return;
+    } catch (error) {
+      if (!line.signal.aborted && error instanceof ApiError) showTrouble(`${error.message} Trying again.`);
+    } finally {
+      line.abort();
+    }
+    await pause(waitMs);
+  }
+}
+
+/**
+ * Run `refresh` now, and after each event that matches `filter`, such as {lease: 7} or {host: "h1"}.
+ * Events that come during a refresh lead to just one more. Returns a function that asks for one.
+ */
+export function live(refresh, filter = {}) {
+  let isWanted = false;
+  let isBusy = false;
+  async function ask() {
+    isWanted = true;
+    if (isBusy) return;
+    for (isBusy = true; isWanted; ) {
+      isWanted = false;
+      const began = performance.now();
+      try {
+        await refresh();
+        showTrouble("");
+      } catch (error) {
+        if (error instanceof ApiError) showTrouble(error.message);
+        else reportError(error);
+      }
+      if (isWanted) await pause(Math.max(REFRESH_GAP_MS, performance.now() - began));
+    }
+    isBusy = false;
+  }
+  async function path() {
+    const [latest] = await get("/events?latest=true&limit=1");
+    ask();
+    return `/events/follow?${new URLSearchParams({ ...filter, after: latest?.id ?? 0 })}`;
+  }
+  follow(path, ask);
+  return ask;
+}
+
+let known;
+
+/** The answer of /v1/server, with `user` and `is_admin`. */
+export const viewer = () => (known ??= get("/server"));
+
+export async function signIn(secret) {
+  const response = await send("/sessions", { method: "POST", headers: { Authorization: `Bearer ${secret}` } });
+  localStorage.setItem(KEY, (await response.json()).key);
+}
+
+export async function signOut() {
+  await call("DELETE", "/sessions/current");
+  localStorage.removeItem(KEY);
+  location.reload();
+}
+
+export function showSignedOut(cause) {
+  document.getElementById("main").hidden = document.getElementById("sign-out").hidden = true;
+  document.getElementById("viewer").textContent = "";
+  document.getElementById("signed-out").hidden = false;
+  document.getElementById("signed-out-cause").textContent ||= cause;
+  for (const dialog of document.querySelectorAll("dialog[open]")) dialog.close();
+}
+
+function showTrouble(text) {
+  Object.assign(document.getElementById("connection"), { textContent: text, hidden: !text });
+}

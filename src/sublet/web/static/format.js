@@ -1,0 +1,52 @@
+// Times, in the viewer's zone, and amounts, as people read them.
+
+export const SECOND = 1000;
+export const MINUTE = 60 * SECOND;
+export const HOUR = 60 * MINUTE;
+export const DAY = 24 * HOUR;
+
+const STAMP = /\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z/g;
+const UNITS = { d: DAY, h: HOUR, m: MINUTE, s: SECOND };
+
+export const zone = new Intl.DateTimeFormat().resolvedOptions().timeZone;
+
+/** A function from milliseconds, or an RFC 3339 time, to text. */
+export function formatter(options) {
+  const format = new Intl.DateTimeFormat(undefined, { hourCycle: "h23", ...options });
+  return (time) => format.format(new Date(time));
+}
+
+export const formatClock = formatter({ hour: "2-digit", minute: "2-digit" });
+export const formatDay = formatter({ weekday: "short", day: "numeric", month: "short" });
+export const formatTime = (time) => `${formatDay(time)}, ${formatClock(time)}`;
+
+export const formatSlot = (start, end) =>
+  `${formatTime(start)} – ${formatDay(start) === formatDay(end) ? formatClock(end) : formatTime(end)}`;
+
+/** The server's sentences have their times in UTC. */
+export const localised = (text) => text.replace(STAMP, (stamp) => formatTime(stamp));
+
+/** As the command line writes it, such as 1h30m. */
+export function formatDuration(ms) {
+  let [left, text] = [Math.round(ms / SECOND) * SECOND, ""];
+  for (const [unit, size] of Object.entries(UNITS)) {
+    if (left >= size) text += `${Math.floor(left / size)}${unit}`;
+    left %= size;
+  }
+  return text || "0s";
+}
+
+/** NaN unless every number has a unit. */
+export function parseDuration(text) {
+  const compact = text.toLowerCase().replaceAll(" ", "");
+  if (!/^(\d+(\.\d+)?[dhms])+$/.test(compact)) return NaN;
+  const pieces = [...compact.matchAll(/([\d.]+)([dhms])/g)];
+  return Math.round(pieces.reduce((sum, [, count, unit]) => sum + count * UNITS[unit], 0));
+}
+
+export function formatSize(bytes) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
+  return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+export const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;

@@ -1,0 +1,14 @@
+// What every page has: its place in the navigation, who is signed in, and signing out.
+
+import { signOut, viewer } from "./api.js";
+import { toast } from "./dom.js";
+
+const section = (path) => path.split("/")[1];
+for (const link of document.querySelectorAll(".masthead nav a")) {
+  if (section(link.pathname) === section(location.pathname)) link.setAttribute("aria-current", "page");
+}
+
+document.getElementById("viewer").textContent = (await viewer()).user;
+const button = document.getElementById("sign-out");
+button.hidden = false;
+button.addEventListener("click", () => signOut().catch((error) => toast(error.message)));

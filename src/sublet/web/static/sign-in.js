@@ -1,0 +1,13 @@
+// The link's secret is in its fragment, which reaches neither a log nor a program that previews links.
+
+import { showSignedOut, signIn } from "./api.js";
+
+addEventListener("hashchange", () => location.reload());
+const secret = location.hash.slice(1);
+history.replaceState(null, "", location.pathname);
+try {
+  await signIn(secret);
+  location.replace("/");
+} catch (error) {
+  showSignedOut(error.code === "unauthenticated" ? "That link has expired, or has been used." : error.message);
+}
