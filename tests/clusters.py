@@ -153,7 +153,7 @@ class Cluster:
 
 
 def request(server, method, path, token=None, body=None, headers=None):
-    """The status and the JSON of an answer over TLS, or of a stream's first line."""
+    """The status and the JSON of an answer over TLS, or of a stream's first line. Text comes whole."""
     connection = http.client.HTTPSConnection(
         *parse_address(server.url), timeout=30, context=pinning_context()
     )
@@ -164,4 +164,6 @@ def request(server, method, path, token=None, body=None, headers=None):
             method, f"/v1{path}", body if isinstance(body, bytes | None) else json.dumps(body), headers
         )
         response = connection.getresponse()
+        if response.getheader("Content-Type", "").startswith("text/"):
+            return response.status, response.read().decode()
         return response.status, json.loads(response.readline() or "null")

@@ -133,6 +133,7 @@ def run_agent(
 
     The first time, use the command that `sublet host add` prints. After that it needs no options.
     """
+    from sublet.host.log_lines import start_logging
     from sublet.host.machine import host_name
     from sublet.host.remote import process
     from sublet.host.remote.membership import join, read_membership
@@ -146,6 +147,7 @@ def run_agent(
     if home.store.exists():
         raise BadInput(f"{home.folder} is a server's home. Give the agent another in SUBLET_HOME.")
     settings = read_settings(home.settings)
+    start_logging(settings.log)
     with occupying(home, is_shared=True):
         if servers and token and fingerprint:
             membership = join(home, servers, token.strip(), fingerprint, host_name())

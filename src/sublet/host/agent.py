@@ -236,7 +236,12 @@ class Agent:
         try:
             self._carry_out(instruction)
         except Exception as error:
-            log.exception("%s failed for attempt %s.", type(instruction).__name__, instruction.attempt)
+            log.exception(
+                "%s failed for attempt %s.",
+                type(instruction).__name__,
+                instruction.attempt,
+                extra={"lease": instruction.attempt.lease},
+            )
             # Work that has started is worth more than its page, as on a full disk.
             if not (isinstance(instruction, events.Record) and self._journal.has_page(instruction.attempt)):
                 self._tell(events.Broken(instruction.attempt, host_failure(error)))

@@ -53,7 +53,12 @@ class Departures:
         try:
             await self._call(instruction.step, "stay")
         except StepFailed as failure:
-            log.warning("The guest of attempt %s could not run on. %s", instruction.attempt, failure)
+            log.warning(
+                "The guest of attempt %s could not run on. %s",
+                instruction.attempt,
+                failure,
+                extra={"lease": instruction.attempt.lease},
+            )
 
     async def _depart(self, departure: Departure) -> events.Departed:
         try:

@@ -233,5 +233,7 @@ class Tenancy:
     def _done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            log.error("Attempt %s met a fault.", self._attempt, exc_info=error)
+            log.error(
+                "Attempt %s met a fault.", self._attempt, exc_info=error, extra={"lease": self._attempt.lease}
+            )
             self._tell(events.Broken(self._attempt, host_failure(error)))

@@ -42,9 +42,6 @@ _directory = ThreadPoolExecutor(4, thread_name_prefix="directory")
 @contextmanager
 def occupying(home: Home, *, is_shared: bool) -> Iterator[None]:
     """Be a home's only server or agent. In a shared home, others can reach the socket and nothing else."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    for library in ("alembic", "websockets"):
-        logging.getLogger(library).setLevel(logging.WARNING)
     _, files_max = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files_max, files_max))
     os.umask(0o077)

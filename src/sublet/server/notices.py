@@ -238,7 +238,7 @@ class _Courier:
             f"Gave up telling {self._receiver.name} of event {event.id} ({event.topic}{about}) "
             f"after {1 + len(RETRY_DELAYS_S)} attempts. {obstacle}"
         )
-        log.warning("%s", text)
+        log.warning("%s", text, extra={"lease": event.lease, "host": event.host, "event": event.id})
         # A failure is itself recorded under this topic, and so would beget failures for ever.
         if event.topic is Topic.SERVER:
             return

@@ -15,6 +15,7 @@ from sublet.server.control.rules import Rules
 from sublet.server.embedded import Embedded
 from sublet.server.images.intake import Intake
 from sublet.server.links.switchboard import Switchboard
+from sublet.server.metrics import Timings
 from sublet.server.settings import Settings
 from sublet.server.writer import Stopping, Writer
 from sublet.store.election import CONTEND_EVERY_MS, TERM_MS, Election, Standing
@@ -42,6 +43,7 @@ class Office:
         self.store = store
         self.address = address
         self.intake = intake
+        self.timings = Timings()
         own_host = embedded.name if embedded else None
         self.switchboard = Switchboard(settings.pool, address or "", own_host, junction)
         self.standing = Standing(0, False, None, ())
@@ -155,7 +157,9 @@ class Office:
     async def _lead(self, epoch: int) -> None:
         try:
             stored = await asyncio.to_thread(self.store.snapshot)
-            writer = self._writer = await asyncio.to_thread(Writer, self.store, self._rules, stored, epoch)
+            writer = self._writer = await asyncio.to_thread(
+                Writer, self.store, self._rules, stored, epoch, self.timings
+            )
             await self._gather_hosts(writer, stored)
             del stored
             if not writer.is_stopping:

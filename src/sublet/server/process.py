@@ -14,6 +14,7 @@ from functools import cache
 
 import uvloop
 
+from sublet.host.log_lines import name_own_host, start_logging
 from sublet.host.machine import host_name
 from sublet.model.clock import now_ms
 from sublet.model.errors import Refused, SubletError
@@ -46,6 +47,7 @@ def serve(
             f"{home.folder} is an agent's home. Give the server another in SUBLET_HOME.", code="joined"
         )
     settings = read_settings(home.settings).with_options(options)
+    start_logging(settings.log)
     with occupying(home, is_shared=settings.server.is_shared):
         try:
             uvloop.run(_serve(home, settings, options, on_ready, force=force))
@@ -119,6 +121,7 @@ async def _serve(
 
         host = embedded.name if embedded else host_name()
         service = Service(office, home, settings, options, host, now_ms(), stop, listen_on_loopback)
+        name_own_host(service.host)
         app, loop = create_app(service), asyncio.get_running_loop()
         listeners = {
             Http(app, _keep_identity(service, embedded) if each is table.listen else None): port

@@ -17,6 +17,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from sublet.host.log_lines import LogTable
 from sublet.host.settings import HostTable
 from sublet.model.errors import BadInput, suggestion
 from sublet.model.fields import Amount, CounterName, Duration, GracePeriod, Size, Table, read_by
@@ -211,6 +212,7 @@ class Settings(Table):
     people: PeopleTable = PeopleTable()
     limits: LimitsTable = LimitsTable()
     notices: NoticesTable = NoticesTable()
+    log: LogTable = LogTable()
     planner: PlannerTable = PlannerTable()
     defaults: DefaultsTable = DefaultsTable()
     rates: RatesTable = RatesTable()

@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TypeVar
 
 from sublet.host.alarm import Alarm
+from sublet.host.log_lines import EVENTS
 from sublet.model.clock import now_ms
 from sublet.model.errors import NotFound, NotLeader, SubletError, Unavailable, WrongState
 from sublet.model.events import Event
 from sublet.model.lease import Lease
 from sublet.model.records import Changes, Snapshot
 from sublet.model.stack import Input
-from sublet.model.text import printable
 from sublet.model.units import SECOND, counted
 from sublet.protocol.link import Link
 from sublet.protocol.reports import Hello
@@ -21,10 +21,12 @@ from sublet.server.control.controller import Controller
 from sublet.server.control.events import Call, Change, Done, News, Objections, Round, Silence
 from sublet.server.control.rules import Rules
 from sublet.server.control.views import Views
+from sublet.server.metrics import Timings
 from sublet.stack.core.reading import summary
 from sublet.store.store import Store
 
 log = logging.getLogger(__name__)
+_event_log = logging.getLogger(EVENTS)
 
 _RETRY_MS = SECOND
 _HOST_PATIENCE_S = 3.0
@@ -42,11 +44,14 @@ class Stopping(Unavailable):
 class Writer:
     """For one term as the leader."""
 
-    def __init__(self, store: Store, rules: Rules, stored: Snapshot, epoch: int) -> None:
+    def __init__(
+        self, store: Store, rules: Rules, stored: Snapshot, epoch: int, timings: Timings | None = None
+    ) -> None:
         self.store = store
         self.epoch = epoch
         self.is_shared = rules.is_shared
         self._rules = rules
+        self._timings = timings or Timings()
         self._controller: Controller | None = self._built(stored)
         self._views: Views | None = None
         self.links: dict[str, Link] = {}
@@ -167,10 +172,12 @@ class Writer:
 
         def decide_and_commit() -> Round:
             known = self.store.receipts(keys) if keys else []
-            past = filter(None, map(self.store.lease, controller.named_in(calls)))
-            outcome = controller.step(now_ms(), heard, calls, known, past)
+            past = list(filter(None, map(self.store.lease, controller.named_in(calls))))
+            with self._timings.planning.time():
+                outcome = controller.step(now_ms(), heard, calls, known, past)
             if outcome.changes:
-                self.store.commit(outcome.changes, self.epoch)
+                with self._timings.commit.time():
+                    self.store.commit(outcome.changes, self.epoch)
             return outcome
 
         # The loop also runs the embedded agent's timer, which neither a long plan nor a slow disk may delay.
@@ -201,6 +208,8 @@ class Writer:
             if host in self.links and not self._has_gone(host):
                 self.links[host].desire(desired)
         self._take_note(outcome.changes)
+        self._timings.observe_starts(outcome.changes)
+        _log_events(outcome.changes.events)
         for lease in outcome.changes.leases:
             self._wake(lease.id)
             if lease.state.is_final and any(step.input is not Input.NONE for step in lease.stack.steps):
@@ -286,7 +295,8 @@ class Writer:
             leases = [lease for lease in controller.pool.leases.values() if lease.sent]
             log.info("%s with a host.", counted(len(leases), "lease"))
             for lease in leases:
-                log.info("%s", printable(f"{lease.request} is {lease.state}. {summary(lease.stack.steps)}"))
+                steps = summary(lease.stack.steps)
+                log.info("%s is %s. %s", lease.request, lease.state, steps, extra={"lease": lease.id})
 
     async def history(self, after_id: int, count: int) -> list[Lease]:
         return await asyncio.to_thread(self.store.leases, after_id, count)
@@ -333,6 +343,13 @@ class Writer:
     def _wake(self, lease: int | None) -> None:
         for changed in self._watchers.get(lease, ()):
             changed.set()
+
+
+def _log_events(events: Collection[Event]) -> None:
+    """Without their details, which may quote a command or its output."""
+    for each in events if _event_log.isEnabledFor(logging.INFO) else ():
+        fields = {name: getattr(each, name) for name in ("lease", "host", "owner", "author", "topic")}
+        _event_log.info("%s", each.text, extra=fields | {"event": each.id})
 
 
 def _settle(answer: asyncio.Future[Done], result: Done | SubletError) -> None:

@@ -13,6 +13,7 @@ import uvloop
 from starlette.types import Receive, Scope, Send
 
 from sublet.host.agent import Agent
+from sublet.host.log_lines import name_own_host
 from sublet.host.machine import ThisMachine
 from sublet.host.remote.conduit import dial
 from sublet.host.remote.membership import Membership, write_membership
@@ -44,6 +45,7 @@ def run_agent(
     force: bool = False,
 ) -> None:
     """In a home that this process occupies, until TERM or INT."""
+    name_own_host(membership.name)
     uvloop.run(_run(home, membership, settings, catalogue, force=force))
 
 

@@ -21,6 +21,7 @@ from sublet.protocol import wire
 from sublet.protocol.administration import is_user_name
 from sublet.protocol.errors import LEADER_HEADER
 from sublet.server.api.context import Principal, Service, is_founder
+from sublet.server.api.monitoring import HEALTH_PATHS
 from sublet.server.api.sessions import session_secret
 from sublet.server.api.throttle import Throttle
 from sublet.server.writer import Writer
@@ -28,7 +29,7 @@ from sublet.server.writer import Writer
 FAILURES_PER_SECOND = 10
 """To be known, from one address."""
 
-_SERVED_BY_A_STANDBY = ("/v1/server", "/v1/server/stop", wire.PATH)
+_SERVED_BY_A_STANDBY = ("/v1/server", "/v1/server/stop", "/v1/metrics", wire.PATH)
 
 
 class Guard:
@@ -40,6 +41,9 @@ class Guard:
         self._strangers = Throttle(FAILURES_PER_SECOND, 0)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"] in HEALTH_PATHS:
+            await self._app(scope, receive, send)
+            return
         with ExitStack() as serving:
             try:
                 writer = self._writer(scope)

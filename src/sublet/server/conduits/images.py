@@ -20,7 +20,7 @@ async def send_image(conduit: Conduit, folder: Folder, digest: str, host: str) -
         await conduit.send(NUMBER.pack(NO_FILE))
         return
     with file:
-        log.info("Sending image %s to host %s, from byte %d.", digest, host, offset)
+        log.info("Sending image %s to host %s, from byte %d.", digest, host, offset, extra={"host": host})
         await conduit.send(NUMBER.pack(os.fstat(file.fileno()).st_size))
         file.seek(offset)
         while data := await in_own_thread(lambda: file.read(MESSAGE_MAX_BYTES)):

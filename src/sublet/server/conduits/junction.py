@@ -94,7 +94,9 @@ class Junction:
             end.cut(
                 f"The server cannot read it: {error.strerror}" if error.strerror else "It was not asked for"
             )
-            log.warning("Image %s has not reached host %s: %s.", digest, host, end.fault)
+            log.warning(
+                "Image %s has not reached host %s: %s.", digest, host, end.fault, extra={"host": host}
+            )
 
 
 def _give_up(end: End) -> None:

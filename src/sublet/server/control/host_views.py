@@ -1,6 +1,6 @@
 """Hosts, and where a lease's parts are on them, as the API shows them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import NamedTuple, cast
@@ -27,18 +27,42 @@ class _Present(NamedTuple):
 
 def host_views(pool: Pool, at_ms: int | None = None) -> list[HostView]:
     """As hosts report them or, at a later time, as they are planned without waiting leases or loans."""
-    present, windows = defaultdict(list), dict[str, str]()
+    present, windows = defaultdict(list), _windows(pool, at_ms)
     for each in _present(pool, at_ms):
         present[each.place.host].append(each)
+    return [
+        _host(pool, host, present[host.name], windows.get(host.name))
+        for host in sorted(pool.hosts, key=lambda each: each.name)
+    ]
+
+
+def host_states(pool: Pool) -> list[HostState]:
+    windows = _windows(pool, None)
+    return [_state(pool, host.name, windows.get(host.name))[0] for host in pool.hosts]
+
+
+def used_in_all(pool: Pool) -> Counter[str]:
+    """The sum of every host's `used`, without the cost of drawing its cores."""
+    used = Counter[str]()
+    for each in _present(pool, None):
+        if (record := pool.records.get(each.place.host)) is None:
+            continue
+        used["gpus"] += each.part.gpus
+        for held in slices_of(each.part, each.place):
+            used["memory_bytes"] += held.memory_bytes
+            if each.has_cores and (cell := record.host.cell(held.cell)):
+                used["cpus"] += cell.cores_for(held.dedicated) * cell.threads_per_core + held.shared
+    return used
+
+
+def _windows(pool: Pool, at_ms: int | None) -> dict[str, str]:
+    windows: dict[str, str] = {}
     for lease in pool.leases.values():
         if lease.request.is_maintenance and lease.plan and lease.plan.run_at(at_ms or pool.now):
             windows |= dict.fromkeys(
                 lease.plan.hosts, f"{lease.request} lasts until {stamp(lease.plan.end_ms)}"
             )
-    return [
-        _host(pool, host, present[host.name], windows.get(host.name))
-        for host in sorted(pool.hosts, key=lambda each: each.name)
-    ]
+    return windows
 
 
 def _state(pool: Pool, host: str, window: str | None) -> tuple[HostState, str | None]:

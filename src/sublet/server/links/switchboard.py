@@ -66,7 +66,7 @@ class Switchboard:
                 self._in_the_background(self._put_through(line, self._writer))
             await link.run()
         except (ValueError, RecursionError) as error:
-            log.warning("Hanging up on host %s: %s", host, str(error)[:400])
+            log.warning("Hanging up on host %s: %s", host, str(error)[:400], extra={"host": host})
         except (OSError, WebSocketDisconnect):
             pass
         finally:

@@ -1,0 +1,113 @@
+"""What Prometheus is told. No label takes a value that people choose, so the number of series is fixed."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client import Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from sublet import __version__
+from sublet.model.events import Topic
+from sublet.model.lease import State
+from sublet.model.records import Changes
+from sublet.model.units import SECOND
+from sublet.protocol.views import HostState
+from sublet.server.control.host_views import host_states, used_in_all
+from sublet.server.control.pool import Pool
+
+_BRIEF_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_LATE_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30, 300)
+_WAITS_S = (0.1, 1, 10, 60, 600, 3600, 4 * 3600, 12 * 3600, 86_400, 7 * 86_400)
+_WAITING = (State.QUEUED, State.PLANNED)
+_RESOURCES = {"cpus": "CPUs", "memory_bytes": "Memory", "gpus": "GPUs"}
+
+
+class Timings:
+    """Those of one process, through all its terms as the leader."""
+
+    def __init__(self) -> None:
+        self.planning = _histogram("planning", "How long a round takes to decide.", _BRIEF_S)
+        self.commit = _histogram("commit", "How long a round takes to reach the disk.", _BRIEF_S)
+        self._lateness = _histogram("start_lateness", "From a booking's promise to its start.", _LATE_S)
+        self._wait = _histogram("queue_wait", "From a queued lease's submission to its start.", _WAITS_S)
+
+    def observe_starts(self, changes: Changes) -> None:
+        """A lease that has worked before, and starts again, is neither late nor has it waited so long."""
+        started = {event.lease for event in changes.events if event.topic is Topic.STARTED}
+        for lease in changes.leases if started else ():
+            is_first = not (lease.worked_before_ms or lease.request.is_maintenance)
+            if lease.id not in started or lease.started_ms is None or not is_first:
+                continue
+            if lease.term.is_fixed and lease.term.start_ms is not None:
+                self._lateness.observe(max(lease.started_ms - lease.term.start_ms, 0) / SECOND)
+            elif not lease.term.is_booking:
+                self._wait.observe(max(lease.started_ms - lease.request.arrival_ms, 0) / SECOND)
+
+    def collect(self) -> Iterator[Metric]:
+        for histogram in (self._lateness, self._wait, self.planning, self.commit):
+            for metric in histogram.collect():
+                metric.samples = [each for each in metric.samples if not each.name.endswith("_created")]
+                yield metric
+
+
+def _histogram(name: str, meaning: str, buckets: Iterable[float]) -> Histogram:
+    return Histogram(f"sublet_{name}_seconds", meaning, buckets=tuple(buckets), registry=None)
+
+
+def of_pool(pool: Pool) -> list[Metric]:
+    leases = [lease for lease in pool.leases.values() if not lease.request.is_maintenance]
+    states, used = Counter(lease.state for lease in leases), used_in_all(pool)
+    hosts = Counter(host_states(pool))
+    waiting = [each for each in leases if not each.term.is_booking and each.state in _WAITING]
+    at_risk = sum(each.risk is not None and each.term.is_booking for each in leases)
+    metrics = [
+        _by_state("leases", "Live leases.", {state: states[state] for state in State if not state.is_final}),
+        _gauge("queue_length", "Leases that wait for room, or for other leases.", len(waiting)),
+        _gauge("bookings_at_risk", "Bookings whose owners have been told that they are at risk.", at_risk),
+        _by_state("hosts", "Hosts of the pool.", {state: hosts[state] for state in get_args(HostState)}),
+    ]
+    shares = GaugeMetricFamily(
+        "sublet_utilisation_ratio", "What is held, of what there is.", labels=["resource"]
+    )
+    for name, noun in _RESOURCES.items():
+        total = sum(getattr(host, name) for host in pool.hosts)
+        metrics.append(_gauge(f"pool_{name}", f"{noun} of all hosts.", total))
+        metrics.append(_gauge(f"held_{name}", f"{noun} that leases hold now.", used[name]))
+        shares.add_metric([name.removesuffix("_bytes")], used[name] / total if total else 0)
+    return [*metrics, shares]
+
+
+def of_server(*, is_leader: bool, epoch: int) -> list[Metric]:
+    version = GaugeMetricFamily("sublet_build_info", "The version of this server.", labels=["version"])
+    version.add_metric([__version__], 1)
+    return [
+        _gauge("leader", "Whether this server leads and serves.", is_leader),
+        _gauge("epoch", "It rises whenever a server begins to lead.", epoch),
+        version,
+        *ProcessCollector(registry=None).collect(),
+    ]
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"sublet_{name}", meaning, value)
+
+
+def _by_state(name: str, meaning: str, counts: Mapping[str, int]) -> Metric:
+    family = GaugeMetricFamily(f"sublet_{name}", meaning, labels=["state"])
+    for state, count in counts.items():
+        family.add_metric([str(state)], count)
+    return family
+
+
+@dataclass(frozen=True, slots=True)
+class Scrape(Collector):
+    metrics: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.metrics
+
+    def as_text(self) -> bytes:
+        return generate_latest(self)
