@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import click
@@ -156,11 +156,11 @@ def take_shape(given: dict[str, Any]) -> dict[str, Any]:
     return shape | {name: dict(shape[name]) for name in ("labels", "counters") if name in shape}
 
 
-start_option = click.option(
-    "--at", type=TIME, required=True, help="The start: 14:00, 'fri 09:00', +10m, now or RFC 3339."
+start_option = partial(
+    click.option, "--at", type=TIME, help="The start: 14:00, 'fri 09:00', +10m, now or RFC 3339."
 )
-time_option = click.option(
-    "-t", "--time", "duration_ms", type=DURATION, required=True, help="How long, as in 90s or 1h30m."
+time_option = partial(
+    click.option, "-t", "--time", "duration_ms", type=DURATION, help="How long, as in 90s or 1h30m."
 )
 every_option = click.option("--every", metavar="RULE", help="daily, weekdays, weekly or an RFC 5545 rule.")
 name_option = click.option("--name", help="A name for lists and messages.")

@@ -9,6 +9,7 @@ import click
 from sublet.cli import asking, attach, guests, options, output, wording
 from sublet.cli.guests import Guest
 from sublet.cli.options import DURATION, TIME
+from sublet.cli.sbatch.script import find_script
 from sublet.client import Client
 
 if TYPE_CHECKING:
@@ -40,24 +41,34 @@ def run(
     """Queue a command, relay its input and output, and return its exit code.
 
     Ctrl-C cancels the lease. Losing this client does not. With --vm there is no command, and
-    the guest's console is shown until it powers off.
+    the guest's console is shown until it powers off. A script's #SBATCH lines count as options.
 
     \b
       sublet run -- make test
       sublet run -c 8 --mem 16G -t 2h -d -- ./train.py
       sublet run --by 09:00 -t 4h -d -- ./nightly.sh
+      sublet run -d job.sbatch
       sublet run --vm debian --mem 4G --port 22 -d
     """
     if not (command or guest):
         raise click.UsageError("Give a command to run, or --vm.")
-    client, asked = options.connect(), asking.with_kind(asked)
+    asked = asking.with_kind(_with_command(asked, command, chdir))
+    client = options.connect()
     if guest:
         asked["stack"] = guest.stack(client)
     else:
-        asked["command"] = options.command_request(
-            command, chdir, has_input=not detach and attach.has_input()
-        )
+        asked["command"]["input"] = not detach and attach.has_input()
     return _announce(client, asked, key) if detach else run_attached(client, asked, key)
+
+
+def _with_command(asked: dict[str, Any], argv: tuple[str, ...], chdir: str | None) -> dict[str, Any]:
+    if not argv:
+        return asked
+    if script := find_script(argv[0]):
+        from sublet.cli.sbatch.requesting import with_script
+
+        return with_script(asked | {"chdir": chdir}, script, argv[1:])
+    return asked | {"command": options.command_request(argv, chdir)}
 
 
 def run_attached(
@@ -76,8 +87,8 @@ def run_attached(
 
 @click.command(context_settings=_COMMAND_LAST)
 @asking.shape_options
-@asking.start_option
-@asking.time_option
+@asking.start_option()
+@asking.time_option()
 @asking.every_option
 @click.option("--sublet", is_flag=True, help="Lend it to pausable work while you run nothing in it.")
 @asking.lease_options
@@ -96,15 +107,19 @@ def book(
       sublet book --at 'fri 09:00' -t 8h -G 1 --every weekly
       sublet book --at 18:00 -t 1h --mem 8G --vm ./disk.qcow2
     """
+    asked = _with_command(asked, command, chdir)
+    # A batch script may give these, so click cannot require them.
+    for needed in (each for each in book.params if each.name in ("at", "duration_ms")):
+        if not asked[str(needed.name)]:
+            raise click.MissingParameter(ctx=click.get_current_context(), param=needed)
     client, asked = options.connect(), asking.with_kind(asked)
     asked["stack"] = guest.stack(client) if guest else None
-    asked["command"] = options.command_request(command, chdir) if command else None
     return _announce(client, asked, key)
 
 
 @click.command()
-@asking.start_option
-@asking.time_option
+@asking.start_option(required=True)
+@asking.time_option(required=True)
 @asking.every_option
 @asking.host_options
 @asking.name_option
@@ -143,7 +158,7 @@ def note_submitted(client: Client, lease: LeaseView) -> None:
 
 @click.command()
 @asking.shape_options
-@asking.time_option
+@asking.time_option(required=True)
 @click.option("--after", type=TIME, default="now", help="Look from this time on.")
 @asking.project_option
 @guests.guest_options

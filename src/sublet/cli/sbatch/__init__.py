@@ -1,0 +1,1 @@
+"""Batch scripts that were written for Slurm."""

@@ -1,0 +1,36 @@
+"""The request for a batch script."""
+
+import os
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from sublet.cli import asking, options, output
+from sublet.cli.sbatch import launching
+from sublet.cli.sbatch.directives import Directives
+from sublet.cli.sbatch.script import Script
+from sublet.cli.sbatch.translating import translated
+
+
+def with_script(asked: dict[str, Any], script: Script, arguments: tuple[str, ...]) -> dict[str, Any]:
+    """The options of this `run` or `book` with the script's, and its command. Says what it cannot honour."""
+    context = click.get_current_context()
+    flat = {name: value for name, value in asked.items() if name != "shape"} | asked["shape"]
+    typed = {
+        name: value
+        for name, value in flat.items()
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+    }
+    directives = Directives(script)
+    given: dict[str, Any] = flat | translated(directives, typed, is_booking=context.command.name == "book")
+    given["name"] = given["name"] or os.path.basename(script.path)[:128]
+    said = directives.said
+    if "output" in said:
+        directives.qualify("output", "takes the output, so none is shown here or in `sublet logs`.")
+    for note in directives.notes:
+        output.note(note)
+    caller = options.caller_request(given.pop("chdir"))
+    command = launching.command(caller, script, arguments, said, given)
+    shape = asking.take_shape(given)
+    return given | {"shape": shape, "command": command}

@@ -1,0 +1,92 @@
+"""Finding a batch script, and the options in its #SBATCH lines."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import NamedTuple
+
+from sublet.model.errors import BadInput
+from sublet.model.text import encoding_of
+from sublet.model.units import format_size
+
+# The copy travels in one environment variable, which Linux limits to 128K.
+SIZE_MAX_BYTES = 120 << 10
+
+_DIRECTIVE = re.compile(r"#SBATCH(?![\w:])")
+_MISWRITTEN = re.compile(r"\s*#SBATCH\s*-", re.IGNORECASE)
+
+
+class Directive(NamedTuple):
+    line: int
+    words: list[str]
+    """An option, and whatever follows it up to the next."""
+
+
+class Script(NamedTuple):
+    path: str
+    text: str
+
+    @property
+    def header(self) -> list[str]:
+        """The lines before the first command."""
+        return list(takewhile(lambda line: line.strip()[:1] in ("", "#"), self.text.split("\n")))
+
+    @property
+    def interpreter(self) -> list[str]:
+        """With its one argument, as the kernel reads it."""
+        named = (line.strip()[2:].split(None, 1) for line in self.header if line.lstrip().startswith("#!"))
+        return next(named, None) or ["/bin/sh"]
+
+    def directives(self) -> Iterator[Directive]:
+        for number, line in enumerate(self.header, start=1):
+            if _DIRECTIVE.match(line):
+                yield from _options(number, self._words(number, line.removeprefix("#SBATCH")))
+
+    def passed_over(self) -> Iterator[tuple[int, str]]:
+        """The lines that look as if they would take effect, each with why it does not."""
+        header = self.header
+        for number, line in enumerate(header, start=1):
+            if _MISWRITTEN.match(line) and not _DIRECTIVE.match(line):
+                yield number, "it is only a comment, as #SBATCH must begin its line, in capitals."
+        body = list(enumerate(self.text.split("\n"), start=1))[len(header) :]
+        if late := [number for number, line in body if _DIRECTIVE.match(line)]:
+            yield late[0], f"#SBATCH lines from here on are ignored, as line {body[0][0]} is a command."
+        if launches := [number for number, line in body if re.match(r"\s*srun\s", line)]:
+            yield launches[0], "Sublet has no srun. `sublet exec $SUBLET_LEASE -- CMD` runs on every part."
+
+    def _words(self, number: int, text: str) -> list[str]:
+        try:
+            return shlex.split(text.replace("\N{NO-BREAK SPACE}", " "), comments=True)
+        except ValueError as error:
+            raise BadInput(f"{self.path}, line {number}: {str(error).lower()}.") from None
+
+
+def _options(line: int, words: list[str]) -> list[Directive]:
+    found: list[Directive] = []
+    for word in words:
+        if not found or re.match(r"-\D", word):
+            found.append(Directive(line, []))
+        found[-1].words.append(word)
+    return found
+
+
+def find_script(program: str) -> Script | None:
+    """The program, if it has #SBATCH lines. A file in this folder never hides a program on the PATH."""
+    path = shutil.which(program) or program
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return None
+    with open(path, "rb") as file:
+        data = file.read(SIZE_MAX_BYTES + 1)
+    encoding = encoding_of(data)
+    text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
+    script = Script(program, text.replace("\r\n", "\n").replace("\r", "\n"))
+    if not any(map(_DIRECTIVE.match, script.header)):
+        return None
+    if max(len(data), len(os.fsencode(text))) > SIZE_MAX_BYTES:
+        raise BadInput(f"{program} is larger than {format_size(SIZE_MAX_BYTES)}, a batch script's limit.")
+    if "\0" in text:
+        raise BadInput(f"{program} holds a NUL character, which a batch script may not.")
+    return script
