@@ -8,7 +8,19 @@ from typing import Any
 
 import click
 
-from sublet.cli.options import COUNT, DURATION, NUMBER, SIZE, TIME, Parsed, chdir_option, key_option, together
+from sublet.cli import candidates
+from sublet.cli.options import (
+    COUNT,
+    DURATION,
+    LEASE,
+    NUMBER,
+    SIZE,
+    TIME,
+    Parsed,
+    chdir_option,
+    key_option,
+    together,
+)
 from sublet.model.errors import BadInput, quoted
 from sublet.model.units import parse_amount, parse_duration
 
@@ -94,7 +106,7 @@ def _price(text: str) -> float:
 LABEL = Parsed("k=v", lambda text: _pair("label", "KEY=VALUE", text))
 
 host_options = together(
-    click.option("--host", help="Only this host."),
+    click.option("--host", shell_complete=candidates.hosts, help="Only this host."),
     click.option("--label", "labels", type=LABEL, multiple=True, help="Only hosts with this."),
 )
 
@@ -170,8 +182,8 @@ queue_options = together(
     click.option("--now", is_flag=True, help="Start at once, pausing queued work, or be refused."),
     click.option("--by", type=TIME, help="Be sure to finish by then, or be refused."),
     click.option("--not-before", type=TIME, help="The earliest start, with --by."),
-    click.option("--in", "within", type=NUMBER, metavar="ID", help="Queue inside your booking."),
-    click.option("--after", type=NUMBER, metavar="ID", multiple=True, help="Wait for this lease to succeed."),
+    click.option("--in", "within", type=LEASE, metavar="ID", help="Queue inside your booking."),
+    click.option("--after", type=LEASE, metavar="ID", multiple=True, help="Wait for this lease to succeed."),
     click.option("--priority", type=Parsed("number", _priority), default=0, help="Higher goes first (0)."),
     click.option("--min-run", "min_run_ms", type=DURATION, help="Start in no shorter gap than this."),
     click.option(

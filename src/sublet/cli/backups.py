@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sublet.cli import options, output
+from sublet.cli import candidates, options, output
 from sublet.client.destination import Destination
-from sublet.model.errors import BadInput
+from sublet.model.errors import BadInput, Forbidden
 from sublet.model.units import counted
 from sublet.protocol.home import Home
 
@@ -25,7 +25,7 @@ def _file(text: str) -> Path:
 
 
 _file_and_database = options.together(
-    click.argument("file", type=options.Parsed("file", _file)),
+    click.argument("file", type=options.Parsed("file", _file, candidates.files)),
     click.option(
         "--database",
         metavar="URL",
@@ -42,6 +42,9 @@ def backup(file: Path, database: str | None) -> None:
     """Write the whole pool to a file, even while it runs.
 
     Keep the file private: it holds the environments of live leases, and the pool's key.
+
+    \b
+      sublet backup pool.backup
     """
     from sublet.server import backups
 
@@ -79,7 +82,16 @@ def _home(database: str | None) -> Home:
         raise BadInput(
             f"{destination.source} names a server on the network. Run this there, or give --database."
         )
+    _require_access(destination.home)
     return destination.home
+
+
+def _require_access(home: Home) -> None:
+    if any(os.path.exists(path) and not os.access(path, os.R_OK) for path in (home.folder, home.settings)):
+        raise Forbidden(
+            f"Only root and the server's account can back up or restore the pool in {home.folder}, "
+            "since a backup holds everyone's secrets. Run this with sudo, or give --database."
+        )
 
 
 def _summary(carried: Carried) -> str:

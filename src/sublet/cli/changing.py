@@ -21,12 +21,17 @@ def _report(lease: LeaseView) -> None:
 
 
 @click.command()
-@click.argument("leases", metavar="ID...", type=options.NUMBER, nargs=-1, required=True)
+@click.argument("leases", metavar="ID...", type=options.LEASE, nargs=-1, required=True)
 @click.option("--force", is_flag=True, help="Run every teardown that is left, whichever of them fail.")
 @click.option("--series", is_flag=True, help="End each lease's whole series.")
 @output.json_option
 def cancel(leases: tuple[int, ...], force: bool, series: bool) -> None:
-    """End leases. Running work gets TERM, and KILL after its grace period."""
+    """End leases. Running work gets TERM, and KILL after its grace period.
+
+    \b
+      sublet cancel 7 8
+      sublet cancel --series 7
+    """
     client = options.connect()
     # An unknown id changes nothing. Waiting leases go first, or the room that others leave would start them.
     known = sorted(map(client.lease, dict.fromkeys(leases)), key=lambda lease: lease["started"] is not None)
@@ -98,13 +103,17 @@ def extend(lease: int, by_ms: int | None, to_max: bool, key: str | None) -> None
 @options.key_option
 @output.json_option
 def move(lease: int, at: str, key: str | None) -> None:
-    """Move a booking that has not started."""
+    """Move a booking that has not started.
+
+    \b
+      sublet move 7 --at 'tomorrow 09:00'
+    """
     _report(options.connect().move(lease, at, key))
 
 
 @click.command()
 @options.lease_argument
-@click.option("--to", type=options.NAME, metavar="HOST", help="By default, any other that has room.")
+@click.option("--to", type=options.HOST, metavar="HOST", help="By default, any other that has room.")
 @click.option("-d", "--detach", is_flag=True, help="Return once it has begun.")
 @options.key_option
 @output.json_option
@@ -143,6 +152,9 @@ def pause(lease: int, for_ms: int | None) -> None:
     """Freeze a running lease for a while, or save its guest.
 
     A frozen lease keeps its memory and GPUs. A virtual machine is saved if its --on-preempt is save.
+
+    \b
+      sublet pause 7 --for 30m
     """
     _report(options.connect().pause(lease, for_ms))
 
@@ -151,5 +163,9 @@ def pause(lease: int, for_ms: int | None) -> None:
 @options.lease_argument
 @output.json_option
 def resume(lease: int) -> None:
-    """Resume a lease that you paused, as soon as there is room."""
+    """Resume a lease that you paused, as soon as there is room.
+
+    \b
+      sublet resume 7
+    """
     _report(options.connect().resume(lease))

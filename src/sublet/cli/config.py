@@ -11,7 +11,11 @@ from sublet.cli import options, output
 @click.command()
 @output.json_option
 def config() -> None:
-    """Print the settings in force, in the form of sublet.toml."""
+    """Print the settings in force, in the form of sublet.toml.
+
+    \b
+      sublet config
+    """
     found = options.connect().config()
     if not found["is_current"]:
         output.note(f"{found['file']} has changed. To apply it, run `sublet server stop`; workloads go on.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import binascii
+import os
 import signal
 import sys
 import tempfile
@@ -38,7 +39,11 @@ _WORTH_TELLING = {
 @click.command()
 @output.json_option
 def demo() -> None:
-    """Watch a booking pause a real job, in a throwaway pool."""
+    """Watch a booking pause a real job, in a throwaway pool.
+
+    \b
+      sublet demo
+    """
     with _throwaway_pool() as client:
         cpus = client.hosts()[0]["cpus"]
         _tell(f"A throwaway pool has this machine's {counted(cpus, 'CPU')}. A job takes them all:")
@@ -65,7 +70,7 @@ def _request(name: str, script: str, shape: dict[str, object]) -> dict[str, obje
 
 
 def _tell(text: str, *, bold: bool = False, colour: str | None = None) -> None:
-    click.secho(text, err=output.wants_json, bold=bold, fg=colour)
+    click.secho(text, err=output.wants_json, bold=bold, fg=None if os.environ.get("NO_COLOR") else colour)
 
 
 @contextmanager

@@ -35,7 +35,12 @@ _WIDTH = 100
 )
 @output.json_option
 def doctor(sysroot: Path | None) -> None:
-    """Draw this machine, and say what Sublet can enforce on it."""
+    """Draw this machine, and say what Sublet can enforce on it.
+
+    \b
+      sublet doctor
+      sublet doctor --json
+    """
     from sublet.host.limits import read_limits
     from sublet.host.machine import ThisMachine, enforcement, host_name
     from sublet.host.topology import read_topology

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import click
 
+from sublet.cli import candidates
 from sublet.cli.options import COUNT, SIZE, together
 from sublet.client import Client
 from sublet.model.errors import BadInput, quoted
@@ -54,9 +55,22 @@ def guest_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the options of a virtual machine, and passes them on as one `guest`, or None."""
 
     @together(
-        click.option("--vm", "image", metavar="IMAGE", help="Boot this disk: an image's name, or a file."),
-        click.option("--kernel", metavar="IMAGE", help="Boot this kernel directly, with or without --vm."),
-        click.option("--initrd", metavar="IMAGE", help="For --kernel."),
+        click.option(
+            "--vm",
+            "image",
+            metavar="IMAGE",
+            shell_complete=candidates.images_or_files,
+            help="Boot this disk: an image's name, or a file.",
+        ),
+        click.option(
+            "--kernel",
+            metavar="IMAGE",
+            shell_complete=candidates.images_or_files,
+            help="Boot this kernel directly, with or without --vm.",
+        ),
+        click.option(
+            "--initrd", metavar="IMAGE", shell_complete=candidates.images_or_files, help="For --kernel."
+        ),
         click.option("--append", metavar="TEXT", help="The command line for --kernel."),
         click.option("--disk", type=SIZE, help="Grow the guest's disk to this."),
         click.option(

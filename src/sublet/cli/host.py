@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sublet.cli import options, output
-from sublet.cli.options import DURATION, NAME, TIME
+from sublet.cli.options import DURATION, HOST, NAME, TIME
 from sublet.model.errors import BadInput
 
 if TYPE_CHECKING:
     from sublet.protocol.views import DrainView
 
-_name_argument = click.argument("name", type=NAME)
+_name_argument = click.argument("name", type=HOST)
 
 
 @click.group()

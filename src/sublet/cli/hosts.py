@@ -27,6 +27,10 @@ def hosts(at: str | None) -> None:
 
     In the map a core is D if it is dedicated, s if shared work needs it, and . if it is free.
     VCPU and PCPU are two views of the same cores: the shared and the dedicated CPUs that could be had.
+
+    \b
+      sublet hosts
+      sublet hosts --at 'fri 09:00'
     """
     found = options.connect().hosts(at)
 

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 import click
 
-from sublet.cli import options, output
+from sublet.cli import candidates, options, output
 from sublet.client import Client
 from sublet.client.image_file import ImageFile, Progress
 from sublet.model.errors import BadInput, quoted
@@ -53,7 +53,7 @@ def image() -> None:
 
 
 @image.command("add")
-@click.argument("source", metavar="FILE|URL")
+@click.argument("source", metavar="FILE|URL", shell_complete=candidates.files)
 @click.option("--name", type=_NAME, help="By default, the file's.")
 @click.option("--public/--private", "is_public", default=None, help="Whether others may use it (no).")
 @click.option("--sha256", "digest", type=options.Parsed("hex", parse_checksum), help="Refuse other content.")
@@ -75,17 +75,25 @@ def add_image(source: str, name: str | None, is_public: bool | None, digest: str
 @image.command("ls")
 @output.json_option
 def list_images() -> None:
-    """List your images and the public ones. An admin sees them all."""
+    """List your images and the public ones. An admin sees them all.
+
+    \b
+      sublet image ls
+    """
     found = options.connect().images()
     headings = ("NAME", "OWNER", "FOR", "FORMAT", "SIZE", "DISK", "SHA-256", "STATE", "ADDED")
     output.result(found, lambda: output.table(headings, [_row(each) for each in found]))
 
 
 @image.command("rm")
-@click.argument("name", type=_NAME)
+@click.argument("name", type=_NAME, shell_complete=candidates.images)
 @output.json_option
 def remove_image(name: str) -> None:
-    """Remove an image that no lease needs."""
+    """Remove an image that no lease needs.
+
+    \b
+      sublet image rm debian
+    """
     output.result(options.connect().remove_image(name), lambda: output.say(f"Image {name} is removed."))
 
 

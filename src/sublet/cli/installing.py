@@ -51,7 +51,12 @@ def install(
     force: bool,
     **addresses: Address | None,
 ) -> None:
-    """Write systemd units, under which workloads outlast a restart."""
+    """Write systemd units, under which workloads outlast a restart.
+
+    \b
+      sublet server install
+      sublet server install --system --print
+    """
     from sublet.cli.services import Service
 
     is_system = os.geteuid() == 0 if is_system is None else is_system

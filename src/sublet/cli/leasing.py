@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sublet.cli import asking, attach, guests, options, output, wording
+from sublet.cli import asking, attach, candidates, guests, options, output, wording
 from sublet.cli.guests import Guest
 from sublet.cli.options import DURATION, TIME
 from sublet.cli.sbatch.script import find_script
@@ -29,7 +29,7 @@ _COMMAND_LAST = {"allow_interspersed_args": False}
 @asking.lease_options
 @guests.guest_options
 @output.json_option
-@click.argument("command", nargs=-1)
+@click.argument("command", shell_complete=candidates.files, nargs=-1)
 def run(
     command: tuple[str, ...],
     guest: Guest | None,
@@ -94,7 +94,7 @@ def run_attached(
 @asking.lease_options
 @guests.guest_options
 @output.json_option
-@click.argument("command", nargs=-1)
+@click.argument("command", shell_complete=candidates.files, nargs=-1)
 def book(
     command: tuple[str, ...], guest: Guest | None, chdir: str | None, key: str | None, **asked: Any
 ) -> int:
@@ -179,7 +179,7 @@ def when(guest: Guest | None, **asked: Any) -> None:
 @options.chdir_option
 @output.json_option
 @options.lease_argument
-@click.argument("command", nargs=-1, required=True)
+@click.argument("command", shell_complete=candidates.files, nargs=-1, required=True)
 def execute(lease: int, command: tuple[str, ...], chdir: str | None) -> int:
     """Run a command inside a running lease.
 

@@ -70,7 +70,11 @@ def _why_no_estimate(lease: LeaseView) -> str:
 @options.lease_argument
 @output.json_option
 def show(lease: int) -> None:
-    """Show all about a lease."""
+    """Show all about a lease.
+
+    \b
+      sublet show 7
+    """
     client = options.connect()
     found = client.lease(lease)
     output.result(found, lambda: _describe(found, client.why(lease)["reason"]))
@@ -87,7 +91,11 @@ def _describe(lease: LeaseView, why: str) -> None:
 @options.lease_argument
 @output.json_option
 def why(lease: int) -> None:
-    """Explain why a lease waits, is paused or has ended."""
+    """Explain why a lease waits, is paused or has ended.
+
+    \b
+      sublet why 7
+    """
     answer = options.connect().why(lease)
     output.result(answer, lambda: output.say(f"Lease {lease} is {answer['state']}. {answer['reason']}"))
 
@@ -101,6 +109,10 @@ def logs(lease: int, follow: bool, step: str | None) -> int:
     """Print what a lease's steps wrote, each stream to its own.
 
     It exits with 1 if some of that is on a host that does not answer.
+
+    \b
+      sublet logs -f 7
+      sublet logs --step db 7
     """
     client = options.connect()
     found = client.lease(lease)
@@ -157,7 +169,11 @@ def _collected(events: Iterable[OutputEvent]) -> dict[str, str]:
 @options.lease_argument
 @output.json_option
 def wait(lease: int) -> int:
-    """Wait for a lease to end, and return its command's exit code."""
+    """Wait for a lease to end, and return its command's exit code.
+
+    \b
+      sublet wait 7 && echo passed
+    """
     ended = options.connect().wait(lease)
     output.result(ended)
     return attach.exit_code(ended)

@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import NoReturn
 
@@ -29,6 +31,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "Services": {"server": ("server",), "serving": ("agent",), "backups": ("backup", "restore")},
     "Try things": {"demo": ("demo",), "simulate": ("simulate",)},
+    "Your shell": {"completion": ("completion",)},
 }
 _MODULE_OF = {
     name: module for section in _SECTIONS.values() for module, names in section.items() for name in names
@@ -42,39 +45,56 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULE_OF)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULE_OF:
+            if ctx.resilient_parsing:
+                return None
             from difflib import get_close_matches
 
             hint = "".join(f" Did you mean {name}?" for name in get_close_matches(cmd_name, _MODULE_OF, n=1))
             raise click.UsageError(f"There is no command {cmd_name!r}.{hint}", ctx)
-        commands = vars(import_module(f"sublet.cli.{_MODULE_OF[cmd_name]}")).values()
-        return next(each for each in commands if isinstance(each, click.Command) and each.name == cmd_name)
+        return _load(cmd_name)
+
+    # At a closed pipe, click itself would exit with 1.
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _quiet_at_a_closed_pipe():
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> object:
-        try:
+        with _quiet_at_a_closed_pipe():
             return super().invoke(ctx)
-        except BrokenPipeError:
-            _leave_quietly()
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in _SECTIONS.items():
             names = [name for names in section.values() for name in names]
             with formatter.section(title):
-                formatter.write_dl(
-                    [(f"{name:11}", self.get_command(ctx, name).get_short_help_str(66)) for name in names]
-                )
+                formatter.write_dl([(f"{name:11}", _load(name).get_short_help_str(66)) for name in names])
+
+
+def _load(name: str) -> click.Command:
+    commands = vars(import_module(f"sublet.cli.{_MODULE_OF[name]}")).values()
+    return next(each for each in commands if isinstance(each, click.Command) and each.name == name)
 
 
 @click.group("sublet", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="sublet %(version)s")
 @output.json_option
 def sublet() -> None:
-    """Book cores, memory and GPUs for a set time, and run queued work on them until then."""
+    """Book cores, memory and GPUs for a set time, and run queued work on them until then.
+
+    \b
+      sublet run -- make test
+      sublet book --at 14:00 -t 2h -c 4 --dedicated
+      sublet ls
+    """
 
 
 def main() -> NoReturn:
-    arguments = sys.argv[1:]
+    with _quiet_at_a_closed_pipe():
+        _run(sys.argv[1:])
+
+
+def _run(arguments: list[str]) -> NoReturn:
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
     passes_on = next((each for each in own if not each.startswith("-")), None) in _PASSING_ON
     try:
@@ -92,7 +112,7 @@ def main() -> NoReturn:
     except (click.Abort, KeyboardInterrupt):
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
-        _leave_quietly()
+        raise
     except OSError as error:
         _discard_output()
         output.wants_json = False
@@ -102,9 +122,13 @@ def main() -> NoReturn:
         )
 
 
-def _leave_quietly() -> NoReturn:
-    _discard_output()
-    sys.exit(128 + signal.SIGPIPE)
+@contextmanager
+def _quiet_at_a_closed_pipe() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        _discard_output()
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def _discard_output() -> None:
@@ -121,4 +145,5 @@ def _as_bad_input(error: click.ClickException) -> BadInput:
 
 def _fail(error: SubletError, *, passes_on: bool) -> NoReturn:
     output.error(error)
+    sys.stdout.flush()
     sys.exit(output.OWN_ERROR if passes_on else 2 if isinstance(error, BadInput) else 1)

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import click
 
-from sublet.cli import output
+from sublet.cli import candidates, output
 from sublet.client import Client
 from sublet.model.clock import now_ms
-from sublet.model.errors import BadInput, quoted
+from sublet.model.errors import BadInput, NotFound, quoted, suggestion
 from sublet.model.times import parse_time
 from sublet.model.units import parse_duration, parse_size
 
@@ -22,9 +22,15 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Parsed(click.ParamType):  # type: ignore[type-arg]
     """An option that one of the model's parsers reads."""
 
-    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+    def __init__(
+        self, name: str, parse: Callable[[str], Any], offer: candidates.Completer | None = None
+    ) -> None:
         self.name = name
         self.parse = parse
+        self._offer = offer
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
+        return self._offer(ctx, param, incomplete) if self._offer else []
 
     def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> object:
         try:
@@ -55,13 +61,15 @@ def _name(text: str) -> str:
 
 
 NAME = Parsed("name", _name)
+HOST = Parsed("name", _name, candidates.hosts)
 NUMBER = Parsed("number", _whole_number)
+LEASE = Parsed("number", _whole_number, candidates.leases)
 COUNT = Parsed("count", _more_than_zero(_whole_number))
 DURATION = Parsed("duration", _more_than_zero(parse_duration))
 TIME = Parsed("time", lambda text: str(parse_time(text, now_ms())))
 SIZE = Parsed("size", _more_than_zero(parse_size))
 
-lease_argument = click.argument("lease", metavar="ID", type=NUMBER)
+lease_argument = click.argument("lease", metavar="ID", type=LEASE)
 key_option = click.option(
     "--key", help="An idempotency key: repeating the command with it changes nothing more."
 )
@@ -127,6 +135,11 @@ def _check_program(program: str, folder: str) -> None:
     else:
         way_out = "There is no such file." if "/" in program else "It is not on the PATH."
     raise BadInput(f"Cannot run the program {quoted(program, 200)}. {way_out}", code="no_program")
+
+
+def require_host(name: str, known: list[str]) -> None:
+    if name not in known:
+        raise NotFound(f"There is no host {quoted(name)}. {suggestion(name, known)}")
 
 
 def connect() -> Client:

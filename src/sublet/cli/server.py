@@ -30,7 +30,11 @@ server.add_command(install)
 @server.command()
 @output.json_option
 def status() -> int:
-    """Say whether a server runs, and exit with 1 if none does."""
+    """Say whether a server runs, and exit with 1 if none does.
+
+    \b
+      sublet server status
+    """
     try:
         found = options.connect().server()
     except NoServer as absent:
@@ -62,7 +66,11 @@ def _describe(found: "ServerView") -> None:
 @server.command()
 @output.json_option
 def stop() -> None:
-    """Stop the server. Workloads go on, but nothing starts, pauses or ends until it is back."""
+    """Stop the server. Workloads go on, but nothing starts, pauses or ends until it is back.
+
+    \b
+      sublet server stop
+    """
     try:
         stopped = options.connect().stop_server()
     except NoServer:

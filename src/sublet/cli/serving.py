@@ -132,6 +132,9 @@ def run_agent(
     """Run the agent in the foreground.
 
     The first time, use the command that `sublet host add` prints. After that it needs no options.
+
+    \b
+      sublet agent run
     """
     from sublet.host.log_lines import start_logging
     from sublet.host.machine import host_name

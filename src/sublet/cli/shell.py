@@ -21,7 +21,7 @@ _START = ("/bin/sh", "-c", '[ -x "$(command -v "$SHELL")" ] || export SHELL=/bin
 @asking.lease_options
 @click.option("--on-host", is_flag=True, help="Beside a lease's virtual machine, and not on its console.")
 @output.json_option
-@click.argument("lease", metavar="[ID]", type=options.NUMBER, required=False)
+@click.argument("lease", metavar="[ID]", type=options.LEASE, required=False)
 def shell(lease: int | None, on_host: bool, chdir: str | None, key: str | None, **asked: Any) -> int:
     """Open your shell in a running lease, or in a new one.
 

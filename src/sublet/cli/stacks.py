@@ -25,7 +25,7 @@ _CONDUCT = (
 
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path, allow_dash=True))
-@click.option("--lease", type=options.NUMBER, metavar="ID", help="Change this lease's steps to the file's.")
+@click.option("--lease", type=options.LEASE, metavar="ID", help="Change this lease's steps to the file's.")
 @click.option("--dry-run", is_flag=True, help="Check the file and print the plan, but change nothing.")
 @click.option(
     "--wait", is_flag=True, help="Show each step until the stack is up, or its main step has ended."
@@ -153,13 +153,18 @@ def _verdict(lease: LeaseView) -> int:
 
 
 @click.command()
-@click.argument("lease", metavar="[ID]", type=options.NUMBER, required=False)
+@click.argument("lease", metavar="[ID]", type=options.LEASE, required=False)
 @click.option(
     "--all", "every", is_flag=True, help="Try every stuck lease, and list those that are still stuck."
 )
 @output.json_option
 def recover(lease: int | None, every: bool) -> int:
-    """Resume a stuck lease at its failed step, and see how it goes."""
+    """Resume a stuck lease at its failed step, and see how it goes.
+
+    \b
+      sublet recover 7
+      sublet recover --all
+    """
     if every == (lease is not None):
         raise click.UsageError("Give either an ID or --all.")
     client = options.connect()

@@ -133,6 +133,9 @@ class TerminalRequest(Message):
 
 class CommandRequest(CallerRequest):
     argv: list[Text] = Field(min_length=1)
+    purpose: Word | None = Field(
+        default=None, description="What `events` says of a step, in place of `argv`."
+    )
     input: bool = Field(default=False, description="Whether the client will send standard input.")
     terminal: TerminalRequest | None = Field(
         default=None, description="Run it in one, on the first part only."

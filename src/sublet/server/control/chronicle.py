@@ -77,7 +77,7 @@ def of_edit(edit: events.TermEdit | events.StackEdit, lease: Lease) -> Entry | N
         case requests.MoveRequest():
             return Entry(Topic.CHANGED, f"was moved to {stamp(lease.term.start_ms or 0)}")
         case requests.CommandRequest():
-            return Entry(Topic.CHANGED, "was entered", shlex.join(edit.argv)[:_DETAIL_MAX])
+            return Entry(Topic.CHANGED, "was entered", edit.purpose or shlex.join(edit.argv)[:_DETAIL_MAX])
         case events.StopStep():
             return Entry(Topic.CHANGED, f"had a step sent {signal.Signals(edit.number).name}", edit.step)
         case events.SignalStep():

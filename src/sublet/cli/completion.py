@@ -1,0 +1,20 @@
+"""`sublet completion`."""
+
+import click
+from click.shell_completion import BashComplete, FishComplete, ZshComplete
+
+_SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(list(_SHELLS)))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print what makes a shell complete commands, ids and hosts.
+
+    \b
+      sublet completion bash >> ~/.bashrc
+      sublet completion zsh >> ~/.zshrc
+      sublet completion fish > ~/.config/fish/completions/sublet.fish
+    """
+    click.echo(_SHELLS[shell](context.find_root().command, {}, "sublet", "_SUBLET_COMPLETE").source())
