@@ -15,7 +15,7 @@ def test_bookings_may_touch_and_an_overlap_is_refused_naming_the_other():
     with pytest.raises(Refused, match=f"lease {first} has booked the CPUs") as refused:
         bench.book(12 * HOUR - SECOND, 2 * HOUR, ALL)
 
-    assert refused.value.alternatives[0] == (12 * HOUR, 14 * HOUR)
+    assert refused.value.alternatives_ms[0] == (12 * HOUR, 14 * HOUR)
     assert bench.runs(bench.book(12 * HOUR, 2 * HOUR, ALL)) == [(12 * HOUR, 14 * HOUR)]
 
 
@@ -37,7 +37,7 @@ def test_an_extension_into_the_next_booking_is_refused_with_the_most_that_fits()
     with pytest.raises(Refused, match=rf"lease {second} has booked.* is \+1h\.") as refused:
         bench.do("resize", first, 4 * HOUR)
 
-    assert refused.value.alternatives == ((10 * HOUR, 13 * HOUR),)
+    assert refused.value.alternatives_ms == ((10 * HOUR, 13 * HOUR),)
     assert bench.plans == before
     bench.do("resize", first, 3 * HOUR)
     assert bench.runs(first) == [(10 * HOUR, 13 * HOUR)]
@@ -162,4 +162,4 @@ def test_a_booking_is_refused_if_there_is_no_memory_for_what_it_runs_ahead():
     with pytest.raises(Refused, match="run ahead need memory, and lease 1") as refused:
         bench.book(100, 10, shape(memory=4), ahead_ms=20)
 
-    assert refused.value.alternatives[0] == (120, 130)
+    assert refused.value.alternatives_ms[0] == (120, 130)

@@ -145,7 +145,7 @@ def test_an_eviction_begins_a_grace_period_ahead_and_a_sooner_booking_is_offered
     with pytest.raises(Refused, match=f"lease {filler} needs 1m30s") as refused:
         bench.book(10 * SECOND, MINUTE, ALL)
 
-    assert 90 * SECOND <= refused.value.alternatives[0][0] <= 100 * SECOND
+    assert 90 * SECOND <= refused.value.alternatives_ms[0][0] <= 100 * SECOND
     booking = bench.book(90 * SECOND, MINUTE, ALL)
     assert bench.plans[filler].stop_ms(90 * SECOND) == 0
     bench.do("release", booking)

@@ -164,7 +164,7 @@ def test_a_booking_whose_image_waits_behind_a_deadlines_is_refused_with_a_start_
     with pytest.raises(Refused) as refusal:
         bench.book(1, 1000, WHOLE, image=image)
 
-    start, end = refusal.value.alternatives[0]
+    start, end = refusal.value.alternatives_ms[0]
     assert bench.runs(bench.book(start, 1000, WHOLE, image=image)) == [(start, end)]
 
 

@@ -16,7 +16,7 @@ def test_a_deadline_is_accepted_only_if_it_fits_and_the_refusal_offers_one_that_
     with pytest.raises(Refused, match="A deadline that works") as refused:
         bench.by(9 * HOUR, 4 * HOUR, ALL)
 
-    assert bench.runs(bench.by(refused.value.alternatives[0][1], 4 * HOUR, ALL)) == [(6 * HOUR, 10 * HOUR)]
+    assert bench.runs(bench.by(refused.value.alternatives_ms[0][1], 4 * HOUR, ALL)) == [(6 * HOUR, 10 * HOUR)]
 
 
 @pytest.mark.parametrize("on_preempt", ["freeze", "save", "requeue", "never"])

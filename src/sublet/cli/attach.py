@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import binascii
 import errno
 import os
 import select
@@ -10,24 +9,19 @@ import signal
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
-from queue import Queue
 from typing import TYPE_CHECKING
 
 from sublet.cli import output, wording
-from sublet.client import Client
-from sublet.model.errors import SubletError, WrongState
+from sublet.client import Client, outcomes, streams
+from sublet.model.errors import WrongState
 
 if TYPE_CHECKING:
     from sublet.cli.terminal import Terminal
     from sublet.protocol.views import LeaseView, OutputEvent
 
-TIME_LIMIT, CANCELLED = 124, 130
-_CODES = {"done": 0, "expired": TIME_LIMIT, "cancelled": CANCELLED}
 _IN_THE_BACKGROUND_S = 0.2
-_EVENTS_AHEAD = 64
-_INPUT_CHUNK_BYTES = 1 << 20
 
 
 def has_input() -> bool:
@@ -84,33 +78,7 @@ def attach(
 
 
 def relay(events: Iterable[OutputEvent]) -> Iterable[LeaseView]:
-    """Write the output among some events, and yield the rest."""
-    for event in events:
-        if "data" in event:
-            write(event["stream"], binascii.a2b_base64(event["data"]))
-        elif "lease" in event:
-            yield event["lease"]
-
-
-def together(streams: Mapping[str, Iterable[OutputEvent]]) -> Iterator[tuple[str, OutputEvent]]:
-    """The events of several streams as they come, each with its stream's name."""
-    news: Queue[tuple[str, OutputEvent] | SubletError | None] = Queue(_EVENTS_AHEAD)
-
-    def follow(name: str) -> None:
-        try:
-            for event in streams[name]:
-                news.put((name, event))
-        except SubletError as error:
-            news.put(error)
-        news.put(None)
-
-    for name in streams:
-        threading.Thread(target=follow, args=(name,), daemon=True).start()
-    for _ in streams:
-        while item := news.get():
-            if isinstance(item, SubletError):
-                raise item
-            yield item
+    return streams.relay(events, write)
 
 
 def write(stream: str, text: bytes) -> None:
@@ -136,25 +104,13 @@ def tell_change(old: LeaseView, new: LeaseView) -> None:
 
 
 def _forward_input(client: Client, lease: int, step: str) -> None:
-    offset = 0
-    try:
-        while data := read_input():
-            client.write_input(lease, step, offset, data)
-            offset += len(data)
-        client.close_input(lease, step)
-    except WrongState:
-        return
-    except SubletError as error:
-        # A command that saw its input end here would take a part for the whole.
-        output.note(f"{error.message} The command is stopped, as it cannot get all of its input.")
-        with suppress(SubletError):
-            client.stop_step(lease, step, "KILL")
+    streams.forward_input(client, lease, step, iter(read_input, b""), output.note)
 
 
 def read_input() -> bytes:
     while True:
         try:
-            return os.read(0, _INPUT_CHUNK_BYTES)
+            return os.read(0, streams.INPUT_CHUNK_BYTES)
         except BlockingIOError:
             select.select([0], [], [])
         except OSError as error:
@@ -165,26 +121,16 @@ def read_input() -> bytes:
 
 def exit_code(lease: LeaseView) -> int:
     """The code that stands for a lease that is over. Says why, unless its command just exited."""
-    code = _CODES.get(lease["state"], lease["exit_code"] or output.OWN_ERROR)
+    code, why = outcomes.of_lease(lease)
     if code and lease["is_private"]:
         output.note(f"{wording.standing(lease)} Only {lease['owner']} and admins can see how it ended.")
-    elif code and lease["reason"] != f"It exited with code {code}.":
-        output.note(f"Lease {lease['id']}: {lease['reason']}")
+    elif why:
+        output.note(why)
     return code
 
 
-def has_main(lease: LeaseView) -> bool:
-    return any(node["role"] == "main" for node in lease["stack"]["graph"])
-
-
 def step_exit_code(lease: LeaseView, step: str) -> int:
-    """A step's own code, unless it was the end of its lease that stopped it."""
-    found = lease["steps"].get(step)
-    if found and "exit_code" in found and not found.get("was_stopped"):
-        return found["exit_code"]
-    if found and "error" in found and not found.get("was_stopped"):
-        output.note(found["error"])
-        return output.OWN_ERROR
-    output.note(f"Lease {lease['id']} ended before the command did. {lease['reason'] or ''}".strip())
-    by_the_clock = lease["state"] == "expired" or (lease["state"] == "done" and not has_main(lease))
-    return TIME_LIMIT if by_the_clock else CANCELLED if lease["state"] == "cancelled" else output.OWN_ERROR
+    code, why = outcomes.of_step(lease, step)
+    if why:
+        output.note(why)
+    return code

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import click
 
 from sublet.cli import options, output, wording
-from sublet.client import Client
+from sublet.client import Client, outcomes, values
 from sublet.model.errors import BadInput, SubletError
-from sublet.model.units import counted, parse_duration
+from sublet.model.units import counted
 from sublet.protocol import facts
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def _cancel_series(client: Client, leases: list[LeaseView], *, force: bool) -> N
 def _signed_duration(text: str) -> int:
     if text.startswith("--"):
         raise BadInput(f"There is no option {text}.")
-    return -parse_duration(text[1:]) if text.startswith("-") else parse_duration(text.removeprefix("+"))
+    return values.signed_duration(text)
 
 
 # `-2h` is a duration here, and must not be read as the options -2 and -h.
@@ -132,11 +132,8 @@ def migrate(lease: int, to: str | None, detach: bool, key: str | None) -> None:
         if detach:
             output.result(after)
             return
-        after = next(
-            (each for each in client.watch(lease) if each["migration"] != migration), None
-        ) or client.lease(lease)
+    after, has_moved = outcomes.of_migration(client, after)
     host, cause = after["parts"][0]["host"], after["migration_error"]
-    has_moved = host == migration["to"] if migration else cause is None
     if not has_moved:
         raise SubletError(
             f"Lease {lease} did not migrate. {cause or wording.standing(after)}", code="not_migrated"

@@ -15,6 +15,8 @@ import click
 
 from sublet.cli import attach, output
 from sublet.client import Client
+from sublet.client.outcomes import OVER
+from sublet.client.streams import together
 from sublet.model.errors import NotFound, SubletError, WrongState
 from sublet.protocol.facts import running_guests
 
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
     from sublet.cli.terminal import Terminal
     from sublet.protocol.views import LeaseView, OutputEvent
 
-_OVER = ("done", "failed", "expired", "cancelled")
 _LEAVE = b"\x1d"
 _RECALLED_LINES, _RECALLED_BYTES = 20, 4096
 _TRY_AGAIN_S = 1.0
@@ -39,7 +40,7 @@ def guest_of(lease: LeaseView) -> str | None:
 
 def attach_console(client: Client, lease: LeaseView, step: str, terminal: Terminal | None) -> int:
     """Until the user leaves or their input ends, or until the lease is over."""
-    if lease["state"] in _OVER:
+    if lease["state"] in OVER:
         raise WrongState(f"Lease {lease['id']} is {lease['state']}. `sublet logs` has its guest's console.")
     if lease["state"] != "running":
         output.note(f"Lease {lease['id']} is {lease['state']}. Its console goes on when it runs.")
@@ -57,7 +58,7 @@ def attach_console(client: Client, lease: LeaseView, step: str, terminal: Termin
     if terminal:
         click.echo(err=True)
     output.result(lease)
-    return attach.exit_code(lease) if lease["state"] in _OVER else 0
+    return attach.exit_code(lease) if lease["state"] in OVER else 0
 
 
 def _recall(client: Client, lease: int, step: str) -> str | None:
@@ -75,7 +76,7 @@ def _until_one_ends(streams: dict[str, Iterator[OutputEvent]]) -> Iterator[Outpu
         yield from events
         yield {"end": "over"}
 
-    for _, event in attach.together({name: marked(events) for name, events in streams.items()}):
+    for _, event in together({name: marked(events) for name, events in streams.items()}):
         if event.get("end") == "over":
             return
         yield event

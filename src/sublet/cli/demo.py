@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sublet.cli import attach, options, output
+from sublet.cli import options, output
 from sublet.client import Client, launcher
+from sublet.client.streams import together
 from sublet.model.clock import now_ms
 from sublet.model.errors import SubletError
 from sublet.model.times import parse_stamp
@@ -99,7 +100,7 @@ def _dismantle(client: Client) -> None:
 def _narrate(client: Client, leases: list[LeaseView]) -> None:
     streams = {lease["name"] or "": client.output(lease["id"], "main", follow=True) for lease in leases}
     began_ms, states = now_ms(), dict.fromkeys(streams, "")
-    for name, event in attach.together(streams):
+    for name, event in together(streams):
         prefix = f"{(now_ms() - began_ms) / SECOND:5.1f}s  {name:8}"
         for line in binascii.a2b_base64(event.get("data", "")).decode().splitlines():
             _tell(f"{prefix} {line}", colour=_COLOURS[name])

@@ -11,11 +11,10 @@ import click
 from sublet.cli import candidates
 from sublet.cli.options import COUNT, SIZE, together
 from sublet.client import Client
+from sublet.client.keys import IMAGE_KEYS
 from sublet.model.errors import BadInput, quoted
 from sublet.model.text import read_text
 from sublet.model.units import KIB
-
-IMAGE_KEYS = ("image", "kernel", "initrd")
 
 _TEXT_MAX_BYTES = 64 * KIB
 _KEY_TYPES = ("ssh-", "ecdsa-", "sk-")
@@ -114,10 +113,11 @@ def _checked(guest: Guest, given: dict[str, Any]) -> Guest | None:
 
 
 def _in_the_pool(client: Client, given: str) -> str:
-    from sublet.cli import images
+    from sublet.cli.images import meter
+    from sublet.client import images
 
     is_a_source = "/" in given or os.path.isfile(given)
-    return images.add(client, given, None)["name"] if is_a_source else given
+    return images.add(client, given, None, meter=meter)["name"] if is_a_source else given
 
 
 def _public_keys(files: tuple[str, ...]) -> list[str]:

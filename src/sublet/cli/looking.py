@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sublet.cli import attach, graph, options, output, wording
-from sublet.model.errors import Forbidden
+from sublet.client.streams import logged_steps, together
 from sublet.model.units import format_duration
 from sublet.protocol.facts import facts
 
@@ -116,14 +116,10 @@ def logs(lease: int, follow: bool, step: str | None) -> int:
     """
     client = options.connect()
     found = client.lease(lease)
-    if found["is_private"]:
-        raise Forbidden(f"Lease {lease} belongs to {found['owner']}. Only they and admins can read its logs.")
-    nodes = [node for node in found["stack"]["graph"] if " " not in node["name"]]
-    members = [node["name"] for node in nodes if node["role"] != "guest"]
-    names = [step] if step else members or [node["name"] for node in nodes]
+    names = [step] if step else logged_steps(found)
     streams = {name: client.output(lease, name, follow=follow) for name in names}
     missing: set[str] = set()
-    named = attach.together(streams) if follow else _in_turn(streams)
+    named = together(streams) if follow else _in_turn(streams)
     events = _noting(missing, _headed(named, found, len(names)))
     if output.wants_json:
         output.result(_collected(events))

@@ -12,6 +12,7 @@ import click
 
 from sublet import __version__
 from sublet.cli import output
+from sublet.client.outcomes import OWN_ERROR
 from sublet.model.errors import BadInput, SubletError
 
 _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -146,4 +147,4 @@ def _as_bad_input(error: click.ClickException) -> BadInput:
 def _fail(error: SubletError, *, passes_on: bool) -> NoReturn:
     output.error(error)
     sys.stdout.flush()
-    sys.exit(output.OWN_ERROR if passes_on else 2 if isinstance(error, BadInput) else 1)
+    sys.exit(OWN_ERROR if passes_on else 2 if isinstance(error, BadInput) else 1)

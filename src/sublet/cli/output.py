@@ -16,7 +16,6 @@ from sublet.protocol.errors import error_view
 if TYPE_CHECKING:
     from rich.table import Table
 
-OWN_ERROR = 125
 AT_RISK = " (at risk)"
 
 wants_json = False

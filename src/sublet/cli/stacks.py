@@ -7,20 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sublet.cli import asking, attach, following, leasing, options, output, wording
-from sublet.cli.guests import Guest
-from sublet.client import Client
-from sublet.model.errors import BadInput, WrongState, quoted, suggestion
+from sublet.cli import following, leasing, options, output, wording
+from sublet.client import Client, outcomes
+from sublet.model.errors import BadInput, WrongState, quoted
 
 if TYPE_CHECKING:
-    from sublet.client.stack_file import StackFile
     from sublet.protocol.views import LeaseView, MoveView
-
-_CONDUCT = (
-    click.Option(["--on-failure"], type=click.Choice(["rollback", "keep"], case_sensitive=False)),
-    click.Option(["--keep-going"], is_flag=True),
-    click.Option(["--parallel"], type=options.COUNT),
-)
 
 
 @click.command()
@@ -39,13 +31,14 @@ def apply(file: Path, lease: int | None, dry_run: bool, wait: bool, key: str | N
       sublet apply bench.yaml --wait
       sublet apply bench.yaml --lease 7 --dry-run
     """
+    from sublet.cli.images import meter
     from sublet.client.stack_file import read_stack_file
+    from sublet.client.stack_request import stack_request
 
     source = read_stack_file(file)
     client = options.connect()
     with source.located():
-        request = _request(source)
-        request["stack"] = _with_images(client, request["stack"], file.parent, dry_run=dry_run)
+        request = stack_request(client, source, file.parent, meter, dry_run=dry_run)
         if lease is not None:
             return _revise(client, lease, request["stack"]["steps"], dry_run=dry_run, wait=wait, key=key)
         if dry_run:
@@ -57,60 +50,10 @@ def apply(file: Path, lease: int | None, dry_run: bool, wait: bool, key: str | N
         click.echo(taken["id"])
     if wait:
         taken = following.follow(
-            client, taken, lambda each: each["state"] == "running" and not attach.has_main(each)
+            client, taken, lambda each: each["state"] == "running" and not outcomes.has_main(each)
         )
     output.result(taken)
     return _verdict(taken)
-
-
-def _request(source: StackFile) -> dict[str, Any]:
-    """The keys at the top of a file are the long options of `book` and `run`. A guest's are a step's."""
-    params = [
-        each
-        for each in (*leasing.book.params, *leasing.run.params, *_CONDUCT)
-        if each.name not in Guest._fields
-    ]
-    known = {name[2:]: each for each in params for name in each.opts if name.startswith("--")}
-    known = {name: each for name, each in known.items() if name not in ("json", "detach", "key")}
-    given: dict[str, Any] = {}
-    for name, written in source.document.items():
-        if name != "steps" and name not in known:
-            raise BadInput(
-                f"There is no key {quoted(name)}. {suggestion(name, [*known, 'steps'])}", field=[name]
-            )
-        if name != "steps" and written is not None:
-            given[str(known[name].name)] = _value(name, known[name], written)
-    steps = source.document.get("steps")
-    if not steps or not isinstance(steps, dict):
-        raise BadInput("A stack needs `steps`, with each step under its name.", field=["steps"])
-    shape = asking.take_shape(given)
-    conduct = {str(each.name): given.pop(str(each.name)) for each in _CONDUCT if each.name in given}
-    stack = options.caller_request(given.pop("chdir", None)) | conduct | {"steps": steps}
-    return asking.with_kind(given) | {"shape": shape, "stack": stack}
-
-
-def _with_images(client: Client, stack: dict[str, Any], beside: Path, *, dry_run: bool) -> dict[str, Any]:
-    from sublet.cli import stack_images
-
-    steps = stack_images.resolved(client, stack["steps"], beside, dry_run=dry_run)
-    if stack_images.need_no_folder(steps):
-        stack = {
-            key: value for key, value in stack.items() if key not in ("folder", "is_here", "environment")
-        }
-    return stack | {"steps": steps}
-
-
-def _value(name: str, param: click.Parameter, written: Any) -> Any:
-    if name in ("label", "counter") and isinstance(written, dict):
-        written = [f"{key}={value}" for key, value in written.items()]
-    texts = written if param.multiple and isinstance(written, list) else [written]
-    if not all(isinstance(text, str) for text in texts):
-        raise BadInput(f"{name} takes a single value.", field=[name])
-    try:
-        values = [param.type.convert(text, None, None) for text in texts]
-    except click.BadParameter as error:
-        raise BadInput(f"{name}: {error.message}", field=[name]) from None
-    return values if param.multiple else values[0]
 
 
 def _revise(client: Client, lease: int, steps: Any, *, dry_run: bool, wait: bool, key: str | None) -> int:

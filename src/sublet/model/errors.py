@@ -1,6 +1,15 @@
 """Errors that a person can act on. Each names its cause and, where there is one, the way out."""
 
 from collections.abc import Collection, Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+
+class Slot(NamedTuple):
+    """A time for which a booking would be accepted."""
+
+    start: datetime
+    end: datetime
 
 
 class SubletError(Exception):
@@ -19,9 +28,16 @@ class SubletError(Exception):
         super().__init__(message)
         self.message = message
         self.code = code or self.default_code
-        self.alternatives = tuple(alternatives)
+        self.alternatives_ms = tuple(alternatives)
         self.field = tuple(field)
         """The keys that lead to what is wrong, so that whoever has the file can find its line."""
+
+    @property
+    def alternatives(self) -> list[Slot]:
+        """What would be accepted instead, the earliest first."""
+        return [
+            Slot(*(datetime.fromtimestamp(ms / 1000, UTC) for ms in each)) for each in self.alternatives_ms
+        ]
 
 
 class BadInput(SubletError):

@@ -11,6 +11,7 @@ from sublet.model.errors import (
     TooMany,
     Unauthenticated,
     Unavailable,
+    WrongState,
 )
 from sublet.model.times import parse_stamp, stamp
 
@@ -36,7 +37,7 @@ def slot(start_ms: int, end_ms: int) -> "Slot":
 
 
 def error_view(error: SubletError) -> "ErrorView":
-    alternatives = [slot(*each) for each in error.alternatives]
+    alternatives = [slot(*each) for each in error.alternatives_ms]
     view: ErrorView = {"error": {"code": error.code, "message": error.message, "alternatives": alternatives}}
     if error.field:
         view["error"]["field"] = list(error.field)
@@ -51,5 +52,7 @@ def error_from(status: int, view: "ErrorView") -> SubletError:
     other = BadInput if status < 500 else SubletError
     kind = next((kind for kind, its in _STATUS.items() if its == status), other)
     error = view["error"]
+    if kind is Refused and error["code"] == WrongState.default_code:
+        kind = WrongState
     alternatives = [(parse_stamp(each["start"]), parse_stamp(each["end"])) for each in error["alternatives"]]
     return kind(error["message"], code=error["code"], alternatives=alternatives, field=error.get("field", ()))

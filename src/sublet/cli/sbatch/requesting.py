@@ -11,6 +11,7 @@ from sublet.cli.sbatch import launching
 from sublet.cli.sbatch.directives import Directives
 from sublet.cli.sbatch.script import Script
 from sublet.cli.sbatch.translating import translated
+from sublet.client.caller import caller_request
 
 
 def with_script(asked: dict[str, Any], script: Script, arguments: tuple[str, ...]) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def with_script(asked: dict[str, Any], script: Script, arguments: tuple[str, ...
         directives.qualify("output", "takes the output, so none is shown here or in `sublet logs`.")
     for note in directives.notes:
         output.note(note)
-    caller = options.caller_request(given.pop("chdir"))
+    caller = caller_request(options.connect(), given.pop("chdir"))
     command = launching.command(caller, script, arguments, said, given)
     shape = asking.take_shape(given)
     return given | {"shape": shape, "command": command}

@@ -52,7 +52,7 @@ def begin(pool: Pool, first: Lease, asked: LeaseRequest) -> None:
                 f" Its occurrences, which would be leases {first.id} to {leases[-1].id}, overlap. "
                 "Give a shorter -t, or a rule with more time between them."
             )
-        raise Refused(message, code=refusal.code, alternatives=refusal.alternatives) from None
+        raise Refused(message, code=refusal.code, alternatives=refusal.alternatives_ms) from None
     pool.last_id = leases[-1].id
     for lease, price in zip(leases, prices, strict=True):
         drive(pool, replace(lease, price=price))

@@ -94,7 +94,7 @@ def _naming_hosts_left_out(lease: Lease) -> Iterator[None]:
         if not (lease.left_out and error.code in ("impossible", "no_room", "no_host")):
             raise
         message = f"{error.message} {whereabouts.describe_left_out(lease)}"
-        raise type(error)(message, code=error.code, alternatives=error.alternatives) from None
+        raise type(error)(message, code=error.code, alternatives=error.alternatives_ms) from None
 
 
 def _what_fits(pool: Pool, lease: Lease, asked: LeaseRequest, refusal: Refused) -> Lease:

@@ -4,16 +4,18 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sublet.cli import images
-from sublet.cli.guests import IMAGE_KEYS
-from sublet.client import Client
+from sublet.client import images
+from sublet.client.client import Client
+from sublet.client.keys import IMAGE_KEYS
 from sublet.model.errors import BadInput, Forbidden, Refused, SubletError
 from sublet.model.images import is_a_path
 
 _SOURCE_KEYS = ("file", "url", "sha256")
 
 
-def resolved(client: Client, steps: dict[str, Any], beside: Path, *, dry_run: bool) -> dict[str, Any]:
+def resolved(
+    client: Client, steps: dict[str, Any], beside: Path, meter: images.Meter, *, dry_run: bool
+) -> dict[str, Any]:
     """The steps as the server takes them. The images that they bring are added first."""
 
     def resolve(name: str, step: Any) -> Any:
@@ -24,7 +26,7 @@ def resolved(client: Client, steps: dict[str, Any], beside: Path, *, dry_run: bo
         ):
             return step
         try:
-            added = _added(client, step, beside, dry_run=dry_run)
+            added = _added(client, step, beside, meter, dry_run=dry_run)
         except (BadInput, Forbidden, Refused) as error:
             raise _about(name, key, error) from None
         return {key: value for key, value in step.items() if key not in _SOURCE_KEYS} | {"name": added}
@@ -54,7 +56,7 @@ def _file_beside(given: Any, beside: Path) -> str | None:
     return os.path.abspath(beside / given) if is_a_file else None
 
 
-def _added(client: Client, step: dict[str, Any], beside: Path, *, dry_run: bool) -> str:
+def _added(client: Client, step: dict[str, Any], beside: Path, meter: images.Meter, *, dry_run: bool) -> str:
     file, url, checksum, name = given = [step.get(key) for key in (*_SOURCE_KEYS, "name")]
     if not all(each is None or (isinstance(each, str) and "\0" not in each) for each in given):
         raise BadInput("name, file, url and sha256 each take a single value.")
@@ -66,7 +68,7 @@ def _added(client: Client, step: dict[str, Any], beside: Path, *, dry_run: bool)
     digest = images.parse_checksum(checksum) if checksum else None
     name = images.parse_name(name) if name else None
     if not dry_run:
-        return images.add(client, source, name, digest)["name"]
+        return images.add(client, source, name, digest, meter=meter)["name"]
     if (found := images.added_before(client, source, digest)) is None:
         raise BadInput("A dry run adds no image. Add this one first, with `sublet image add`.")
     return found["name"]

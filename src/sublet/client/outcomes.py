@@ -1,0 +1,53 @@
+"""How a lease, a step or a migration has turned out."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from sublet.client.client import Client
+    from sublet.protocol.views import LeaseView
+
+OVER = ("done", "failed", "expired", "cancelled")
+TIME_LIMIT, OWN_ERROR, CANCELLED = 124, 125, 130
+_CODES = {"done": 0, "expired": TIME_LIMIT, "cancelled": CANCELLED}
+
+
+class Outcome(NamedTuple):
+    code: int
+    why: str | None = None
+    """There is none if the command just exited."""
+
+
+def of_lease(lease: LeaseView) -> Outcome:
+    code = _CODES.get(lease["state"], lease["exit_code"] or OWN_ERROR)
+    if code and lease["reason"] != f"It exited with code {code}.":
+        return Outcome(code, f"Lease {lease['id']}: {lease['reason']}")
+    return Outcome(code)
+
+
+def has_main(lease: LeaseView) -> bool:
+    return any(node["role"] == "main" for node in lease["stack"]["graph"])
+
+
+def of_step(lease: LeaseView, step: str) -> Outcome:
+    """A step's own code, unless it was the end of its lease that stopped it."""
+    found = lease["steps"].get(step)
+    if found and "exit_code" in found and not found.get("was_stopped"):
+        return Outcome(found["exit_code"])
+    if found and "error" in found and not found.get("was_stopped"):
+        return Outcome(OWN_ERROR, found["error"])
+    why = f"Lease {lease['id']} ended before the command did. {lease['reason'] or ''}".strip()
+    if lease["state"] == "expired" or (lease["state"] == "done" and not has_main(lease)):
+        return Outcome(TIME_LIMIT, why)
+    return Outcome(CANCELLED if lease["state"] == "cancelled" else OWN_ERROR, why)
+
+
+def of_migration(client: Client, begun: LeaseView) -> tuple[LeaseView, bool]:
+    """The lease once its migration is decided, and whether it has moved."""
+    lease, migration = begun["id"], begun["migration"]
+    if not migration:
+        return begun, begun["migration_error"] is None
+    decided = (each for each in client.watch(lease) if each["migration"] != migration)
+    after = next(decided, None) or client.lease(lease)
+    return after, after["parts"][0]["host"] == migration["to"]

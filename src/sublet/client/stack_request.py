@@ -1,0 +1,41 @@
+"""The request that a stack file makes."""
+
+from pathlib import Path
+from typing import Any
+
+from sublet.client import images, keys, stack_images, values
+from sublet.client.caller import caller_request
+from sublet.client.client import Client
+from sublet.client.keys import Key
+from sublet.client.stack_file import StackFile
+from sublet.model.errors import BadInput
+
+_CONDUCT = {
+    "on-failure": Key("on_failure", values.one_of("rollback", "keep")),
+    "keep-going": Key("keep_going", values.flag),
+    "parallel": Key("parallel", values.count),
+}
+_OF_THE_FOLDER = ("folder", "is_here", "environment")
+
+
+def stack_request(
+    client: Client,
+    source: StackFile,
+    beside: Path,
+    meter: images.Meter = images.unmetered,
+    *,
+    dry_run: bool = False,
+) -> dict[str, Any]:
+    """The images that it brings are added last, as that is slow."""
+    given = keys.read(source.document | {"steps": None}, keys.KEYS | _CONDUCT | {"steps": Key("steps")})
+    steps = source.document.get("steps")
+    if not steps or not isinstance(steps, dict):
+        raise BadInput("A stack needs `steps`, with each step under its name.", field=["steps"])
+    shape = keys.take_shape(given)
+    conduct = {key.field: given.pop(key.field) for key in _CONDUCT.values() if key.field in given}
+    caller = caller_request(client, given.pop("chdir", None))
+    request = keys.with_kind(given)
+    steps = stack_images.resolved(client, steps, beside, meter, dry_run=dry_run)
+    if stack_images.need_no_folder(steps):
+        caller = {name: value for name, value in caller.items() if name not in _OF_THE_FOLDER}
+    return request | {"shape": shape, "stack": caller | conduct | {"steps": steps}}

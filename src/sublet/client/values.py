@@ -1,0 +1,131 @@
+"""Reading the values of options, as they are typed or stand in a stack file."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sublet.model.clock import now_ms
+from sublet.model.errors import BadInput, quoted, suggestion
+from sublet.model.times import parse_time
+from sublet.model.units import parse_amount, parse_duration, parse_size
+
+_YES, _NO = ("true", "yes", "on", "t", "y", "1"), ("false", "no", "off", "f", "n", "0", "")
+
+
+def number(text: str) -> int:
+    if not (text.isascii() and text.strip().isdigit() and len(text) < 19):
+        raise BadInput(f"{quoted(text)} is not a whole number, such as 1 or 4.")
+    return int(text)
+
+
+def count(text: str) -> int:
+    return _more_than_zero(number(text))
+
+
+def duration(text: str) -> int:
+    return _more_than_zero(parse_duration(text))
+
+
+def signed_duration(text: str) -> int:
+    return -parse_duration(text[1:]) if text.startswith("-") else parse_duration(text.removeprefix("+"))
+
+
+def size(text: str) -> int:
+    return _more_than_zero(parse_size(text))
+
+
+def _more_than_zero(value: int) -> int:
+    if not value:
+        raise BadInput("It must be more than zero.")
+    return value
+
+
+def time(text: str) -> str:
+    return str(parse_time(text, now_ms()))
+
+
+def flag(text: str) -> bool:
+    if text.strip().lower() not in (*_YES, *_NO):
+        raise BadInput(f"{quoted(text)} is not a valid boolean. Write true or false.")
+    return text.strip().lower() in _YES
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def chosen(text: str) -> str:
+        if text.lower() not in choices:
+            raise BadInput(f"{quoted(text)} is not one of its values. {suggestion(text, choices)}")
+        return text.lower()
+
+    return chosen
+
+
+def label(text: str) -> tuple[str, str]:
+    return _pair("label", "KEY=VALUE", text)
+
+
+_PART_KEYS = {
+    "cpus": ("cpus", count),
+    "mem": ("memory_bytes", size),
+    "gpus": ("gpus", number),
+    "parts": ("parts", count),
+}
+
+
+def _pair(noun: str, form: str, text: str) -> tuple[str, str]:
+    key, _, value = text.partition("=")
+    if not (key and value):
+        raise BadInput(f"{quoted(text)} is not a {noun}. Write it as {form}.")
+    return key, value
+
+
+def counter(text: str) -> tuple[str, int]:
+    name, amount = _pair("counter", "NAME=AMOUNT", text)
+    return name, parse_amount(amount)
+
+
+def parts(text: str) -> dict[str, Any]:
+    asked: dict[str, Any] = {"counters": {}}
+    for item in map(str.strip, text.split(",")):
+        if item == "dedicated":
+            asked["dedicated"] = True
+            continue
+        key, value = _pair("part", "cpus=4,mem=8G,gpus=1,parts=2,dedicated", item)
+        if key in _PART_KEYS:
+            name, parse = _PART_KEYS[key]
+            asked[name] = parse(value)
+        else:
+            asked["counters"][key] = parse_amount(value)
+    return asked
+
+
+def numa(text: str) -> int | list[tuple[int, int]]:
+    if ":" not in text:
+        return count(text)
+    pairs = (each.partition(":") for each in text.split(","))
+    return [(count(cpus), size(memory)) for cpus, _, memory in pairs]
+
+
+def page_size(text: str) -> int | str:
+    return text.lower() if text.lower() in ("small", "large", "any") else size(text)
+
+
+def on_preempt(text: str) -> str:
+    from sublet.model.lease import parse_on_preempt
+
+    return parse_on_preempt(text).value
+
+
+def checkpoint(text: str) -> dict[str, object]:
+    name, _, wait = text.replace("@", ":").partition(":")
+    if not (name and wait):
+        raise BadInput(f"{quoted(text)} is not a signal and a wait. Write it as USR1:2m.")
+    return {"signal": name, "wait_ms": parse_duration(wait)}
+
+
+def priority(text: str) -> int:
+    return -number(text[1:]) if text.startswith("-") else number(text.removeprefix("+"))
+
+
+def price(text: str) -> float:
+    if not (text.isascii() and text.replace(".", "", 1).isdigit() and len(text) < 19):
+        raise BadInput(f"{quoted(text)} is not a price, such as 12.50.")
+    return float(text)
