@@ -40,6 +40,8 @@ ROUTES = {
     "GET /leases/{lease}/why": (PEOPLE, None),
     "GET /leases/{lease}/wait": (PEOPLE, None),
     "GET /leases/{lease}/watch": (PEOPLE, None),
+    "GET /leases/{lease}/story": (PEOPLE, None),
+    "GET /usage": (PEOPLE, None),
     "POST /leases/{lease}/cancel": (KEEPERS, {}),
     "POST /leases/{lease}/extend": (KEEPERS, {"by_ms": 60_000}),
     "POST /leases/{lease}/move": (KEEPERS, {"at": "+11d"}),
@@ -257,8 +259,8 @@ def test_others_see_what_a_lease_takes_and_nothing_that_it_was_given_or_put_out(
     }
     stack = {"steps": steps, "on_failure": "keep", "environment": {"WORD": "secret"}}
     lease = lab.submit(tokens.owner, "stuck", stack=stack, shape={"memory_bytes": GIB})
-    views = [f"/leases/{lease}{each}" for each in ("", "/why", "/watch")]
-    views += ["/leases", "/leases?ended=true", "/hosts", "/events", f"/events?lease={lease}"]
+    views = [f"/leases/{lease}{each}" for each in ("", "/why", "/watch", "/story")]
+    views += ["/leases", "/leases?ended=true", "/hosts", "/usage", "/events", f"/events?lease={lease}"]
 
     def shown(token):
         return json.dumps([lab.get(token, "GET", path) for path in views])

@@ -361,6 +361,50 @@ class EventView(TypedDict):
     detail: str | None
 
 
+class StepRow(TypedDict):
+    name: str
+    type: str
+    role: str
+    state: str
+    needs: list[str]
+    detail: str
+
+
+class StoryView(TypedDict):
+    """All that a lease's page shows."""
+
+    lease: LeaseView
+    why: WhyView
+    facts: list[tuple[str, str]]
+    """Labels with their values, as `sublet show` prints them."""
+    steps: list[StepRow]
+    """Each after those that it needs."""
+    events: list[EventView]
+    """The latest."""
+    is_over: bool
+
+
+class LoadView(TypedDict):
+    """The mean amount held in each of the equal columns into which the period is cut."""
+
+    capacity: int
+    bookings: list[float]
+    queued: list[float]
+
+
+class UsageView(TypedDict):
+    start: str
+    now: str
+    end: str
+    cpus: LoadView
+    gpus: LoadView
+    users: list[dict[str, str | float | None]]
+    """As `sublet usage` gives them, for the leases that ran in the period. Empty for a single host."""
+    projects: list[dict[str, str | float | None]]
+    is_cut: bool
+    """More leases ended in the period than one answer covers, so the earliest are left out."""
+
+
 class OutputEvent(TypedDict, total=False):
     """One line of an output stream: some output in base64, or the lease as it now stands, or the end."""
 

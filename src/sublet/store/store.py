@@ -96,6 +96,12 @@ class Store:
         page = _page(schema.leases, after_id, count).order_by(schema.leases.c.id)
         return list(map(_LEASE.load, self._all(page)))
 
+    def ended_leases(self, start_ms: int, end_ms: int, count: int) -> list[Lease]:
+        """The last to end of those that were live at some time between two instants."""
+        leases = schema.leases.c
+        found = sa.select(leases.document).where(leases.ended_ms > start_ms, leases.submitted_ms < end_ms)
+        return list(map(_LEASE.load, self._all(found.order_by(leases.ended_ms.desc()).limit(count))))
+
     def events(
         self,
         after_id: int,

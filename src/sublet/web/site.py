@@ -11,6 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 PAGES = {
     "/": "timeline.html",
+    "/leases/{lease}": "lease.html",
+    "/hosts": "hosts.html",
+    "/hosts/{host}": "host.html",
+    "/usage": "usage.html",
     "/sign-in": "sign_in.html",
 }
 

@@ -13,7 +13,20 @@ from sublet.model.units import format_size
 from sublet.protocol.errors import error_view, status_of
 from sublet.protocol.requests import BODY_MAX_BYTES
 from sublet.protocol.views import ErrorView
-from sublet.server.api import events, hosts, images, leases, monitoring, people, pool, sessions, stacks, steps
+from sublet.server.api import (
+    events,
+    hosts,
+    images,
+    leases,
+    monitoring,
+    people,
+    pool,
+    sessions,
+    stacks,
+    steps,
+    stories,
+    usage,
+)
 from sublet.server.api.context import Json, Service
 from sublet.server.api.guard import Guard
 from sublet.web.site import Site
@@ -40,7 +53,20 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for routes in (leases, stacks, steps, images, hosts, people, sessions, events, pool, monitoring):
+    for routes in (
+        leases,
+        stacks,
+        steps,
+        stories,
+        usage,
+        images,
+        hosts,
+        people,
+        sessions,
+        events,
+        pool,
+        monitoring,
+    ):
         app.include_router(routes.router, prefix="/v1")
     for kind in (SubletError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)

@@ -19,7 +19,7 @@ from sublet.model.records import Key
 from sublet.net.addresses import Address
 from sublet.net.listening import own_account
 from sublet.protocol.home import Home
-from sublet.protocol.views import LeaseView
+from sublet.protocol.views import LeaseView, WhyView
 from sublet.server.control.events import (
     Administer,
     Call,
@@ -146,6 +146,12 @@ class Context:
     def seen(self, views: Views, lease: Lease) -> LeaseView:
         view = views.lease(lease)
         return view if self.caller.may_see(lease.request.owner) else private(view)
+
+    def why(self, views: Views, lease: Lease) -> WhyView:
+        view, owner = views.why(lease), lease.request.owner
+        if self.caller.may_see(owner):
+            return view
+        return view | {"reason": f"It belongs to {owner}, who can see more."}
 
     async def show(self, lease: int) -> LeaseView:
         return await self.writer.show(lease, self.seen)

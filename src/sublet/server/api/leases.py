@@ -25,7 +25,6 @@ from sublet.server.api.waiting import while_connected
 from sublet.server.control.events import Resume, Submit
 from sublet.server.control.stack_views import move_views
 from sublet.server.control.submitting import try_out
-from sublet.server.control.views import Views
 from sublet.stack.core.revising import plan_revision
 
 PAGE_MAX = 1000
@@ -70,13 +69,16 @@ async def list_leases(
     after: Annotated[int, Query(ge=0, lt=2**63, description="The last id of the previous page.")] = 0,
     limit: Annotated[int, Query(ge=1, le=PAGE_MAX)] = PAGE_MAX,
     series: Annotated[int | None, Query(description="Only the live leases of this series.")] = None,
+    host: Annotated[str | None, Query(max_length=128, description="Only the live ones placed there.")] = None,
 ) -> Json:
     """A page of leases, by id."""
     async with server.writer.reading() as controller:
         live = controller.pool.leases
         if series is not None:
             live = {lease.id: lease for lease in live.values() if lease.series == series}
-        if ended and series is None:
+        if host is not None:
+            live = {lease.id: lease for lease in live.values() if lease.plan and host in lease.plan.hosts}
+        if ended and series is None and host is None:
             leases = await server.writer.history(after, limit)
         else:
             leases = [live[lease] for lease in sorted(lease for lease in live if lease > after)[:limit]]
@@ -91,16 +93,7 @@ async def show(server: Server, lease: int) -> Json:
 @router.get("/{lease}/why", response_model=WhyView)
 async def why(server: Server, lease: int) -> Json:
     """Why the lease is in its state, and what comes next."""
-
-    def explain(views: Views, found: Lease) -> WhyView:
-        view, owner = views.why(found), found.request.owner
-        return (
-            view
-            if server.caller.may_see(owner)
-            else view | {"reason": f"It belongs to {owner}, who can see more."}
-        )
-
-    return Json(await server.writer.show(lease, explain))
+    return Json(await server.writer.show(lease, server.why))
 
 
 @router.get("/{lease}/wait", response_model=LeaseView)

@@ -70,14 +70,15 @@ async function* linesOf(response) {
 }
 
 /**
- * Pass each line of a stream to `onLine` until that returns false, and connect again whenever it breaks off.
+ * Pass each line of a stream to `onLine` until that returns false or `stop` is aborted, and connect again at a break.
  * `path()` gives the path for each connection. A hidden tab lets go, since a browser allows six to a server.
  */
-export async function follow(path, onLine) {
-  for (let waitMs = RETRY_MS.first; ; waitMs = Math.min(2 * waitMs, RETRY_MS.most)) {
+export async function follow(path, onLine, stop = new AbortController().signal) {
+  for (let waitMs = RETRY_MS.first; !stop.aborted; waitMs = Math.min(2 * waitMs, RETRY_MS.most)) {
     while (document.hidden) await new Promise((go) => addEventListener("visibilitychange", go, { once: true }));
     const line = new AbortController();
     addEventListener("visibilitychange", () => line.abort(), { signal: line.signal });
+    stop.addEventListener("abort", () => line.abort(), { signal: line.signal });
     try {
       const response = await request("GET", await path(), undefined, line.signal);
       showTrouble("");

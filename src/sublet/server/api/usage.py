@@ -1,0 +1,56 @@
+"""The route for what has been booked and used."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from sublet.drawing import TimeAxis
+from sublet.model.errors import NotFound
+from sublet.model.times import stamp
+from sublet.model.units import DAY, MINUTE
+from sublet.protocol.usage import usage_totals
+from sublet.protocol.views import UsageView
+from sublet.server.api.context import Json, Server
+from sublet.server.control.usage_views import load_view
+
+ENDED_MAX = 20_000
+_COLUMNS_BACK = 180
+_COLUMNS_AHEAD = 60
+
+router = APIRouter(tags=["pool"])
+
+
+@router.get("/usage", response_model=UsageView)
+async def usage(
+    server: Server,
+    back_ms: Annotated[int, Query(ge=MINUTE, le=366 * DAY)] = DAY,
+    host: Annotated[str | None, Query(max_length=128)] = None,
+) -> Json:
+    """What was held over so long a time, and what is planned for a third as long."""
+    async with server.writer.reading() as controller:
+        pool, views = controller.pool, server.writer.views(controller)
+        hosts = [each for each in pool.hosts if host in (None, each.name)]
+        if host is not None and not hosts:
+            raise NotFound(f"There is no host {host}.")
+        now, live = pool.now, dict(pool.leases)
+        begun = [] if host else [views.lease(each) for each in live.values() if each.attempt]
+    columns = _COLUMNS_BACK + _COLUMNS_AHEAD
+    axis = TimeAxis(now - back_ms, back_ms * columns // _COLUMNS_BACK, columns)
+
+    def count() -> UsageView:
+        ended = server.writer.store.ended_leases(axis.start_ms, now, ENDED_MAX + 1)
+        past = [each for each in ended[:ENDED_MAX] if each.id not in live]
+        leases, shown = [*live.values(), *past], [] if host else [*begun, *map(views.lease, past)]
+        return {
+            "start": stamp(axis.start_ms),
+            "now": stamp(now),
+            "end": stamp(axis.start_ms + axis.length_ms),
+            "cpus": load_view(leases, axis, host, lambda part: part.cpus, sum(each.cpus for each in hosts)),
+            "gpus": load_view(leases, axis, host, lambda part: part.gpus, sum(each.gpus for each in hosts)),
+            "users": usage_totals(shown, ["user"]),
+            "projects": usage_totals(shown, ["project"]),
+            "is_cut": len(ended) > ENDED_MAX,
+        }
+
+    return Json(await asyncio.to_thread(count))

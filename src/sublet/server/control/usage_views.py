@@ -1,0 +1,33 @@
+"""How much of the pool, or of one host, leases have held and are planned to hold."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from sublet.drawing import Load, TimeAxis
+from sublet.model.lease import Lease
+from sublet.model.shape import Part
+from sublet.model.term import Kind
+from sublet.protocol.views import LoadView
+
+
+def load_view(
+    leases: Sequence[Lease], axis: TimeAxis, host: str | None, amount: Callable[[Part], int], capacity: int
+) -> LoadView:
+    bookings, queued = Load(axis), Load(axis)
+    for lease in leases:
+        load = queued if lease.term.kind is Kind.QUEUED else bookings
+        for part, start_ms, end_ms in _runs(lease, host):
+            start_ms, end_ms = max(start_ms, axis.start_ms), min(end_ms, axis.start_ms + axis.length_ms)
+            if start_ms < end_ms:
+                load.add(start_ms, end_ms, amount(part))
+    return {"capacity": capacity, "bookings": bookings.means(), "queued": queued.means()}
+
+
+def _runs(lease: Lease, host: str | None) -> Iterator[tuple[Part, int, int]]:
+    """Of its latest attempt. Work inside a booking is part of what that booking holds."""
+    request, never_ran = lease.request, lease.state.is_final and lease.started_ms is None
+    if lease.plan is None or never_ran or request.within is not None or request.is_maintenance:
+        return
+    for stay in lease.plan.stays:
+        for part, name in zip(request.shape.parts, stay.hosts, strict=False):
+            for start_ms, end_ms in stay.runs if host in (None, name) else ():
+                yield part, max(start_ms, lease.started_ms or 0), min(end_ms, lease.ended_ms or end_ms)

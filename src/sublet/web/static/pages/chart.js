@@ -1,0 +1,150 @@
+// Charts of what is held over time: what has been, and, paler, what is planned.
+
+import { el, svg } from "../dom.js";
+import { DAY, HOUR, MINUTE, formatClock, formatSlot, formatter, parseDuration, zone } from "../format.js";
+import { legend, note } from "./pieces.js";
+
+const PLOT = { left: 44, right: 8, top: 20, height: 140, foot: 24 };
+const LABEL_WIDTH = 64;
+const STEPS_MS = [[5, 10, 15, 30].map((n) => n * MINUTE), [1, 2, 3, 6, 12].map((n) => n * HOUR), [1, 2, 4, 7, 14, 28, 56, 112, 224].map((n) => n * DAY)].flat();
+const LAYERS = [["bookings", "Bookings"], ["queued", "Queued work"]];
+
+const formatDate = formatter({ day: "numeric", month: "short" });
+const formatMean = (mean) => mean.toLocaleString(undefined, mean < 1 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: 1 });
+
+/** Ties the page's choice of a period to its address. Returns a function that gives its length. */
+export function period(fallback, onChange) {
+  const choice = document.getElementById("period");
+  choice.value = new URLSearchParams(location.search).get("last");
+  choice.value ||= fallback;
+  choice.addEventListener("change", () => {
+    history.replaceState(null, "", `?last=${choice.value}`);
+    onChange();
+  });
+  return () => parseDuration(choice.value);
+}
+
+/** Returns a function that draws an answer of /v1/usage into the box. */
+export function charts(box) {
+  const [cpus, gpus, remark] = [new Chart("CPUs"), new Chart("GPUs"), note()];
+  box.append(cpus.figure, gpus.figure, remark);
+  return (usage) => {
+    gpus.figure.hidden = !usage.gpus.capacity;
+    cpus.show(usage, usage.cpus);
+    gpus.show(usage, usage.gpus);
+    remark.textContent = `Times are in ${zone}.${usage.is_cut ? " So many leases ended that the earliest are left out." : ""}`;
+  };
+}
+
+class Chart {
+  #unit;
+  #load;
+  #times;
+  #column = null;
+  #reading = el("output", { class: "muted" });
+  #cursor = svg("path", { class: "cursor" });
+  #drawing;
+
+  constructor(unit) {
+    this.#unit = unit;
+    this.#drawing = svg("svg", {
+      height: PLOT.top + PLOT.height + PLOT.foot,
+      role: "img",
+      tabindex: 0,
+      "aria-label": `${unit} held over time. The arrow keys read it out.`,
+      onpointermove: (event) => this.#point(event.clientX - this.#drawing.getBoundingClientRect().left),
+      onpointerleave: () => this.#read(null),
+      onblur: () => this.#read(null),
+      onkeydown: (event) => this.#press(event),
+    });
+    const caption = el("figcaption", {}, el("strong", {}, `${unit} held`), legend(LAYERS));
+    this.figure = el("figure", { class: "chart" }, caption, this.#drawing, this.#reading);
+    new ResizeObserver(() => requestAnimationFrame(() => this.#draw())).observe(this.figure);
+  }
+
+  show({ start, now, end }, load) {
+    this.#times = { start: Date.parse(start), now: Date.parse(now), end: Date.parse(end) };
+    this.#load = load;
+    this.#draw();
+  }
+
+  get #width() {
+    return this.figure.clientWidth - PLOT.left - PLOT.right;
+  }
+
+  get #columns() {
+    return this.#load.bookings.length;
+  }
+
+  get #columnMs() {
+    return (this.#times.end - this.#times.start) / this.#columns;
+  }
+
+  #draw() {
+    if (!this.#load || this.#width <= 0) return;
+    const [{ start, now, end }, { bookings, queued, capacity }, width] = [this.#times, this.#load, this.#width];
+    const tops = bookings.map((amount, column) => amount + queued[column]);
+    const most = Math.max(1, capacity, Math.ceil(Math.max(...tops)));
+    const x = (time) => PLOT.left + (width * (time - start)) / (end - start);
+    const y = (amount) => PLOT.top + PLOT.height * (1 - amount / most);
+    const area = (amounts) => {
+      const level = (amount) => Math.min(y(amount), y(0) - (amount > 0));
+      const steps = amounts.map((amount, column) => `V${level(amount)}H${x(start + (column + 1) * this.#columnMs)}`);
+      return `M${PLOT.left} ${y(0)}${steps.join("")}V${y(0)}z`;
+    };
+    const levels = [...new Set([0, Math.round(most / 2), most])];
+    this.#drawing.replaceChildren(
+      ...levels.flatMap((level) => [
+        svg("path", { class: "rule", d: `M${PLOT.left} ${y(level)}h${width}` }),
+        svg("text", { class: "level", x: PLOT.left - 6, y: y(level) + 4 }, level.toLocaleString()),
+      ]),
+      svg("path", { "data-kind": "queued", d: area(tops) }),
+      svg("path", { "data-kind": "bookings", d: area(bookings) }),
+      svg("rect", { class: "planned", x: x(now), y: PLOT.top, width: x(end) - x(now), height: PLOT.height }),
+      svg("path", { class: "limit", d: `M${PLOT.left} ${y(capacity)}h${width}M${x(now)} ${PLOT.top - 3}V${y(0)}` }),
+      svg("text", { x: x(now), y: PLOT.top - 7 }, "now"),
+      svg("text", { class: "level", x: x(end), y: PLOT.top - 7 }, "planned"),
+      ...ticks(start, end, width / LABEL_WIDTH)
+        .filter((time) => x(time) < x(end) - LABEL_WIDTH / 4)
+        .flatMap((time) => [
+          svg("path", { class: "rule", d: `M${x(time)} ${y(0)}v5` }),
+          svg("text", { x: x(time), y: y(0) + 18 }, formatClock(time) === formatClock(midnight(time)) ? formatDate(time) : formatClock(time)),
+        ]),
+      this.#cursor,
+    );
+    this.#read(this.#column);
+  }
+
+  #point(left) {
+    if (this.#load) this.#read(Math.floor(((left - PLOT.left) / this.#width) * this.#columns));
+  }
+
+  #press(event) {
+    const by = { ArrowLeft: -1, ArrowRight: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity }[event.key];
+    if (!by || !this.#load) return;
+    event.preventDefault();
+    this.#read((this.#column ?? Math.round((this.#times.now - this.#times.start) / this.#columnMs)) + by);
+  }
+
+  #read(wanted) {
+    const column = (this.#column = wanted === null ? null : Math.max(0, Math.min(wanted, this.#columns - 1)));
+    this.#cursor.setAttribute("d", column === null ? "" : `M${PLOT.left + ((column + 0.5) * this.#width) / this.#columns} ${PLOT.top}v${PLOT.height}`);
+    if (column === null) return this.#reading.replaceChildren();
+    const from = this.#times.start + column * this.#columnMs;
+    const [booked, queued] = LAYERS.map(([kind]) => formatMean(this.#load[kind][column]));
+    return this.#reading.replaceChildren(`${formatSlot(from, from + this.#columnMs)}: on average ${booked} ${this.#unit} booked, ${queued} for queued work`);
+  }
+}
+
+const midnight = (time) => new Date(time).setHours(0, 0, 0, 0);
+
+/** At round times of the viewer's clock, whatever daylight saving does. */
+function ticks(start, end, most) {
+  const stepMs = STEPS_MS.find((each) => (end - start) / each <= most) ?? STEPS_MS.at(-1);
+  const found = [];
+  for (let count = 0, time = start; time < end; count++) {
+    time = new Date(midnight(start)).setHours(0, (count * stepMs) / MINUTE);
+    if (time >= start && time < end) found.push(time);
+  }
+  return found;
+}

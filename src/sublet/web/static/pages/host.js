@@ -1,0 +1,84 @@
+// The page of one host.
+
+import { get, live } from "../api.js";
+import { el, stateBadge } from "../dom.js";
+import { counted, formatSize, formatSlot, formatTime, localised } from "../format.js";
+import { charts, period } from "./chart.js";
+import { factList, figure, labels, leaseLink, legend, note, printable, shares, sum, table } from "./pieces.js";
+import { show, showMissing } from "./sections.js";
+
+const LISTED_MAX = 50;
+const CORE_STATES = [["dedicated", "Dedicated"], ["shared", "Needed by shared work"], ["free", "Free"]];
+
+const name = decodeURIComponent(location.pathname.split("/").at(-1));
+const drawCharts = charts(document.getElementById("charts"));
+const backMs = period("1d", () => refresh());
+
+function draw(host, leases) {
+  document.title = `${printable(name)} · Sublet`;
+  const remarks = [host.reason, host.trouble && `its agent's last fault: ${host.trouble}`].filter(Boolean);
+  const said = remarks.length > 0 && el("span", { class: "muted" }, printable(localised(remarks.join("; "))));
+  show("title", el("h1", {}, printable(name)), stateBadge(host.state), said);
+  show("totals", figure("Leases here now", host.leases.length), shares([host]));
+  show("cores", el("header", { class: "heading" }, el("h2", {}, "Cores"), legend(CORE_STATES)), host.cells.map((cell) => coreMap(cell, leases)));
+  show("leases", el("h2", {}, "Leases"), leaseTable(leases));
+  show("facts", el("h2", {}, "Facts"), factList(facts(host)));
+}
+
+function facts(host) {
+  const gpus = ({ count, model, node }) => `${count} × ${printable(model) || "GPU"}${node === null ? "" : ` on node ${node}`}`;
+  return [
+    ["CPUs", `${host.cpus}, on ${counted(host.cores, "core")}`],
+    ["Could be had", `${host.inventory.vcpu_free} shared CPUs, or ${host.inventory.pcpu_free} dedicated`],
+    ["Memory", formatSize(host.memory_bytes)],
+    ["GPUs", host.gpu_models.map(gpus).join(", ") || host.gpus],
+    ["Counters", printable(Object.entries(host.counters).map(([counter, count]) => `${count.toLocaleString()} of ${counter}`).join(", "))],
+    ["Runs VMs", host.runs_vms ? "yes" : "no"],
+    ["Labels", Object.keys(host.labels).length && labels(host)],
+    ["Shared folders", printable(host.shared_folders.join(", "))],
+  ];
+}
+
+function coreMap(cell, leases) {
+  const core = ({ cpus, state, lease }) => {
+    const owner = leases.find((each) => each.id === lease)?.owner;
+    const label = `CPU ${cpus}: ${state}${lease ? ` to lease ${lease}` : ""}${owner ? ` of ${printable(owner)}` : ""}`;
+    const marks = { "data-kind": state, title: label, "aria-label": label };
+    const holder = lease ? el("a", { href: `/leases/${lease}`, ...marks }, cpus, el("small", {}, `#${lease}`)) : null;
+    return el("li", {}, holder ?? el("span", { role: "img", ...marks }, cpus));
+  };
+  const about = [
+    cell.node !== null && `Node ${cell.node}`,
+    counted(cell.cores.length, cell.slowness ? "slower core" : "core"),
+    cell.threads_per_core > 1 && `${cell.threads_per_core} threads each`,
+    ["shared", "dedicated"].includes(cell.set) && `${cell.set} work only`,
+    cell.isolates && "isolated",
+    cell.ratio !== 1 && `shared ${cell.ratio} to 1`,
+  ];
+  return [note(about.filter(Boolean).join(" · ")), el("ul", { class: "cores" }, cell.cores.map(core))];
+}
+
+function leaseTable(leases) {
+  if (!leases.length) return note("Nothing runs here, and nothing is booked.");
+  const gpus = (lease) => lease.parts.filter((part) => part.host === name).flatMap((part) => part.gpus);
+  const columns = [
+    ["Lease", (lease) => leaseLink(lease.id, `${lease.id} ${printable(lease.name ?? "")}`), "prose"],
+    ["Owner", (lease) => printable(lease.owner), "minor"],
+    ["State", (lease) => stateBadge(lease.state)],
+    ["CPUs", (lease) => sum(lease.parts, (part) => (part.host === name ? part.charged_cpus : 0)), "number"],
+    ...(leases.some((lease) => gpus(lease).length) ? [["On GPUs", (lease) => gpus(lease).join(", "), "minor"]] : []),
+    ["When", (lease) => (lease.end ? formatSlot(lease.start, lease.end) : `from ${formatTime(lease.start)}`)],
+  ];
+  const first = leases.toSorted((one, other) => Date.parse(one.start) - Date.parse(other.start)).slice(0, LISTED_MAX);
+  return [table(columns, first), leases.length > LISTED_MAX && note("Later ones are on the timeline.")];
+}
+
+const refresh = live(async () => {
+  const host = (await get("/hosts")).find((each) => each.name === name);
+  if (!host) return showMissing("There is no such host", "It has not joined, or was removed.", ["/hosts", "See all hosts"]);
+  const query = new URLSearchParams({ host: name });
+  const [leases, usage] = await Promise.all([get(`/leases?${query}`), get(`/usage?${query}&back_ms=${backMs()}`)]);
+  document.getElementById("missing")?.remove();
+  draw(host, leases);
+  return drawCharts(usage);
+});

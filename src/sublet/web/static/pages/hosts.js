@@ -1,0 +1,46 @@
+// The page that lists the hosts.
+
+import { get, live } from "../api.js";
+import { el, stateBadge } from "../dom.js";
+import { localised } from "../format.js";
+import { figure, hostLink, labels, note, printable, share, shares, table } from "./pieces.js";
+import { show } from "./sections.js";
+
+const COLUMNS = [
+  ["Host", (host) => hostLink(host.name), "name"],
+  ["State", (host) => [stateBadge(host.state), host.reason && el("div", { class: "muted minor" }, printable(localised(host.reason)))]],
+  ["CPUs", (host) => share([host], "cpus"), "share"],
+  ["Memory", (host) => share([host], "memory_bytes"), "share minor"],
+  ["GPUs", (host) => share([host], "gpus"), "share"],
+  ["Leases", (host) => host.leases.length, "number minor"],
+  ["Labels", labels, "minor"],
+];
+
+const filter = document.getElementById("filter");
+const byName = new Intl.Collator(undefined, { numeric: true });
+let hosts = [];
+
+function matches(host) {
+  const known = [host.name, host.state, Object.entries(host.labels).map((pair) => pair.join("=")), host.gpu_models.map((each) => each.model)];
+  const text = known.flat().join(" ").toLowerCase();
+  return filter.value.toLowerCase().split(" ").every((word) => text.includes(word));
+}
+
+function draw() {
+  filter.hidden = hosts.length < 2 && !filter.value;
+  if (!hosts.length) {
+    const advice = el("p", {}, "An admin joins a machine with ", el("code", {}, "sublet host add"), ".");
+    show("totals");
+    return show("hosts", el("div", { class: "empty" }, el("h2", {}, "No hosts yet"), advice));
+  }
+  const found = hosts.filter(matches);
+  const up = found.filter((host) => host.state === "up").length;
+  show("totals", figure("Hosts up", up, el("small", {}, ` of ${found.length}`)), shares(found));
+  return show("hosts", found.length ? table(COLUMNS, found) : note("No host matches that."));
+}
+
+filter.addEventListener("input", draw);
+live(async () => {
+  hosts = (await get("/hosts")).sort((one, other) => byName.compare(one.name, other.name));
+  draw();
+});

@@ -1,0 +1,117 @@
+// The page of one lease.
+
+import { follow, get } from "../api.js";
+import { el, stateBadge } from "../dom.js";
+import { formatDay, formatter, localised, zone } from "../format.js";
+import { graph, stepAddress } from "./graph.js";
+import { Log } from "./log.js";
+import { commas, factList, hostLink, leaseLink, note, printable, table } from "./pieces.js";
+import { show, showMissing } from "./sections.js";
+
+const DRAWN_MAX = 60;
+const BLOCKERS_MAX = 20;
+const IN_THE_HEADING = ["Lease", "State", "Why"];
+
+const id = location.pathname.split("/").at(-1);
+const byId = (name) => document.getElementById(name);
+const formatSeconds = formatter({ timeStyle: "medium" });
+const sentence = (text) => printable(localised(text));
+
+let story;
+let shown = { step: null, log: null };
+
+function draw() {
+  const { lease, why, events } = story;
+  const title = `${lease.is_maintenance ? "Maintenance window" : "Lease"} ${lease.id}`;
+  const name = lease.name && printable(lease.name);
+  document.title = `${title}${name ? ` (${name})` : ""} · Sublet`;
+  show("title", el("h1", {}, name ? [name, " ", el("small", {}, title)] : title), stateBadge(lease.state));
+  byId("why").dataset.state = lease.risk ? "failed" : lease.state;
+  const blockers = why.blockers.filter((each) => each > 0).slice(0, BLOCKERS_MAX);
+  show("why", el("p", {}, sentence(why.reason)), blockers.length > 0 && note("See ", commas(blockers.map((each) => leaseLink(each))), "."));
+  const facts = story.facts.filter(([label]) => !IN_THE_HEADING.includes(label));
+  show("facts", el("h2", {}, "Facts"), factList(facts.map(fact)), note(`Times are in ${zone}.`));
+  show("history", el("h2", {}, "History"), events.length ? history(events) : note("None of it is kept any longer."));
+  drawSteps();
+}
+
+function fact([label, value]) {
+  const { lease } = story;
+  const host = label.startsWith("Part ") && lease.parts[label.split(" ")[1]].host;
+  if (host) return [lease.parts.length > 1 ? label : "Host", [hostLink(host), printable(value.slice(host.length))]];
+  if (label === "Inside") return [label, leaseLink(lease.within)];
+  if (label === "Command" && !lease.is_private) return [label, el("code", {}, printable(value))];
+  return [label, sentence(value)];
+}
+
+function history(events) {
+  const entry = (event) =>
+    el(
+      "li",
+      {},
+      el("time", { datetime: event.at }, `${formatDay(event.at)}, ${formatSeconds(event.at)}`),
+      el("span", {}, sentence(event.text), event.detail && [" ", el("span", { class: "muted" }, sentence(event.detail))]),
+      el("span", { class: "muted" }, event.author.startsWith("(") ? "" : printable(event.author)),
+    );
+  return el("ol", { class: "history" }, events.toReversed().map(entry));
+}
+
+function drawSteps() {
+  const { steps, lease } = story;
+  const chosen = drawLog(steps.filter((step) => !step.name.includes(" ")));
+  const members = steps.filter((step) => step.role !== "guest");
+  const isDrawn = members.length > 1 && members.length <= DRAWN_MAX;
+  const columns = [
+    ["Step", (step) => el("a", { href: stepAddress(step.name) }, step.name)],
+    ["State", (step) => stateBadge(step.state)],
+    ["Type", (step) => `${step.type}${step.role === "main" ? " (main)" : ""}`, "minor"],
+    ["Needs", (step) => step.needs.join(", "), "minor"],
+    ["Detail", (step) => printable(step.detail), "prose"],
+  ];
+  if (steps.length <= Number(Boolean(lease.command))) return show("stack");
+  const drawing = isDrawn && el("div", { class: "scrolls", role: "group", "aria-label": "Graph" }, graph(members, chosen));
+  return show("stack", el("h2", {}, "Stack"), drawing, table(columns, steps));
+}
+
+/** Of the step in the address, or else of one that has failed, or else the first that was shown. */
+function drawLog(steps) {
+  const names = [
+    new URLSearchParams(location.hash.slice(1)).get("step"),
+    steps.find((step) => step.state === "failed")?.name,
+    shown.step,
+    steps.find((step) => step.role === "main")?.name,
+    steps[0]?.name,
+  ];
+  const chosen = names.find((name) => steps.some((step) => step.name === name));
+  if (chosen !== shown.step) {
+    shown.log?.close();
+    shown = { step: chosen, log: chosen && new Log(byId("log"), byId("log-note"), id, chosen) };
+  }
+  show("step", steps.map((step) => el("option", {}, step.name)));
+  byId("step").value = chosen;
+  byId("step-choice").hidden = steps.length < 2;
+  byId("logs").hidden = !chosen;
+  return chosen;
+}
+
+/** Any other trouble is for the stream to tell of, and to outlast. */
+async function exists() {
+  const isThere = (error) => error.code !== "not_found";
+  return /^[0-9]{1,18}$/.test(id) && get(`/leases/${id}`).then(Boolean, isThere);
+}
+
+byId("step").addEventListener("change", (event) => location.replace(stepAddress(event.target.value)));
+addEventListener("hashchange", () => story && drawSteps());
+
+if (await exists()) {
+  follow(
+    () => `/leases/${id}/story`,
+    (latest) => {
+      story = latest;
+      draw();
+      return !story.is_over;
+    },
+  );
+} else {
+  showMissing("There is no such lease", "It was never made, or its history is no longer kept.", ["/", "Go to the timeline"]);
+}

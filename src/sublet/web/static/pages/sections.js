@@ -1,0 +1,40 @@
+// Filling a page's sections anew, without taking the focus, a selection or a place in a scroll from the viewer.
+
+import { el } from "../dom.js";
+
+/** A section with no children is hidden. Listeners of the new children may be dropped, so they have none. */
+export function show(id, ...children) {
+  const section = document.getElementById(id);
+  const wanted = el("div", {}, children);
+  section.hidden = !wanted.hasChildNodes();
+  patchChildren(section, wanted);
+  document.getElementById("content").hidden = false;
+}
+
+export function showMissing(title, advice, [path, label]) {
+  document.title = `${title} · Sublet`;
+  document.getElementById("content").hidden = true;
+  if (document.getElementById("missing")) return;
+  const words = [el("h1", {}, title), el("p", {}, advice), el("a", { href: path }, label)];
+  document.getElementById("main").append(el("div", { id: "missing", class: "empty" }, words));
+}
+
+function patchChildren(old, wanted) {
+  const [olds, news] = [[...old.childNodes], [...wanted.childNodes]];
+  for (const [index, node] of news.entries()) {
+    if (olds[index]) patch(olds[index], node);
+    else old.append(node);
+  }
+  for (const node of olds.slice(news.length)) node.remove();
+}
+
+function patch(old, wanted) {
+  if (old.isEqualNode(wanted)) return;
+  if (old.nodeName !== wanted.nodeName || !old.attributes) return old.replaceWith(wanted);
+  for (const name of old.getAttributeNames()) if (!wanted.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of wanted.attributes) {
+    if (name === "style") old.style.cssText = wanted.style.cssText;
+    else old.setAttribute(name, value);
+  }
+  patchChildren(old, wanted);
+}

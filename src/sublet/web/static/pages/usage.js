@@ -1,0 +1,57 @@
+// The page of what has been booked and used.
+
+import { get, live } from "../api.js";
+import { el } from "../dom.js";
+import { charts, period } from "./chart.js";
+import { bar, figure, legend, note, printable, sum, table } from "./pieces.js";
+import { show } from "./sections.js";
+
+const drawCharts = charts(document.getElementById("charts"));
+const backMs = period("7d", () => refresh());
+
+const number = (amount) => amount.toLocaleString(undefined, { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
+
+function totals(scope, rows) {
+  const most = Math.max(...rows.map((row) => row.cpu_hours));
+  const amount = (heading, key, kind = "number") => [heading, (row) => number(row[key]), kind];
+  const ifAny = (key, ...columns) => (rows.some((row) => row[key]) ? columns : []);
+  const who = (row) => (row[scope] === null ? el("span", { class: "muted" }, "no project") : printable(row[scope]));
+  const columns = [
+    [scope === "user" ? "User" : "Project", who, "name"],
+    ["Booked and used", (row) => bar([["booked", row.cpu_hours], ["used", row.used_cpu_hours]], most), "wide"],
+    ["Leases", (row) => row.leases.toLocaleString(), "number minor"],
+    amount("CPU hours", "cpu_hours"),
+    amount("Used", "used_cpu_hours"),
+    ...ifAny("lent_cpu_hours", amount("Lent", "lent_cpu_hours", "number minor")),
+    ...ifAny("gpu_hours", amount("GPU hours", "gpu_hours", "number minor"), amount("Used", "used_gpu_hours", "number minor")),
+    ...ifAny("lent_gpu_hours", amount("Lent", "lent_gpu_hours", "number minor")),
+    ...ifAny("price", amount("Price", "price", "number minor")),
+  ];
+  return [
+    el("header", { class: "heading" }, el("h2", {}, `By ${scope}`), legend([["booked", "Booked"], ["used", "Used"]])),
+    table(columns, rows.toSorted((one, other) => other.cpu_hours - one.cpu_hours)),
+  ];
+}
+
+function draw({ users, projects }) {
+  const all = (key) => sum(users, (row) => row[key]);
+  const used = (unit) => el("small", {}, ` ${percent(all(`used_${unit}_hours`), all(`${unit}_hours`))} used`);
+  const figures = [
+    figure("Leases that ran", all("leases").toLocaleString()),
+    figure("CPU hours booked", number(all("cpu_hours")), used("cpu")),
+    figure("CPU hours lent", number(all("lent_cpu_hours"))),
+    figure("GPU hours booked", number(all("gpu_hours")), all("gpu_hours") > 0 && used("gpu")),
+  ];
+  show("totals", users.length > 0 && figures);
+  const nothing = el("div", { class: "empty" }, el("h2", {}, "Nothing has run in this period"), "Once a lease starts, its hours are counted here.");
+  const method = note("A lease that ran in the period counts with all its hours so far. A booking is used while its owner runs something in it.");
+  show("users", users.length ? [totals("user", users), method] : nothing);
+  show("projects", projects.some((row) => row.project) && totals("project", projects));
+}
+
+const refresh = live(async () => {
+  const usage = await get(`/usage?back_ms=${backMs()}`);
+  draw(usage);
+  drawCharts(usage);
+});
