@@ -1,0 +1,53 @@
+"""The manual's links lead somewhere, and its reference lists all that there is and no more."""
+
+import re
+
+import click
+import pytest
+
+from sublet.cli.main import sublet
+from sublet.protocol.views import LeaseView
+from tests.manual.pages import PAGES, ROOT, Page
+
+REFERENCE = Page(ROOT / "docs/reference.md")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=str)
+def test_each_link_leads_to_a_file_and_a_heading(page):
+    for link in page.links:
+        if "://" not in link:
+            file, _, anchor = link.partition("#")
+            target = (page.path.parent / file).resolve() if file else page.path
+            assert target.exists(), link
+            assert not anchor or anchor in Page(target).anchors, link
+
+
+def test_the_readme_lists_every_page():
+    readme, *others = PAGES
+
+    assert {page.name for page in others} - set(readme.links) == set()
+
+
+def names_under(group):
+    context = click.Context(group)
+    for name in group.list_commands(context):
+        command = group.get_command(context, name)
+        if isinstance(command, click.Group):
+            yield from (f"{name} {each}" for each in names_under(command))
+        elif not command.hidden:
+            yield name
+
+
+def test_the_reference_has_every_command():
+    assert sorted(REFERENCE.first_column("Commands")) == sorted(names_under(sublet))
+
+
+def test_the_reference_has_every_field_of_a_lease():
+    assert sorted(REFERENCE.first_column("A lease")) == sorted(LeaseView.__annotations__)
+
+
+def test_the_reference_has_every_variable():
+    source = "".join(path.read_text() for path in ROOT.glob("src/sublet/**/*.py"))
+    listed = {name for name in REFERENCE.first_column("Variables") if name.startswith("SUBLET_")}
+
+    assert listed == set(re.findall(r"\bSUBLET_[A-Z_]*[A-Z]\b", source))
