@@ -1,3 +1,64 @@
-"""Sublet shares a pool of Linux machines over time."""
+"""Sublet shares a pool of Linux machines over time. `sublet.connect()` reaches one from Python."""
 
 __version__ = "0.1.0"
+
+# Every command runs this file, so it loads nothing, not even `typing`, until a name is asked for.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sublet.scripting import (
+        BadInput,
+        Event,
+        Forbidden,
+        Host,
+        Image,
+        Lease,
+        Logs,
+        NotFound,
+        Part,
+        Pool,
+        Refused,
+        Result,
+        Slot,
+        SubletError,
+        TooMany,
+        Unauthenticated,
+        Unavailable,
+        Why,
+        WrongState,
+        connect,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'sublet' has no attribute {name!r}")
+        from sublet import scripting
+
+        return getattr(scripting, name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "BadInput",
+    "Event",
+    "Forbidden",
+    "Host",
+    "Image",
+    "Lease",
+    "Logs",
+    "NotFound",
+    "Part",
+    "Pool",
+    "Refused",
+    "Result",
+    "Slot",
+    "SubletError",
+    "TooMany",
+    "Unauthenticated",
+    "Unavailable",
+    "Why",
+    "WrongState",
+    "connect",
+]

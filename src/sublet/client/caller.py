@@ -2,7 +2,7 @@
 
 import os
 import resource
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from sublet.client.client import Client
@@ -29,12 +29,19 @@ def caller_request(client: Client, chdir: str | None) -> dict[str, object]:
 
 
 def command_request(
-    client: Client, argv: Sequence[str], chdir: str | None, *, has_input: bool = False
+    client: Client,
+    argv: Sequence[str],
+    chdir: str | None,
+    *,
+    has_input: bool = False,
+    environment: Mapping[str, str] | None = None,
 ) -> dict[str, object]:
     """The command with its caller, unless it is known that it could not start."""
     caller = caller_request(client, chdir)
+    if environment is not None:
+        caller["environment"] = dict(environment)
     try:
-        _check_program(argv[0], str(caller["folder"]))
+        _check_program(argv[0], str(caller["folder"]), environment)
     except BadInput:
         if not _may_be_elsewhere(client, chdir):
             raise
@@ -46,8 +53,8 @@ def _may_be_elsewhere(client: Client, chdir: str | None) -> bool:
     return bool(chdir and client.server(start=True).get("is_shared"))
 
 
-def _check_program(program: str, folder: str) -> None:
-    places = [""] if "/" in program else os.get_exec_path()
+def _check_program(program: str, folder: str, environment: Mapping[str, str] | None) -> None:
+    places = [""] if "/" in program else os.get_exec_path(environment)
     files = [path for place in places if os.path.isfile(path := os.path.join(folder, place, program))]
     if any(os.access(file, os.X_OK) for file in files):
         return

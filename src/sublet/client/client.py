@@ -112,8 +112,8 @@ class Client:
     def resume(self, lease: int) -> LeaseView:
         return cast("LeaseView", self._call("POST", f"/leases/{lease}/resume"))
 
-    def add_step(self, lease: int, command: Body) -> ExecView:
-        return cast("ExecView", self._change(f"/leases/{lease}/steps", command))
+    def add_step(self, lease: int, command: Body, key: str | None = None) -> ExecView:
+        return cast("ExecView", self._change(f"/leases/{lease}/steps", command, key))
 
     def signal(
         self, lease: int, step: str, attempt: int, values: Mapping[str, str], error: str | None = None

@@ -23,8 +23,7 @@ class Destination(NamedTuple):
     def find(cls) -> "Destination":
         """The first of SUBLET_SERVER, SUBLET_HOME, the system-wide settings and the default home."""
         token, fingerprint, owner = map(_variable, ("TOKEN", "FINGERPRINT", "SERVER_OWNER"))
-        if token and not re.fullmatch("[!-~]{1,1000}", token):
-            raise BadInput("SUBLET_TOKEN is not a token. Set it to the word that `sublet token add` printed.")
+        _check_token(token, "SUBLET_TOKEN")
         if servers := _variable("SERVER"):
             return cls.of_servers(servers, token, fingerprint, owner)
         if not os.environ.get("SUBLET_HOME") and (system := SystemSettings.read()):
@@ -46,6 +45,7 @@ class Destination(NamedTuple):
         source: str = "SUBLET_SERVER",
     ) -> "Destination":
         """From a socket, or from URLs with commas between them."""
+        _check_token(token, f"The token in {source}")
         if fingerprint:
             from sublet.protocol.tls import parse_fingerprint
 
@@ -68,6 +68,11 @@ class Destination(NamedTuple):
             if named in self.addresses or (self.fingerprint and named.scheme == "https"):
                 return named
         return None
+
+
+def _check_token(token: str | None, name: str) -> None:
+    if token and not re.fullmatch("[!-~]{1,1000}", token):
+        raise BadInput(f"{name} is not a token. Set it to the word that `sublet token add` printed.")
 
 
 def _variable(name: str) -> str | None:

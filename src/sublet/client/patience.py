@@ -60,7 +60,7 @@ class Patience:
     def bear(self, error: SubletError) -> None:
         """Raises unless another try may help."""
         if error.code not in _SETBACKS:
-            raise error
+            raise error from None
         if error.code == "uncertain":
             self._doubt = error
         if error.code == "too_many_requests" and self._absent is not WhenAbsent.WAIT and not self._doubt:

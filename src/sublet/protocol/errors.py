@@ -27,6 +27,7 @@ _STATUS: dict[type[SubletError], int] = {
     TooMany: 429,
     Unavailable: 503,
 }
+_WRONG_STATE = (WrongState.default_code, "over", "stale")
 
 LEADER_HEADER = "Sublet-Leader"
 """With the code `not_leader`: the URL of the server that leads, if one does."""
@@ -52,7 +53,7 @@ def error_from(status: int, view: "ErrorView") -> SubletError:
     other = BadInput if status < 500 else SubletError
     kind = next((kind for kind, its in _STATUS.items() if its == status), other)
     error = view["error"]
-    if kind is Refused and error["code"] == WrongState.default_code:
+    if kind is Refused and error["code"] in _WRONG_STATE:
         kind = WrongState
     alternatives = [(parse_stamp(each["start"]), parse_stamp(each["end"])) for each in error["alternatives"]]
     return kind(error["message"], code=error["code"], alternatives=alternatives, field=error.get("field", ()))

@@ -1,0 +1,41 @@
+"""The client for people's own scripts. `sublet` exports these names, and none of them may change."""
+
+from sublet.model.errors import (
+    BadInput,
+    Forbidden,
+    NotFound,
+    Refused,
+    Slot,
+    SubletError,
+    TooMany,
+    Unauthenticated,
+    Unavailable,
+    WrongState,
+)
+from sublet.scripting.lease import Lease
+from sublet.scripting.pool import Pool, connect
+from sublet.scripting.records import Event, Host, Image, Logs, Part, Why
+from sublet.scripting.running import Result
+
+__all__ = [
+    "BadInput",
+    "Event",
+    "Forbidden",
+    "Host",
+    "Image",
+    "Lease",
+    "Logs",
+    "NotFound",
+    "Part",
+    "Pool",
+    "Refused",
+    "Result",
+    "Slot",
+    "SubletError",
+    "TooMany",
+    "Unauthenticated",
+    "Unavailable",
+    "Why",
+    "WrongState",
+    "connect",
+]

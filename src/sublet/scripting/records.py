@@ -1,0 +1,111 @@
+"""What a pool tells, as typed values. `json` is all of it, as the command prints it with --json."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import EventView, HostView, ImageView, WhyView
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """Its host once it is placed, and its CPU list and GPUs once it has started."""
+
+    host: str | None
+    cpus: str | None
+    gpus: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Why:
+    reason: str
+    start: datetime | None
+    blockers: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logs:
+    stdout: str
+    stderr: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    name: str
+    state: str
+    cpus: int
+    memory_bytes: int
+    gpus: int
+    labels: Mapping[str, str] = field(hash=False)
+    json: Mapping[str, Any] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Image:
+    name: str
+    owner: str
+    digest: str
+    size_bytes: int
+    json: Mapping[str, Any] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    id: int
+    at: datetime
+    author: str
+    topic: str
+    text: str
+    lease: int | None
+    host: str | None
+    json: Mapping[str, Any] = field(repr=False, compare=False)
+
+
+def instant(stamp: str | None) -> datetime | None:
+    return datetime.fromisoformat(stamp) if stamp else None
+
+
+def why_of(view: WhyView) -> Why:
+    return Why(reason=view["reason"], start=instant(view["start"]), blockers=tuple(view["blockers"]))
+
+
+def host_of(view: HostView) -> Host:
+    return Host(
+        name=view["name"],
+        state=view["state"],
+        cpus=view["cpus"],
+        memory_bytes=view["memory_bytes"],
+        gpus=view["gpus"],
+        labels=view["labels"],
+        json=view,
+    )
+
+
+def image_of(view: ImageView) -> Image:
+    return Image(
+        name=view["name"],
+        owner=view["owner"],
+        digest=view["digest"],
+        size_bytes=view["size_bytes"],
+        json=view,
+    )
+
+
+def event_of(view: EventView) -> Event:
+    return Event(
+        id=view["id"],
+        at=datetime.fromisoformat(view["at"]),
+        author=view["author"],
+        topic=view["topic"],
+        text=view["text"],
+        lease=view["lease"],
+        host=view["host"],
+        json=view,
+    )
