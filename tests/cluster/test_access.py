@@ -82,6 +82,10 @@ ROUTES = {
     # It takes a sign-in link's token.
     "POST /sessions": (set(), None),
     "DELETE /sessions/current": (PEOPLE, None),
+    "POST /feed/links": (PEOPLE, {}),
+    "GET /feed": (PEOPLE, None),
+    # It takes a link's key.
+    "GET /feed.ics": (set(), None),
     "GET /events": (PEOPLE, None),
     "GET /events/follow": (PEOPLE, None),
     "GET /metrics": (PEOPLE, None),
@@ -357,6 +361,7 @@ def test_every_change_is_in_the_events_with_its_author(lab, tokens):
     change("PUT /users/{name}", name="visitor")
     change("DELETE /users/{name}", name="visitor")
     change("DELETE /tokens/{token}", token_id=change("POST /tokens", "owner")["id"])
+    change("POST /feed/links", "owner")
     change("POST /sessions", "owner", change("POST /sessions/links", "owner")["url"].partition("#")[2])
 
     before = last_event(lab, tokens)

@@ -17,7 +17,12 @@ from sublet.model.errors import BadInput, SubletError
 
 _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Get resources": {"leasing": ("run", "book", "when", "exec"), "shell": ("shell",)},
-    "Look": {"looking": ("ls", "show", "why", "logs", "wait"), "events": ("events",), "web": ("web",)},
+    "Look": {
+        "looking": ("ls", "show", "why", "logs", "wait"),
+        "events": ("events",),
+        "web": ("web",),
+        "feeds": ("feed",),
+    },
     "Change": {"changing": ("cancel", "extend", "move", "migrate", "pause", "resume")},
     "Stacks": {"stacks": ("apply", "recover", "signal")},
     "The pool": {

@@ -158,7 +158,7 @@ def list_tokens() -> None:
     \b
       sublet token ls
     """
-    tokens = options.connect().tokens()
+    tokens = [each for each in options.connect().tokens() if not each["feed"]]
     rows = [(each["id"], each["user"], each["label"], each["issued"], each["expires"]) for each in tokens]
     output.result(tokens, lambda: output.table(("ID", "USER", "LABEL", "ISSUED", "EXPIRES"), rows))
 

@@ -22,9 +22,11 @@ if TYPE_CHECKING:
         DrainView,
         EventView,
         ExecView,
+        FeedView,
         HostView,
         ImageView,
         InvitationView,
+        IssuedFeedView,
         IssuedView,
         LeaseView,
         MoveView,
@@ -222,6 +224,12 @@ class Client:
 
     def revoke_token(self, token_id: str) -> TokenView:
         return cast("TokenView", self._call("DELETE", f"/tokens/{_escaped(token_id)}"))
+
+    def issue_feed_link(self, request: Body) -> IssuedFeedView:
+        return cast("IssuedFeedView", self._call("POST", "/feed/links", request))
+
+    def feed(self, *, pool: bool = False) -> FeedView:
+        return cast("FeedView", self._call("GET", f"/feed?{_query(pool=pool)}"))
 
     def events(
         self, *, last: int | None = None, lease: int | None = None, host: str | None = None

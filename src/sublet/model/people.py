@@ -25,6 +25,8 @@ class Bearer(StrEnum):
     HOST = "host"
     BROWSER = "browser"
     """One that may begin a session, once."""
+    FEED = "feed"
+    """A calendar program, which may read one feed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,8 @@ class Token:
     """A user's carries that user's rights as an admin. A host's may say who is calling on its socket."""
     session_ends_ms: int | None = None
     """When the session that a browser begins with it will expire."""
+    is_for_pool: bool = False
+    """A feed's shows everyone's bookings, and not only its user's."""
 
     @property
     def id(self) -> str:

@@ -62,6 +62,12 @@ class TokenRequest(Message):
     label: Word | None = None
 
 
+class FeedRequest(Message):
+    pool: bool = Field(default=False, description="Everyone's bookings, and not only the caller's.")
+    valid_ms: Duration | None = Field(default=None, description="By default, until it is revoked.")
+    label: Word | None = None
+
+
 class ImageRequest(Message):
     name: ImageName
     digest: Digest | None = Field(default=None, description="The content is refused if it has another.")

@@ -304,6 +304,18 @@ class TokenView(TypedDict):
     label: str | None
     issued: str
     expires: str | None
+    feed: Literal["user", "pool"] | None
+    """Whose bookings it shows, if it is the link to a feed."""
+
+
+class IssuedFeedView(TokenView):
+    url: str
+    """It is shown only this once."""
+
+
+class FeedView(TypedDict):
+    text: str
+    """In iCalendar."""
 
 
 class IssuedView(TokenView):

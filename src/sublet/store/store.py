@@ -16,6 +16,7 @@ from sublet.model.lease import Lease
 from sublet.model.people import Token, User
 from sublet.model.policy import Scope, Used
 from sublet.model.records import Changes, HostRecord, Key, Receipt, Series, Snapshot
+from sublet.model.term import Kind
 from sublet.model.units import DAY
 from sublet.store import schema
 from sublet.store.last_ids import keep_last_id, last_id
@@ -101,6 +102,23 @@ class Store:
         leases = schema.leases.c
         found = sa.select(leases.document).where(leases.ended_ms > start_ms, leases.submitted_ms < end_ms)
         return list(map(_LEASE.load, self._all(found.order_by(leases.ended_ms.desc()).limit(count))))
+
+    def ended_bookings(self, since_ms: int, owner: str | None, count: int) -> list[Lease]:
+        """The latest, with everyone's maintenance. They are found by their text, so others may slip in."""
+        leases, has = schema.leases.c, schema.leases.c.document.contains
+        is_booking = sa.or_(*(has(f'"term":{{"kind":"{kind}"') for kind in Kind if kind is not Kind.QUEUED))
+        found = sa.select(leases.document).where(leases.ended_ms > since_ms, is_booking)
+        if owner is not None:
+            found = found.where(sa.or_(leases.owner == owner, has('"is_maintenance":true')))
+        return list(map(_LEASE.load, self._all(found.order_by(leases.ended_ms.desc()).limit(count))))
+
+    def latest_events(self, leases: Sequence[int]) -> dict[int, tuple[int, int]]:
+        """The id and the instant of each lease's last event."""
+        events = schema.events.c
+        latest = sa.select(events.lease_id, sa.func.max(events.id), sa.func.max(events.at_ms))
+        with self.database.reading() as connection:
+            rows = connection.execute(latest.where(events.lease_id.in_(leases)).group_by(events.lease_id))
+            return {lease: (event, at_ms) for lease, event, at_ms in rows}
 
     def events(
         self,

@@ -15,6 +15,7 @@ from sublet.protocol.requests import BODY_MAX_BYTES
 from sublet.protocol.views import ErrorView
 from sublet.server.api import (
     events,
+    feeds,
     hosts,
     images,
     leases,
@@ -63,6 +64,7 @@ def create_app(service: Service) -> FastAPI:
         hosts,
         people,
         sessions,
+        feeds,
         events,
         pool,
         monitoring,

@@ -21,6 +21,7 @@ from sublet.protocol import wire
 from sublet.protocol.administration import is_user_name
 from sublet.protocol.errors import LEADER_HEADER
 from sublet.server.api.context import Principal, Service, is_founder
+from sublet.server.api.feeds import feed_secret
 from sublet.server.api.monitoring import HEALTH_PATHS
 from sublet.server.api.sessions import session_secret
 from sublet.server.api.throttle import Throttle
@@ -50,6 +51,9 @@ class Guard:
                 caller = scope["state"]["caller"] = await self._caller(scope, writer)
                 if self._service.settings.server.is_shared and caller.bearer is Bearer.USER:
                     serving.enter_context(self._callers.serving(caller.name))
+                elif caller.token and caller.bearer is Bearer.FEED:
+                    # A link that has got out must not use up its maker's own share.
+                    serving.enter_context(self._callers.serving(f"link {caller.token.id}"))
             except SubletError as error:
                 await self._turn_away(error, scope, receive, send)
                 return
@@ -81,6 +85,8 @@ class Guard:
         return await send_error(scope, send, error, headers)
 
     async def _caller(self, scope: Scope, writer: Writer | None) -> Principal:
+        if key := feed_secret(HTTPConnection(scope)):
+            return await self._calendar(key, writer)
         service, headers, uid = self._service, Headers(scope=scope), peer_uid(scope)
         is_near = uid is not None or Address(*(scope.get("client") or ("", 0))).is_loopback
         origin = service.host if is_near else None
@@ -110,6 +116,10 @@ class Guard:
             return self._person(person, writer, is_trusted=token.is_trusted)
         return self._machine(token, vouched, writer)
 
+    async def _calendar(self, secret: str, writer: Writer | None) -> Principal:
+        token = await self._token(secret, writer, is_feed=True)
+        return self._person(Principal(token.name, Bearer.FEED, token=token), writer, is_trusted=False)
+
     def _machine(self, token: Token, vouched: str, writer: Writer | None) -> Principal:
         """Whoever is root on a host could name anyone, so a host's word never makes an admin."""
         if not vouched or token.bearer is not Bearer.HOST:
@@ -118,10 +128,10 @@ class Guard:
             raise Unauthenticated(f"On host {token.name} you need a token in SUBLET_TOKEN.")
         return self._person(Principal(vouched, origin=token.name, token=token), writer, is_trusted=False)
 
-    async def _token(self, secret: str, writer: Writer | None) -> Token:
+    async def _token(self, secret: str, writer: Writer | None, *, is_feed: bool = False) -> Token:
         digest, store = digest_of(secret), self._service.office.store
         token = writer.tokens.get(digest) if writer else await asyncio.to_thread(store.token, digest)
-        if token is None:
+        if token is None or (token.bearer is Bearer.FEED) != is_feed:
             raise Unauthenticated("That token is not known here. It may have been revoked, or used already.")
         if not token.is_valid(now_ms()):
             raise Unauthenticated(f"That token expired at {stamp(token.expires_ms or 0)}. Get a new one.")

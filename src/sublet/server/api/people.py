@@ -44,7 +44,7 @@ async def remove_user(server: AsAdmin, name: _Name) -> Json:
 @router.get("/tokens", response_model=list[TokenView])
 async def tokens(server: Server) -> Json:
     """The caller's own. An admin sees everyone's, and the invitations that are open."""
-    return Json([_token_view(token) for token in sorted(_visible(server), key=lambda each: each.issued_ms)])
+    return Json([token_view(token) for token in sorted(_visible(server), key=lambda each: each.issued_ms)])
 
 
 @router.post("/tokens", response_model=IssuedView, status_code=201)
@@ -69,7 +69,7 @@ async def issue_token(server: Server, asked: TokenRequest) -> Json:
     if not servers and service.settings.server.http:
         servers = [f"http://{service.settings.server.http}"]
     view: IssuedView = {
-        **_token_view(token),
+        **token_view(token),
         "token": secret,
         "servers": servers,
         "fingerprint": service.fingerprint,
@@ -83,7 +83,7 @@ async def revoke_token(server: Server, token: str) -> Json:
     if found is None:
         raise NotFound(f"You have no token with the id {quoted(token, 12)}. `sublet token ls` lists them.")
     await server.administer(Revoke(found.digest))
-    return Json(_token_view(found))
+    return Json(token_view(found))
 
 
 def checked_validity(server: Context, valid_ms: int) -> int:
@@ -115,7 +115,7 @@ def _user_view(user: User) -> UserView:
     }
 
 
-def _token_view(token: Token) -> TokenView:
+def token_view(token: Token) -> TokenView:
     is_invitation = token.bearer is Bearer.JOINER
     return {
         "id": token.id,
@@ -123,4 +123,5 @@ def _token_view(token: Token) -> TokenView:
         "label": f"invitation of {token.name or 'a machine'}" if is_invitation else token.label or None,
         "issued": stamp(token.issued_ms),
         "expires": stamp(token.expires_ms) if token.expires_ms else None,
+        "feed": ("pool" if token.is_for_pool else "user") if token.bearer is Bearer.FEED else None,
     }

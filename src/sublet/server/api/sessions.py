@@ -32,7 +32,7 @@ router = APIRouter(prefix="/sessions", tags=["sessions"])
 async def issue_sign_in_link(server: Server) -> Json:
     """Its session gives no more rights than the caller has now, and does not outlast the caller's token."""
     caller, secret, now = server.caller, new_secret(), now_ms()
-    site = _site(server)
+    site = site_of(server)
     ends_ms = caller.at_most(now + min(SESSION_MS, server.service.settings.people.max_token_time))
     expires_ms = min(now + LINK_MS, ends_ms)
     await server.administer(
@@ -51,7 +51,7 @@ async def issue_sign_in_link(server: Server) -> Json:
     return Json(view, status_code=201)
 
 
-def _site(server: Server) -> str:
+def site_of(server: Server) -> str:
     """Where the caller's browser reaches this server."""
     request, service = server.request, server.service
     is_on_the_socket = peer_uid(request.scope) is not None

@@ -14,6 +14,8 @@ from sublet.server.control.pool import Pool
 TOKENS_MAX = 100
 """For each user."""
 
+_OF_PEOPLE = (Bearer.USER, Bearer.BROWSER, Bearer.FEED)
+
 
 def perform(pool: Pool, edit: RollEdit) -> None:
     match edit:
@@ -21,8 +23,8 @@ def perform(pool: Pool, edit: RollEdit) -> None:
             _set_user(pool, edit.name, edit.request)
         case RemoveUser():
             pool.put_user(User(edit.name, is_removed=True))
-            revoke_all(pool, Bearer.USER, edit.name)
-            revoke_all(pool, Bearer.BROWSER, edit.name)
+            for bearer in _OF_PEOPLE:
+                revoke_all(pool, bearer, edit.name)
             pool.note(Topic.PEOPLE, f"User {edit.name} was removed.", owner=edit.name)
         case Token():
             _issue(pool, edit)
@@ -54,9 +56,8 @@ def _set_user(pool: Pool, name: str, asked: UserRequest) -> None:
 
 
 def _issue(pool: Pool, token: Token) -> None:
-    assert token.expires_ms is not None
-    until = f"until {stamp(token.expires_ms)}"
-    if token.bearer in (Bearer.USER, Bearer.BROWSER):
+    until = f"until {stamp(token.expires_ms)}" if token.expires_ms else "until it is revoked"
+    if token.bearer in _OF_PEOPLE:
         if token.name in pool.users and pool.users[token.name].is_removed:
             raise Refused(f"User {token.name} was removed. Add them again first.", code="removed")
         if sum(each.is_valid(pool.now) for each in _tokens_of(pool, token.bearer, token.name)) >= TOKENS_MAX:

@@ -1,0 +1,86 @@
+"""Routes for iCalendar feeds. A link is a token that travels in the query, and opens nothing but its feed."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from starlette.requests import HTTPConnection
+
+from sublet.model.clock import now_ms
+from sublet.model.errors import Forbidden, Refused
+from sublet.model.people import Bearer, Token, digest_of
+from sublet.protocol.administration import FeedRequest
+from sublet.protocol.views import FeedView, IssuedFeedView
+from sublet.server.api.context import Json, Server, ThisService
+from sublet.server.api.people import checked_validity, token_view
+from sublet.server.api.sessions import site_of
+from sublet.server.feeds import feed
+from sublet.server.identity import new_secret
+from sublet.server.writer import Writer
+
+_PATH = "/v1/feed.ics"
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+router = APIRouter(tags=["feeds"])
+
+
+def feed_secret(request: HTTPConnection) -> str | None:
+    return request.query_params.get("key") if request.scope["path"] == _PATH else None
+
+
+@router.post("/feed/links", response_model=IssuedFeedView, status_code=201)
+async def issue_feed_link(server: Server, asked: FeedRequest) -> Json:
+    """It is listed and revoked as a token is, and one made with a token does not outlast that."""
+    caller, service, secret, now = server.caller, server.service, new_secret(), now_ms()
+    if not (service.office.standing.leader or service.settings.server.http):
+        raise Refused(
+            "A link needs an address that lasts, and this server has only its socket. Set http = "
+            f'"127.0.0.1:7421" under [server] in {service.home.settings} and use `sublet server stop`, '
+            "or write a file with `sublet feed print`.",
+            code="no_address",
+        )
+    if asked.valid_ms:
+        expires_ms: int | None = caller.at_most(now + checked_validity(server, asked.valid_ms))
+    else:
+        expires_ms = caller.token.expires_ms if caller.token else None
+    token = Token(
+        digest_of(secret),
+        Bearer.FEED,
+        caller.name,
+        now,
+        expires_ms,
+        asked.label or "",
+        is_for_pool=asked.pool,
+    )
+    await server.administer(token)
+    view: IssuedFeedView = {**token_view(token), "url": f"{site_of(server)}{_PATH}?key={secret}"}
+    return Json(view, status_code=201)
+
+
+@router.get("/feed", response_model=FeedView)
+async def read_feed(
+    server: Server, pool: Annotated[bool, Query(description="Everyone's bookings.")] = False
+) -> Json:
+    """The caller's bookings, and maintenance."""
+    view: FeedView = {"text": await _feed(server.writer, None if pool else server.caller.name)}
+    return Json(view)
+
+
+@router.get("/feed.ics", response_class=Response)
+async def follow_feed_link(service: ThisService, request: Request) -> Response:
+    """For calendar programs, which send the link's `key` in the query, and no header."""
+    link: Token | None = request.state.caller.token
+    if link is None or link.bearer is not Bearer.FEED:
+        raise Forbidden("This needs a whole link from `sublet feed add`.")
+    text = await _feed(service.office.writer, None if link.is_for_pool else link.name)
+    return Response(text, media_type="text/calendar", headers=_HEADERS)
+
+
+async def _feed(writer: Writer, owner: str | None) -> str:
+    async with writer.reading() as controller:
+        live = list(controller.pool.leases.values())
+    return await asyncio.to_thread(feed, writer.store, live, owner, now_ms())
