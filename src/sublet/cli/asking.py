@@ -20,8 +20,7 @@ from sublet.cli.options import (
     together,
 )
 from sublet.client import values
-from sublet.client.keys import take_shape as take_shape
-from sublet.client.keys import with_kind as with_kind
+from sublet.client.keys import take_shape
 from sublet.model.units import parse_duration
 
 

@@ -11,6 +11,7 @@ from sublet.cli.guests import Guest
 from sublet.cli.options import DURATION, TIME
 from sublet.cli.sbatch.script import find_script
 from sublet.client import Client
+from sublet.client.keys import take_shape, with_kind
 
 if TYPE_CHECKING:
     from sublet.cli.terminal import Terminal
@@ -52,7 +53,7 @@ def run(
     """
     if not (command or guest):
         raise click.UsageError("Give a command to run, or --vm.")
-    asked = asking.with_kind(_with_command(asked, command, chdir))
+    asked = with_kind(_with_command(asked, command, chdir))
     client = options.connect()
     if guest:
         asked["stack"] = guest.stack(client)
@@ -112,7 +113,7 @@ def book(
     for needed in (each for each in book.params if each.name in ("at", "duration_ms")):
         if not asked[str(needed.name)]:
             raise click.MissingParameter(ctx=click.get_current_context(), param=needed)
-    client, asked = options.connect(), asking.with_kind(asked)
+    client, asked = options.connect(), with_kind(asked)
     asked["stack"] = guest.stack(client) if guest else None
     return _announce(client, asked, key)
 
@@ -133,8 +134,8 @@ def maintenance(key: str | None, **asked: Any) -> int:
     \b
       sublet maintenance --at 'sat 06:00' -t 4h --host gpu1
     """
-    asked |= {"shape": asking.take_shape(asked), "maintenance": True}
-    return _announce(options.connect(), asking.with_kind(asked), key)
+    asked |= {"shape": take_shape(asked), "maintenance": True}
+    return _announce(options.connect(), with_kind(asked), key)
 
 
 def _cancel(client: Client, lease: int) -> None:

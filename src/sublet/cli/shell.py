@@ -9,6 +9,7 @@ from click.core import ParameterSource
 from sublet.cli import asking, attach, console, leasing, options, output
 from sublet.cli.terminal import Terminal
 from sublet.client import Client
+from sublet.client.keys import with_kind
 
 # Only the host can tell whether it has the user's shell.
 _START = ("/bin/sh", "-c", '[ -x "$(command -v "$SHELL")" ] || export SHELL=/bin/sh; exec "$SHELL"')
@@ -48,7 +49,7 @@ def shell(lease: int | None, on_host: bool, chdir: str | None, key: str | None, 
     command["terminal"] = terminal.first_size if terminal else None
     if lease is not None:
         return leasing.run_inside(client, lease, command, terminal)
-    request = asking.with_kind(asked) | {"name": asked["name"] or "shell", "command": command}
+    request = with_kind(asked) | {"name": asked["name"] or "shell", "command": command}
     return leasing.run_attached(client, request, key, terminal)
 
 

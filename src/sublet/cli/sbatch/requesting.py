@@ -6,12 +6,13 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from sublet.cli import asking, options, output
+from sublet.cli import options, output
 from sublet.cli.sbatch import launching
 from sublet.cli.sbatch.directives import Directives
 from sublet.cli.sbatch.script import Script
 from sublet.cli.sbatch.translating import translated
 from sublet.client.caller import caller_request
+from sublet.client.keys import take_shape
 
 
 def with_script(asked: dict[str, Any], script: Script, arguments: tuple[str, ...]) -> dict[str, Any]:
@@ -33,5 +34,5 @@ def with_script(asked: dict[str, Any], script: Script, arguments: tuple[str, ...
         output.note(note)
     caller = caller_request(options.connect(), given.pop("chdir"))
     command = launching.command(caller, script, arguments, said, given)
-    shape = asking.take_shape(given)
+    shape = take_shape(given)
     return given | {"shape": shape, "command": command}
