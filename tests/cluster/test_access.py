@@ -58,6 +58,7 @@ ROUTES = {
     "PUT /leases/{lease}/steps/{step}/terminal": (OWNER, {"rows": 1, "columns": 1}),
     "GET /leases/{lease}/steps/{step}/output": (KEEPERS, None),
     "POST /when": (PEOPLE, {"duration_ms": HOUR_MS}),
+    "GET /timeline?start_ms=0&end_ms=9999999999999": (PEOPLE, None),
     "GET /images": (PEOPLE, None),
     "POST /images": (PEOPLE, {"name": "known", "digest": f"sha256:{digest_of('disk')}", "size_bytes": 4}),
     "PUT /images/{name}": (PEOPLE, b"disk"),
@@ -265,6 +266,7 @@ def test_others_see_what_a_lease_takes_and_nothing_that_it_was_given_or_put_out(
     lease = lab.submit(tokens.owner, "stuck", stack=stack, shape={"memory_bytes": GIB})
     views = [f"/leases/{lease}{each}" for each in ("", "/why", "/watch", "/story")]
     views += ["/leases", "/leases?ended=true", "/hosts", "/usage", "/events", f"/events?lease={lease}"]
+    views += ["/timeline?start_ms=0&end_ms=9999999999999"]
 
     def shown(token):
         return json.dumps([lab.get(token, "GET", path) for path in views])

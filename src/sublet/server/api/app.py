@@ -27,6 +27,7 @@ from sublet.server.api import (
     steps,
     stories,
     usage,
+    timeline,
 )
 from sublet.server.api.context import Json, Service
 from sublet.server.api.guard import Guard
@@ -66,6 +67,7 @@ def create_app(service: Service) -> FastAPI:
         sessions,
         feeds,
         events,
+        timeline,
         pool,
         monitoring,
     ):

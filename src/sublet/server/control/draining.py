@@ -211,7 +211,7 @@ def _cleared_ms(pool: Pool, leases: list[Lease], host: str, start: int) -> int:
 def _remove(pool: Pool, host: str) -> Done:
     """What it runs is given up, and its agent ends that when it finds its credential gone."""
     if host not in pool.records and any(
-        e.bearer is not Bearer.USER and e.name == host for e in pool.tokens.values()
+        e.bearer in (Bearer.HOST, Bearer.JOINER) and e.name == host for e in pool.tokens.values()
     ):
         return _revoked(pool, host, [])
     _check_known(pool, host)

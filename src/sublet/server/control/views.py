@@ -40,11 +40,11 @@ class Views:
         self._pool = pool
         self._outlook = pool.planner.outlook()
 
-    def _plan(self, lease: Lease) -> Plan | None:
+    def plan(self, lease: Lease) -> Plan | None:
         return self._outlook.estimate(lease.id) if lease.is_in_the_queue else lease.plan
 
     def lease(self, lease: Lease) -> LeaseView:
-        plan, request, main = self._plan(lease), lease.request, lease.stack.main
+        plan, request, main = self.plan(lease), lease.request, lease.stack.main
         start, certainty = _start(lease, plan)
         now = self._pool.now
         held_ms = lease.worked_before_ms + lease.worked_ms(now)
@@ -182,7 +182,7 @@ class Views:
         return Forecast(f"{whereabouts} {wait.reason}", wait.blockers)
 
     def why(self, lease: Lease) -> WhyView:
-        plan = self._plan(lease)
+        plan = self.plan(lease)
         forecast = self._forecast(lease, plan)
         start, certainty = _start(lease, plan)
         left_out = None if lease.state.is_final else describe_left_out(lease)
