@@ -7,6 +7,8 @@ joins, and has the real connection over TLS and the real host logic, but its pro
 a bare WebSocket server that sends such agents the same heartbeats and orders, and decides and stores nothing.
 """
 
+from sublet.host.logic.machine import Gpu
+from sublet.model.shape import GPU
 import argparse
 import asyncio
 import logging
@@ -58,16 +60,16 @@ BOOKING_ALLOWANCE_MS = 30
 
 
 class Agent:
-    def __init__(self, name: str, cores: int, behind_ms: int = 0) -> None:
+    def __init__(self, name: str, cores: int, behind_ms: int = 0, gpus: int = 0) -> None:
         cell = Cell(cores, memory_bytes=64 * GIB, layout=tuple((cpu,) for cpu in range(cores)))
-        self.host = Host(name, (cell,))
+        self.host = Host(name, (cell,), ((GPU, gpus),) if gpus else ())
         self.ordered_ms: dict[int, int] = {}
         self.started_ms: dict[int, int] = {}
         self.orders = Desired(0, ())
         """The last that had a new booking."""
         self.greetings = 0
         self._behind_ms = behind_ms
-        self._state = HostState(Machine(self.host), "boot")
+        self._state = HostState(Machine(self.host, tuple(map(Gpu, range(gpus)))), "boot")
         self._send: Tell = lambda _: None
         self._alarm: asyncio.TimerHandle | None = None
 

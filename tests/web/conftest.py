@@ -1,5 +1,6 @@
 """A real server and a real Chromium for each module, and pages that fail their test on a console error."""
 
+from benchmarks.timeline import QUIET
 import shutil
 from contextlib import closing
 
@@ -9,7 +10,6 @@ from playwright.sync_api import expect, sync_playwright
 from tests import needs
 from tests.pools import Pool, until
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 PATIENCE_MS = 30_000
 
 expect.set_options(timeout=PATIENCE_MS)
