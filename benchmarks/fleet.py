@@ -7,8 +7,6 @@ joins, and has the real connection over TLS and the real host logic, but its pro
 a bare WebSocket server that sends such agents the same heartbeats and orders, and decides and stores nothing.
 """
 
-from sublet.host.logic.machine import Gpu
-from sublet.model.shape import GPU
 import argparse
 import asyncio
 import logging
@@ -34,12 +32,13 @@ from websockets.asyncio.server import ServerConnection, serve
 
 from sublet.client import Client
 from sublet.host.logic import events
-from sublet.host.logic.machine import Machine
+from sublet.host.logic.machine import Gpu, Machine
 from sublet.host.logic.state import HostState
 from sublet.host.remote.membership import Membership, join
 from sublet.host.remote.uplink import Uplink
 from sublet.model.clock import now_ms
 from sublet.model.host import Cell, Host
+from sublet.model.shape import GPU
 from sublet.model.stack import Action, Result
 from sublet.model.times import stamp
 from sublet.model.units import GIB, HOUR, MIB, SECOND

@@ -7,7 +7,6 @@ shown, and the rows are at their thinnest. The peer reads the same leases from G
 page, and draws nothing.
 """
 
-from concurrent.futures import as_completed
 import argparse
 import asyncio
 import os
@@ -16,7 +15,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -110,7 +109,9 @@ def main() -> int:
         count, peer_ms = page.evaluate(READ_EVERY_LEASE)
 
     print(f"{options.hosts} hosts and {count:,} leases, with {bars:,} bars in sight")
-    print(f"drawn: median {median(times_ms):.0f} ms, worst {max(times_ms):.0f} ms; the target is {TARGET_MS} ms")
+    print(
+        f"drawn: median {median(times_ms):.0f} ms, worst {max(times_ms):.0f} ms; the target is {TARGET_MS} ms"
+    )
     print(f"read from /v1/leases: {peer_ms:.0f} ms, or {peer_ms / median(times_ms):.1f} times as long")
     print(f"the machine's load was {os.getloadavg()[0]:.1f}, on {os.cpu_count()} CPUs")
     return int(median(times_ms) > TARGET_MS)

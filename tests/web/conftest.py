@@ -1,12 +1,12 @@
 """A real server and a real Chromium for each module, and pages that fail their test on a console error."""
 
-from benchmarks.timeline import QUIET
 import shutil
 from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from benchmarks.timeline import QUIET
 from tests import needs
 from tests.pools import Pool, until
 

@@ -23,8 +23,8 @@ REACH_ACROSS = """async ([site, body]) => {
     { method: "POST", body, mode: "no-cors" },
     { method: "POST", body, headers: { "Content-Type": "application/json", "Sublet-Session": "" } },
   ];
-  const read = (each) => fetch(`${site}/v1/leases`, { credentials: "include", ...each }).then((r) => r.text());
-  return Promise.all(tries.map((each) => read(each).catch(() => "")));
+  const send = (each) => fetch(`${site}/v1/leases`, { credentials: "include", ...each });
+  return Promise.all(tries.map((each) => send(each).then((answer) => answer.text(), () => "")));
 }"""
 
 
@@ -57,7 +57,10 @@ def neighbour():
 def test_a_link_signs_one_browser_in_until_it_signs_out(pool, open_page):
     link = pool.json("web")
     assert parse_stamp(link["expires"]) <= now_ms() + 5 * MINUTE
-    assert ask(link["url"], "GET", "/v1/leases", {"Authorization": f"Bearer {link['url'].split('#')[1]}"})[0] == 403
+    assert (
+        ask(link["url"], "GET", "/v1/leases", {"Authorization": f"Bearer {link['url'].split('#')[1]}"})[0]
+        == 403
+    )
 
     page = open_page(link["url"], refusals=[401])
     expect(page.locator("#viewer")).to_have_text(pool.client.server()["user"])

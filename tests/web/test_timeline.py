@@ -1,7 +1,7 @@
 """Looking and booking, as a member of a pool of four hosts with eight GPUs each, over TLS."""
 
-import re
 import random
+import re
 from contextlib import suppress
 from itertools import combinations
 
@@ -46,7 +46,7 @@ def look(users, open_page):
 
     def look(span="1d", **options):
         page = open_page(users[0].sign_in_link()["url"], **options)
-        expect(page.locator("#chart")).to_have_attribute("aria-busy", "false")
+        page.wait_for_url("/", wait_until="commit")
         page.goto(f"/?from={stamp(MIDNIGHT)}&span={span}")
         expect(page.locator("#chart")).to_have_attribute("aria-busy", "false")
         return page

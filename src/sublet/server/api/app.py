@@ -26,8 +26,8 @@ from sublet.server.api import (
     stacks,
     steps,
     stories,
-    usage,
     timeline,
+    usage,
 )
 from sublet.server.api.context import Json, Service
 from sublet.server.api.guard import Guard
