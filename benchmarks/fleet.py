@@ -113,6 +113,12 @@ class Agent:
             case events.Cue() if instruction.task.action is Action.UP:
                 self.started_ms[instruction.attempt.lease] = self._now()
                 return [events.Finished(instruction.attempt, Result(instruction.task))]
+            case events.Cue() if instruction.task.action is Action.DOWN:
+                return [events.Finished(instruction.attempt, Result(instruction.task))]
+            case events.Terminate():
+                return [events.Drained(instruction.attempt)]
+            case events.Kill():
+                return [events.Cleared(instruction.attempt)]
         return []
 
 

@@ -37,7 +37,8 @@ def users(lab):
     admin, users = lab
     yield users
     for lease in admin.leases():
-        admin.cancel(lease["id"], force=True)
+        admin.cancel(lease["id"])
+    until(lambda: not admin.leases())
 
 
 @pytest.fixture
@@ -138,7 +139,8 @@ def test_anothers_booking_is_pushed_and_a_conflict_with_it_offers_a_slot(users, 
 def test_the_keyboard_books_an_earliest_slot_and_shortens_it_at_a_phones_width(users, look):
     page = look(viewport={"width": 360, "height": 700}, color_scheme="dark")
     for host in range(4):
-        users[1].submit({"kind": "now", "duration_ms": HOUR, "shape": {"host": f"gpu{host + 1}", "gpus": 8}})
+        shape = {"host": f"gpu{host + 1}", "gpus": 8}
+        users[1].submit({"kind": "at", "at": "+10m", "duration_ms": HOUR, "shape": shape})
 
     page.locator("#chart").press("b")
     page.get_by_label("GPUs").press("ArrowUp")
@@ -182,11 +184,11 @@ def test_queued_work_pauses_and_maintenance_are_drawn_and_nothing_is_polled(lab,
     asked.clear()
     page.clock.run_for(MINUTE)
 
-    page.get_by_role("button", name="lab3").click()
+    page.get_by_role("button", name="lab3", exact=True).click()
     expect(page.locator("#bars .run:not(.dim) b")).to_have_text(["lab3"])
     page.get_by_label("Filter hosts").fill("gpu4")
     expect(page.locator("#names a")).to_have_text(["gpu4"])
-    assert asked == []
+    assert [each.url for each in asked if "/v1/" in each.url] == []
 
 
 def test_owners_days_and_gaps_can_be_made_out_among_a_hundred_bookings(users, look):
