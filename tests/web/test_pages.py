@@ -121,7 +121,7 @@ def test_a_hosts_core_map_leases_and_chart_follow_a_booking(pool, page):
     expect(held).to_contain_text(pool.until_state(lease, "running")["parts"][0]["cpus"])
     expect(region(page, "Leases").get_by_role("link")).to_have_text(f"{lease} {MARKUP}")
     page.get_by_role("img", name="CPUs held over time").press("ArrowRight")
-    expect(page.locator("output").first).to_contain_text("on average 1 CPUs booked, 0 for queued work")
+    expect(page.locator("output").first).to_contain_text("on average 1 booked, and 0 for queued work")
     held.click()
     expect(page.get_by_role("heading", level=1)).to_contain_text(f"Lease {lease}")
 
@@ -170,6 +170,22 @@ def test_someone_elses_lease_shows_what_it_takes_and_no_more(lab, open_page):
 
     expect(region(page, "Why")).to_have_text("It belongs to lab1, who can see more.")
     expect(region(page, "Facts")).to_contain_text("1 shared CPU")
-    expect(page.locator("main").get_by_role("button")).to_have_count(0)
+    expect(page.locator("#change")).to_be_hidden()
     expect(region(page, "Log")).to_be_hidden()
     assert "secret" not in page.content()
+
+
+def test_a_booking_is_extended_and_cancelled_from_its_page(pool, page):
+    lease = book(pool, "+1d")
+    page.goto(f"/leases/{lease}")
+    change = page.get_by_role("button", name="Extend, move or cancel")
+
+    change.click()
+    page.get_by_role("button", name="Extend", exact=True).click()
+    expect(region(page, "Facts")).to_contain_text("at; 2h")
+    change.click()
+    page.get_by_role("button", name="Cancel lease").click()
+    page.get_by_role("button", name="Yes, cancel it").press("Enter")
+
+    expect(page.locator("#title .badge")).to_have_text("cancelled")
+    expect(change).to_be_hidden()

@@ -95,9 +95,10 @@ export async function follow(path, onLine, stop = new AbortController().signal) 
 
 /**
  * Run `refresh` now, and after each event that matches `filter`, such as {lease: 7} or {host: "h1"}.
- * Events that come during a refresh lead to just one more. Returns a function that asks for one.
+ * Events that come during a refresh lead to just one more, after a rest in proportion to its time.
+ * Returns a function that asks for one.
  */
-export function live(refresh, filter = {}) {
+export function live(refresh, filter = {}, restToWork = 1) {
   let isWanted = false;
   let isBusy = false;
   async function ask() {
@@ -113,7 +114,7 @@ export function live(refresh, filter = {}) {
         if (error instanceof ApiError) showTrouble(error.message);
         else reportError(error);
       }
-      if (isWanted) await pause(Math.max(REFRESH_GAP_MS, performance.now() - began));
+      if (isWanted) await pause(Math.max(REFRESH_GAP_MS, restToWork * (performance.now() - began)));
     }
     isBusy = false;
   }

@@ -1,12 +1,12 @@
 // Charts of what is held over time: what has been, and, paler, what is planned.
 
 import { el, svg } from "../dom.js";
-import { DAY, HOUR, MINUTE, formatClock, formatSlot, formatter, parseDuration, zone } from "../format.js";
+import { DAY, formatClock, formatSlot, formatter, parseDuration, zone } from "../format.js";
+import { floorTo, stepOf, stretches } from "../timeline/ticks.js";
 import { legend, note } from "./pieces.js";
 
 const PLOT = { left: 44, right: 8, top: 20, height: 140, foot: 24 };
 const LABEL_WIDTH = 64;
-const STEPS_MS = [[5, 10, 15, 30].map((n) => n * MINUTE), [1, 2, 3, 6, 12].map((n) => n * HOUR), [1, 2, 4, 7, 14, 28, 56, 112, 224].map((n) => n * DAY)].flat();
 const LAYERS = [["bookings", "Bookings"], ["queued", "Queued work"]];
 
 const formatDate = formatter({ day: "numeric", month: "short" });
@@ -32,6 +32,7 @@ export function charts(box) {
     gpus.figure.hidden = !usage.gpus.capacity;
     cpus.show(usage, usage.cpus);
     gpus.show(usage, usage.gpus);
+    box.hidden = !usage.cpus.capacity;
     remark.textContent = `Times are in ${zone}.${usage.is_cut ? " So many leases ended that the earliest are left out." : ""}`;
   };
 }
@@ -102,13 +103,13 @@ class Chart {
       svg("path", { "data-kind": "bookings", d: area(bookings) }),
       svg("rect", { class: "planned", x: x(now), y: PLOT.top, width: x(end) - x(now), height: PLOT.height }),
       svg("path", { class: "limit", d: `M${PLOT.left} ${y(capacity)}h${width}M${x(now)} ${PLOT.top - 3}V${y(0)}` }),
-      svg("text", { x: x(now), y: PLOT.top - 7 }, "now"),
+      svg("text", { class: "level", x: x(now) + 2, y: PLOT.top - 7 }, "now"),
       svg("text", { class: "level", x: x(end), y: PLOT.top - 7 }, "planned"),
-      ...ticks(start, end, width / LABEL_WIDTH)
+      ...ticks(this.#times, width)
         .filter((time) => x(time) < x(end) - LABEL_WIDTH / 4)
         .flatMap((time) => [
           svg("path", { class: "rule", d: `M${x(time)} ${y(0)}v5` }),
-          svg("text", { x: x(time), y: y(0) + 18 }, formatClock(time) === formatClock(midnight(time)) ? formatDate(time) : formatClock(time)),
+          svg("text", { x: x(time), y: y(0) + 18 }, time === floorTo(time, DAY) ? formatDate(time) : formatClock(time)),
         ]),
       this.#cursor,
     );
@@ -132,19 +133,14 @@ class Chart {
     if (column === null) return this.#reading.replaceChildren();
     const from = this.#times.start + column * this.#columnMs;
     const [booked, queued] = LAYERS.map(([kind]) => formatMean(this.#load[kind][column]));
-    return this.#reading.replaceChildren(`${formatSlot(from, from + this.#columnMs)}: on average ${booked} ${this.#unit} booked, ${queued} for queued work`);
+    return this.#reading.replaceChildren(`${formatSlot(from, from + this.#columnMs)}: on average ${booked} booked, and ${queued} for queued work`);
   }
 }
 
-const midnight = (time) => new Date(time).setHours(0, 0, 0, 0);
-
-/** At round times of the viewer's clock, whatever daylight saving does. */
-function ticks(start, end, most) {
-  const stepMs = STEPS_MS.find((each) => (end - start) / each <= most) ?? STEPS_MS.at(-1);
-  const found = [];
-  for (let count = 0, time = start; time < end; count++) {
-    time = new Date(midnight(start)).setHours(0, (count * stepMs) / MINUTE);
-    if (time >= start && time < end) found.push(time);
-  }
-  return found;
+/** Round times of the viewer's clock, as many as there is room to label. */
+function ticks(times, width) {
+  const leastMs = (LABEL_WIDTH * (times.end - times.start)) / width;
+  const step = stepOf(leastMs > DAY ? Math.max(DAY, leastMs / 3) : leastMs);
+  const inside = stretches(times, step).map(([time]) => time).filter((time) => time >= times.start);
+  return inside.filter((_, index) => index % Math.ceil(leastMs / step) === 0);
 }

@@ -2,12 +2,13 @@
 
 import { get, live } from "../api.js";
 import { el, stateBadge } from "../dom.js";
-import { counted, formatSize, formatSlot, formatTime, localised } from "../format.js";
+import { counted, formatSize, formatTime, localised } from "../format.js";
 import { charts, period } from "./chart.js";
 import { factList, figure, labels, leaseLink, legend, note, printable, shares, sum, table } from "./pieces.js";
 import { show, showMissing } from "./sections.js";
 
 const LISTED_MAX = 50;
+const REST_TO_WORK = 4;
 const CORE_STATES = [["dedicated", "Dedicated"], ["shared", "Needed by shared work"], ["free", "Free"]];
 
 const name = decodeURIComponent(location.pathname.split("/").at(-1));
@@ -29,7 +30,7 @@ function facts(host) {
   const gpus = ({ count, model, node }) => `${count} × ${printable(model) || "GPU"}${node === null ? "" : ` on node ${node}`}`;
   return [
     ["CPUs", `${host.cpus}, on ${counted(host.cores, "core")}`],
-    ["Could be had", `${host.inventory.vcpu_free} shared CPUs, or ${host.inventory.pcpu_free} dedicated`],
+    ["Free CPUs", `${host.inventory.vcpu_free} shared, or ${host.inventory.pcpu_free} dedicated`],
     ["Memory", formatSize(host.memory_bytes)],
     ["GPUs", host.gpu_models.map(gpus).join(", ") || host.gpus],
     ["Counters", printable(Object.entries(host.counters).map(([counter, count]) => `${count.toLocaleString()} of ${counter}`).join(", "))],
@@ -65,9 +66,10 @@ function leaseTable(leases) {
     ["Lease", (lease) => leaseLink(lease.id, `${lease.id} ${printable(lease.name ?? "")}`), "prose"],
     ["Owner", (lease) => printable(lease.owner), "minor"],
     ["State", (lease) => stateBadge(lease.state)],
-    ["CPUs", (lease) => sum(lease.parts, (part) => (part.host === name ? part.charged_cpus : 0)), "number"],
+    ["CPUs", (lease) => sum(lease.parts, (part) => (part.host === name ? part.charged_cpus : 0)), "number minor"],
     ...(leases.some((lease) => gpus(lease).length) ? [["On GPUs", (lease) => gpus(lease).join(", "), "minor"]] : []),
-    ["When", (lease) => (lease.end ? formatSlot(lease.start, lease.end) : `from ${formatTime(lease.start)}`)],
+    ["Start", (lease) => formatTime(lease.start)],
+    ["End", (lease) => lease.end && formatTime(lease.end), "minor"],
   ];
   const first = leases.toSorted((one, other) => Date.parse(one.start) - Date.parse(other.start)).slice(0, LISTED_MAX);
   return [table(columns, first), leases.length > LISTED_MAX && note("Later ones are on the timeline.")];
@@ -81,4 +83,4 @@ const refresh = live(async () => {
   document.getElementById("missing")?.remove();
   draw(host, leases);
   return drawCharts(usage);
-});
+}, {}, REST_TO_WORK);

@@ -26,6 +26,9 @@ function matches(host) {
   return filter.value.toLowerCase().split(" ").every((word) => text.includes(word));
 }
 
+const isOfUse = ([heading]) =>
+  hosts.some((host) => ({ GPUs: host.gpus, Labels: Object.keys(host.labels).length })[heading] ?? true);
+
 function draw() {
   filter.hidden = hosts.length < 2 && !filter.value;
   if (!hosts.length) {
@@ -36,7 +39,7 @@ function draw() {
   const found = hosts.filter(matches);
   const up = found.filter((host) => host.state === "up").length;
   show("totals", figure("Hosts up", up, el("small", {}, ` of ${found.length}`)), shares(found));
-  return show("hosts", found.length ? table(COLUMNS, found) : note("No host matches that."));
+  return show("hosts", found.length ? table(COLUMNS.filter(isOfUse), found) : note("No host matches that."));
 }
 
 filter.addEventListener("input", draw);

@@ -1,8 +1,10 @@
 // The page of one lease.
 
 import { follow, get } from "../api.js";
-import { el, stateBadge } from "../dom.js";
+import { el, stateBadge, toast } from "../dom.js";
 import { formatDay, formatter, localised, zone } from "../format.js";
+import { openLease } from "../timeline/changing.js";
+import { canMove } from "../timeline/labels.js";
 import { graph, stepAddress } from "./graph.js";
 import { Log } from "./log.js";
 import { commas, factList, hostLink, leaseLink, note, printable, table } from "./pieces.js";
@@ -26,12 +28,14 @@ function draw() {
   const name = lease.name && printable(lease.name);
   document.title = `${title}${name ? ` (${name})` : ""} · Sublet`;
   show("title", el("h1", {}, name ? [name, " ", el("small", {}, title)] : title), stateBadge(lease.state));
-  byId("why").dataset.state = lease.risk ? "failed" : lease.state;
+  byId("cause").dataset.state = lease.risk ? "failed" : lease.state;
   const blockers = why.blockers.filter((each) => each > 0).slice(0, BLOCKERS_MAX);
-  show("why", el("p", {}, sentence(why.reason)), blockers.length > 0 && note("See ", commas(blockers.map((each) => leaseLink(each))), "."));
+  show("cause", el("p", {}, sentence(why.reason)), blockers.length > 0 && note("See ", commas(blockers.map((each) => leaseLink(each))), "."));
   const facts = story.facts.filter(([label]) => !IN_THE_HEADING.includes(label));
   show("facts", el("h2", {}, "Facts"), factList(facts.map(fact)), note(`Times are in ${zone}.`));
   show("history", el("h2", {}, "History"), events.length ? history(events) : note("None of it is kept any longer."));
+  byId("change").hidden = story.is_over || lease.is_private;
+  byId("change").textContent = canMove(lease) ? "Extend, move or cancel…" : "Extend or cancel…";
   drawSteps();
 }
 
@@ -66,7 +70,7 @@ function drawSteps() {
     ["State", (step) => stateBadge(step.state)],
     ["Type", (step) => `${step.type}${step.role === "main" ? " (main)" : ""}`, "minor"],
     ["Needs", (step) => step.needs.join(", "), "minor"],
-    ["Detail", (step) => printable(step.detail), "prose"],
+    ...(steps.some((step) => step.detail) ? [["Detail", (step) => printable(step.detail), "prose"]] : []),
   ];
   if (steps.length <= Number(Boolean(lease.command))) return show("stack");
   const drawing = isDrawn && el("div", { class: "scrolls", role: "group", "aria-label": "Graph" }, graph(members, chosen));
@@ -100,6 +104,8 @@ async function exists() {
   return /^[0-9]{1,18}$/.test(id) && get(`/leases/${id}`).then(Boolean, isThere);
 }
 
+byId("details").hidden = true;
+byId("change").addEventListener("click", () => openLease(id).catch((error) => toast(error.message)));
 byId("step").addEventListener("change", (event) => location.replace(stepAddress(event.target.value)));
 addEventListener("hashchange", () => story && drawSteps());
 

@@ -44,14 +44,14 @@ export function bar(layers, most) {
 export function share(hosts, amount) {
   const [used, all] = [sum(hosts, (host) => host.used[amount]), sum(hosts, (host) => host[amount])];
   const format = amount === "memory_bytes" ? formatSize : (count) => count.toLocaleString();
-  if (!all) return el("span", { class: "muted" }, "none");
+  if (!all) return el("span", { class: "muted" }, "–");
   return [used ? format(used) : "0", el("small", {}, ` of ${format(all)}`), bar([["used", used]], all)];
 }
 
 export const shares = (hosts) => [
   figure("CPUs in use", share(hosts, "cpus")),
   figure("Memory in use", share(hosts, "memory_bytes")),
-  figure("GPUs in use", share(hosts, "gpus")),
+  hosts.some((host) => host.gpus) && figure("GPUs in use", share(hosts, "gpus")),
 ];
 
 export const labels = (host) =>

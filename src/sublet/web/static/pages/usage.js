@@ -1,13 +1,16 @@
 // The page of what has been booked and used.
 
 import { get, live } from "../api.js";
-import { el } from "../dom.js";
+import { el, toast } from "../dom.js";
 import { charts, period } from "./chart.js";
 import { bar, figure, legend, note, printable, sum, table } from "./pieces.js";
 import { show } from "./sections.js";
 
+// An answer reads the period's whole history, so a busy pool is not asked without a rest.
+const REST_TO_WORK = 10;
+
 const drawCharts = charts(document.getElementById("charts"));
-const backMs = period("7d", () => refresh());
+const backMs = period("7d", () => load().catch((error) => toast(error.message)));
 
 const number = (amount) => amount.toLocaleString(undefined, { minimumFractionDigits: 2, maximumFractionDigits: 2 });
 const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
@@ -19,7 +22,7 @@ function totals(scope, rows) {
   const who = (row) => (row[scope] === null ? el("span", { class: "muted" }, "no project") : printable(row[scope]));
   const columns = [
     [scope === "user" ? "User" : "Project", who, "name"],
-    ["Booked and used", (row) => bar([["booked", row.cpu_hours], ["used", row.used_cpu_hours]], most), "wide"],
+    [el("span", { class: "unseen" }, "Booked and used"), (row) => bar([["booked", row.cpu_hours], ["used", row.used_cpu_hours]], most), "wide"],
     ["Leases", (row) => row.leases.toLocaleString(), "number minor"],
     amount("CPU hours", "cpu_hours"),
     amount("Used", "used_cpu_hours"),
@@ -36,12 +39,12 @@ function totals(scope, rows) {
 
 function draw({ users, projects }) {
   const all = (key) => sum(users, (row) => row[key]);
-  const used = (unit) => el("small", {}, ` ${percent(all(`used_${unit}_hours`), all(`${unit}_hours`))} used`);
+  const used = (unit) => [" ", el("small", {}, `${percent(all(`used_${unit}_hours`), all(`${unit}_hours`))} used`)];
   const figures = [
     figure("Leases that ran", all("leases").toLocaleString()),
     figure("CPU hours booked", number(all("cpu_hours")), used("cpu")),
     figure("CPU hours lent", number(all("lent_cpu_hours"))),
-    figure("GPU hours booked", number(all("gpu_hours")), all("gpu_hours") > 0 && used("gpu")),
+    all("gpu_hours") > 0 && figure("GPU hours booked", number(all("gpu_hours")), used("gpu")),
   ];
   show("totals", users.length > 0 && figures);
   const nothing = el("div", { class: "empty" }, el("h2", {}, "Nothing has run in this period"), "Once a lease starts, its hours are counted here.");
@@ -50,8 +53,12 @@ function draw({ users, projects }) {
   show("projects", projects.some((row) => row.project) && totals("project", projects));
 }
 
-const refresh = live(async () => {
-  const usage = await get(`/usage?back_ms=${backMs()}`);
+async function load() {
+  const askedMs = backMs();
+  const usage = await get(`/usage?back_ms=${askedMs}`);
+  if (askedMs !== backMs()) return;
   draw(usage);
   drawCharts(usage);
-});
+}
+
+live(load, {}, REST_TO_WORK);
