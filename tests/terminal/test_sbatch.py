@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from sublet.cli import leasing, main
-from sublet.cli.sbatch.script import SIZE_MAX_BYTES
+from sublet.cli.sbatch.script import SIZE_MAX_BYTES, find_script
 from sublet.model.errors import BadInput
 from sublet.model.units import MIB, parse_duration
 from sublet.protocol.requests import LeaseRequest
@@ -93,6 +93,14 @@ def test_directives_end_at_the_first_command(ask, capsys):
     assert (asked.shape.cpus, asked.shape.gpus, asked.shape.parts) == (2, 0, 1)
     notes = capsys.readouterr().err.splitlines()
     assert [note.split(": ")[1] for note in notes] == [f"job.sh, line {number}" for number in (4, 6, 7)]
+
+
+def test_a_program_that_only_mentions_directives_runs_as_itself(tmp_path, capsys):
+    program = tmp_path / "submit.sh"
+    program.write_text("#!/bin/sh\ncat > job.sh <<END\n#SBATCH -c 2\nEND\n")
+    program.chmod(0o755)
+    assert find_script(str(program)) is None
+    assert "#SBATCH is ignored" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("line", ["--time=2h", "-c", "-c $N", "-J two words", "-J 'open", "--mem=lots"])

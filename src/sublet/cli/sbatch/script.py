@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
+from sublet.cli import output
 from sublet.model.errors import BadInput
 from sublet.model.text import encoding_of
 from sublet.model.units import format_size
@@ -35,6 +36,10 @@ class Script(NamedTuple):
         return list(takewhile(lambda line: line.strip()[:1] in ("", "#"), self.text.split("\n")))
 
     @property
+    def has_directives(self) -> bool:
+        return any(map(_DIRECTIVE.match, self.header))
+
+    @property
     def interpreter(self) -> list[str]:
         """With its one argument, as the kernel reads it."""
         named = (line.strip()[2:].split(None, 1) for line in self.header if line.lstrip().startswith("#!"))
@@ -55,7 +60,7 @@ class Script(NamedTuple):
         if late := [number for number, line in body if _DIRECTIVE.match(line)]:
             yield late[0], f"#SBATCH lines from here on are ignored, as line {body[0][0]} is a command."
         if launches := [number for number, line in body if re.match(r"\s*srun\s", line)]:
-            yield launches[0], "Sublet has no srun. `sublet exec $SUBLET_LEASE -- CMD` runs on every part."
+            yield launches[0], "Sublet has no srun. Call the program directly, or through mpirun."
 
     def _words(self, number: int, text: str) -> list[str]:
         try:
@@ -83,7 +88,11 @@ def find_script(program: str) -> Script | None:
     encoding = encoding_of(data)
     text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
     script = Script(program, text.replace("\r\n", "\n").replace("\r", "\n"))
-    if not any(map(_DIRECTIVE.match, script.header)):
+    if not any(map(_MISWRITTEN.match, script.text.split("\n"))) and not script.has_directives:
+        return None
+    if shutil.which(program) and not script.has_directives:
+        # It may only write batch scripts, and so runs as any other program does.
+        output.note(f"{program}: #SBATCH is ignored, as it never begins a line before the first command.")
         return None
     if max(len(data), len(os.fsencode(text))) > SIZE_MAX_BYTES:
         raise BadInput(f"{program} is larger than {format_size(SIZE_MAX_BYTES)}, a batch script's limit.")
