@@ -89,6 +89,7 @@ ROUTES = {
     "GET /feed.ics": (set(), None),
     "GET /events": (PEOPLE, None),
     "GET /events/follow": (PEOPLE, None),
+    "GET /events/changes": (PEOPLE, None),
     "GET /metrics": (PEOPLE, None),
     "GET /health/live": (KNOWN | STRANGERS, None),
     "GET /health/ready": (KNOWN | STRANGERS, None),

@@ -13,7 +13,7 @@ from tests.cluster.labs import HOUR_MS, open_lab, shell
 from tests.postgres import Postgres
 
 # These never end by themselves, or end the server.
-LEFT_OUT = ("follow_events", "follow_story", "wait", "watch", "stop")
+LEFT_OUT = ("follow_events", "follow_changes", "follow_story", "wait", "watch", "stop")
 UNLIMITED = "[limits]\nrequests_per_second = 100000\n"
 DISK = f"sha256:{digest_of('disk')}"
 BOOKING = {"kind": "at", "at": "+1d", "duration_ms": HOUR_MS}

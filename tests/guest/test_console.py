@@ -61,6 +61,8 @@ def test_the_console_follows_a_guest_there_and_back_and_its_log_stays_in_order(c
         screen.type("\x1d")
         assert (screen.client.wait(30), screen.is_as_usual) == (0, True)
 
+    entries = {each["detail"] for each in head.client.events(lease=1) if "was entered" in each["text"]}
+    assert entries == {"At its guest's console."}
     assert head.sublet("shell", "--on-host", 1, data="echo $SUBLET_LEASE").stdout == "1\n"
     head.sublet("shell", 1, data="poweroff -f\n")
     assert (re.findall(r"said-(\d)", running.stdout.read()), running.wait(30)) == (list("0123"), 0)

@@ -148,7 +148,7 @@ class _Keyboard:
     def _start(self, lease: LeaseView, fifo: str) -> _Carrier:
         command = {
             "argv": ["/bin/sh", "-c", _CARRIER, fifo],
-            "purpose": "at its guest's console",
+            "purpose": "At its guest's console.",
             "environment": {"PATH": os.defpath},
             "input": True,
             "terminal": self._size,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import binascii
-import os
 import signal
 import sys
 import tempfile
@@ -71,7 +70,7 @@ def _request(name: str, script: str, shape: dict[str, object]) -> dict[str, obje
 
 
 def _tell(text: str, *, bold: bool = False, colour: str | None = None) -> None:
-    click.secho(text, err=output.wants_json, bold=bold, fg=None if os.environ.get("NO_COLOR") else colour)
+    click.echo(output.coloured(text, colour, bold=bold), err=output.wants_json)
 
 
 @contextmanager

@@ -43,9 +43,5 @@ def _line_by_line(first: LeaseView) -> Iterator[Callable[[LeaseView], None]]:
 
 @contextmanager
 def _live_table() -> Iterator[Callable[[LeaseView], None]]:
-    from rich.console import Console
-    from rich.live import Live
-
-    with Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as live:
-        headings = ("STEP", "STATE", "TYPE", "DETAIL")
-        yield lambda lease: live.update(output.styled_table(headings, graph.rows(lease)), refresh=True)
+    with output.live_table(stderr=True) as show:
+        yield lambda lease: show(("STEP", "STATE", "TYPE", "DETAIL"), graph.rows(lease))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from sublet.model.units import KIB
 
 _TEXT_MAX_BYTES = 64 * KIB
 _KEY_TYPES = ("ssh-", "ecdsa-", "sk-")
+_image_option = partial(click.option, metavar="IMAGE", shell_complete=candidates.images_or_files)
 
 
 class Guest(NamedTuple):
@@ -54,22 +55,9 @@ def guest_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the options of a virtual machine, and passes them on as one `guest`, or None."""
 
     @together(
-        click.option(
-            "--vm",
-            "image",
-            metavar="IMAGE",
-            shell_complete=candidates.images_or_files,
-            help="Boot this disk: an image's name, or a file.",
-        ),
-        click.option(
-            "--kernel",
-            metavar="IMAGE",
-            shell_complete=candidates.images_or_files,
-            help="Boot this kernel directly, with or without --vm.",
-        ),
-        click.option(
-            "--initrd", metavar="IMAGE", shell_complete=candidates.images_or_files, help="For --kernel."
-        ),
+        _image_option("--vm", "image", help="Boot this disk: an image's name, or a file."),
+        _image_option("--kernel", help="Boot this kernel directly, with or without --vm."),
+        _image_option("--initrd", help="For --kernel."),
         click.option("--append", metavar="TEXT", help="The command line for --kernel."),
         click.option("--disk", type=SIZE, help="Grow the guest's disk to this."),
         click.option(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import binascii
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import click
@@ -20,29 +22,50 @@ if TYPE_CHECKING:
 @click.command()
 @click.option("-a", "--all", "ended", is_flag=True, help="Include leases that are over.")
 @click.option("--mine", is_flag=True, help="Only your own.")
+@click.option("-w", "--watch", is_flag=True, help="Go on as they change. With --json, one value a line.")
 @output.json_option
-def ls(ended: bool, mine: bool) -> None:
+def ls(ended: bool, mine: bool, watch: bool) -> None:
     """List the live leases.
 
     \b
       sublet ls --mine -a
+      sublet ls --watch
     """
     client = options.connect()
-    leases = client.leases(ended=ended)
-    if mine:
-        user = client.server(start=True)["user"]
-        leases = [lease for lease in leases if lease["owner"] == user]
-    output.result(leases, lambda: _list(leases))
+    user = client.server(start=True)["user"] if mine or watch else None
+
+    def listed() -> list[LeaseView]:
+        return [lease for lease in client.leases(ended=ended) if not mine or lease["owner"] == user]
+
+    if watch:
+        _watch(listed() for _ in client.changes())
+    else:
+        _list(listed())
 
 
 def _list(leases: list[LeaseView]) -> None:
+    output.result(leases, lambda: output.table(*_table(leases)))
+
+
+def _watch(listings: Iterable[list[LeaseView]]) -> None:
+    if sys.stdout.isatty() and not output.wants_json:
+        with output.live_table() as show:
+            for leases in listings:
+                show(*_table(leases))
+        return
+    for _, alike in groupby(listings, _table):
+        _list(next(alike))
+        click.echo(nl=not output.wants_json)
+
+
+def _table(leases: list[LeaseView]) -> tuple[list[str], list[list[object]]]:
     headings = ["ID", "NAME", "OWNER", "STATE", "CPUS", "HOSTS", "START", "START IS", "TIME"]
     rows = [dict(zip(headings, _row(lease), strict=True)) for lease in leases]
     if len({lease["owner"] for lease in leases}) < 2:
         headings.remove("OWNER")
     if len({host for lease in leases for host in _hosts(lease)}) < 2:
         headings.remove("HOSTS")
-    output.table(headings, [[row[heading] for heading in headings] for row in rows])
+    return headings, [[row[heading] for heading in headings] for row in rows]
 
 
 def _row(lease: LeaseView) -> tuple[object, ...]:

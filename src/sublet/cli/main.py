@@ -19,6 +19,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Get resources": {"leasing": ("run", "book", "when", "exec"), "shell": ("shell",)},
     "Look": {
         "looking": ("ls", "show", "why", "logs", "wait"),
+        "timeline": ("timeline",),
         "events": ("events",),
         "web": ("web",),
         "feeds": ("feed",),

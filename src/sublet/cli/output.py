@@ -1,9 +1,10 @@
 """Results go to standard output, as JSON or for people. Notes and errors go to standard error."""
 
 import json
+import os
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -113,6 +114,23 @@ def styled_table(
         pairs = zip(headings, row, strict=True)
         styled.add_row(*(Text(cell, _style(cell) if name == "STATE" else "") for name, cell in pairs))
     return styled
+
+
+@contextmanager
+def live_table(
+    *, stderr: bool = False
+) -> Iterator[Callable[[Sequence[str], Sequence[Sequence[object]]], None]]:
+    """Each table is drawn in place of the last."""
+    from rich.console import Console
+    from rich.live import Live
+
+    with Live(console=Console(stderr=stderr), auto_refresh=False, redirect_stdout=False) as live:
+        yield lambda headings, rows: live.update(styled_table(headings, rows), refresh=True)
+
+
+def coloured(text: str, colour: str | None, *, bold: bool = False) -> str:
+    """For `click.echo`, which leaves styles out of a pipe."""
+    return text if os.environ.get("NO_COLOR") else click.style(text, fg=colour, bold=bold)
 
 
 def _style(state: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, cast
 from urllib.parse import quote, urlencode
@@ -17,6 +18,7 @@ from sublet.protocol.home import Home
 
 if TYPE_CHECKING:
     from sublet.client.image_file import ImageFile, Progress
+    from sublet.protocol.timeline import TimelineView
     from sublet.protocol.views import (
         ConfigView,
         DrainView,
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
 Body = Mapping[str, object]
 
 _PAGE = 1000
+_CHANGES_APART_S = 0.2
 _FETCHES_MAX = 3
 
 
@@ -251,6 +254,18 @@ class Client:
                 if "id" in event:
                     after = event["id"]
                     yield event
+
+    def changes(self) -> Iterator[None]:
+        """At once, and whenever a lease has changed since. A slow caller gets many changes as one."""
+        while True:
+            lines = self._transport.lines("/v1/events/changes", WhenAbsent.WAIT)
+            if next(lines, None) is not None:
+                yield
+                next(lines, None)
+                time.sleep(_CHANGES_APART_S)
+
+    def timeline(self, start_ms: int, end_ms: int) -> TimelineView:
+        return cast("TimelineView", self._call("GET", f"/timeline?start_ms={start_ms}&end_ms={end_ms}"))
 
     def config(self) -> ConfigView:
         return cast("ConfigView", self._call("GET", "/config"))

@@ -1,6 +1,7 @@
 """Routes for the record of what has happened."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
@@ -12,6 +13,7 @@ from sublet.protocol.views import EventView
 from sublet.server.api.context import Context, Json, Server
 from sublet.server.api.leases import PAGE_MAX
 from sublet.server.api.waiting import stream
+from sublet.server.writer import ANY_LEASE
 
 router = APIRouter(prefix="/events", tags=["events"])
 
@@ -42,6 +44,20 @@ async def follow_events(
 ) -> StreamingResponse:
     """Each as it happens, as lines of JSON."""
     return stream(server, (_seen(server, event) async for event in server.writer.events(after, lease, host)))
+
+
+@router.get("/changes", response_class=Response)
+async def follow_changes(server: Server) -> StreamingResponse:
+    """A line `{}` at once, and after each change to any lease, even one that makes no event."""
+    return stream(server, _changes(server))
+
+
+async def _changes(server: Context) -> AsyncIterator[object]:
+    with server.writer.watching(ANY_LEASE) as changed:
+        while not server.writer.is_stopping:
+            yield {}
+            await changed.wait()
+            changed.clear()
 
 
 def _seen(server: Context, event: Event) -> EventView:
