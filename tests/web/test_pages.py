@@ -110,7 +110,7 @@ def test_why_a_lease_waits_is_told_in_the_viewers_zone_and_changes_with_others(p
 def test_a_hosts_core_map_leases_and_chart_follow_a_booking(pool, page):
     [host] = pool.client.hosts()
     page.get_by_role("link", name="Hosts").click()
-    page.get_by_role("link", name=host["name"]).click()
+    page.get_by_role("cell").get_by_role("link", name=host["name"]).click()
     cores = region(page, "Cores")
     expect(cores.get_by_role("img", name=": free")).to_have_count(host["cores"])
     expect(region(page, "Leases")).to_contain_text("Nothing runs here")

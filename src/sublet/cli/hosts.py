@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sublet.cli import options, output
-from sublet.model.units import format_size
-from sublet.protocol.facts import host_remarks
+from sublet.model.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from sublet.protocol.views import CellView, HostView
@@ -37,7 +36,7 @@ def hosts(at: str | None) -> None:
     def show() -> None:
         headings = ("HOST", "STATE", "CPUS", "DEDICATED", "MEMORY", "GPUS", "VMS", "LEASES", "LABELS")
         output.table(headings, [_host(host) for host in found])
-        if remarks := [(host["name"], remark) for host in found for remark in host_remarks(host)]:
+        if remarks := [(host["name"], remark) for host in found for remark in _remarks(host)]:
             click.echo()
             output.fields(remarks)
         click.echo()
@@ -61,6 +60,14 @@ def _host(host: HostView) -> tuple[object, ...]:
         len(host["leases"]),
         ",".join(f"{key}={value}" for key, value in host["labels"].items()) or None,
     )
+
+
+def _remarks(host: HostView) -> list[str]:
+    """The reason of a skewed host already tells of its clock."""
+    remarks = [host["reason"], host["trouble"] and f"its agent's last fault: {host['trouble']}"]
+    if (skew_ms := host["clock_skew_ms"]) and host["state"] != "skewed":
+        remarks.append(f"its clock is {format_duration(abs(skew_ms))} {'ahead' if skew_ms > 0 else 'behind'}")
+    return [remark for remark in remarks if remark]
 
 
 def _cell(host: HostView, cell: CellView) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""What the API shows of a lease or a host, in the words that commands and pages share."""
+"""What the API shows of a lease, in the words that commands and pages share."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sublet.model.units import counted, format_amount, format_duration, format_size
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import HostView, LeaseView, NodeView, PartsView, PartView, StepView
+    from sublet.protocol.views import LeaseView, NodeView, PartsView, PartView, StepView
 
 _OUTPUTS_SHOWN = 100
 _ACCELERATORS = {
@@ -170,11 +170,3 @@ def step_detail(node: NodeView, step: StepView) -> str:
     )
     shown = outputs if len(outputs) <= _OUTPUTS_SHOWN else outputs[:_OUTPUTS_SHOWN] + "…"
     return shown or (f"exit code {step['exit_code']}" if "exit_code" in step else "")
-
-
-def host_remarks(host: HostView) -> list[str]:
-    """The reason of a skewed host already tells of its clock."""
-    remarks = [host["reason"], host["trouble"] and f"its agent's last fault: {host['trouble']}"]
-    if (skew_ms := host["clock_skew_ms"]) and host["state"] != "skewed":
-        remarks.append(f"its clock is {format_duration(abs(skew_ms))} {'ahead' if skew_ms > 0 else 'behind'}")
-    return [remark for remark in remarks if remark]
