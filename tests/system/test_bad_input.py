@@ -42,7 +42,7 @@ def booked():
         ("run --on-preempt save true", 125, "virtual machine"),
         ("run --chdir /no/such true", 125, "no folder"),
         ("run no-such-program", 125, "not on the PATH"),
-        ("run", 125, "COMMAND"),
+        ("run", 125, "Give a command"),
         ("when -t 1h -c 9999", 2, "No host has"),
         ("show 99", 2, "no lease 99"),
         ("show x", 2, "not a whole number"),
