@@ -121,7 +121,7 @@ def test_commands_in_sentences_and_tables_have_the_options_that_they_are_given(p
         r"^\$ (.*)", "".join(page.blocks("", "text", "console")), re.MULTILINE
     ):
         first, _, rest = span.partition(" ")
-        if first == "sublet" or (first in sublet.list_commands(None) and "-" in rest):
+        if (first == "sublet" and rest) or (first in sublet.list_commands(None) and "-" in rest):
             shell.check_mention(span)
 
 
