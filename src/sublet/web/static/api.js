@@ -130,7 +130,18 @@ export function live(refresh, filter = {}, restToWork = 1) {
 let known;
 
 /** The answer of /v1/server, with `user` and `is_admin`. */
-export const viewer = () => (known ??= get("/server"));
+export const viewer = () => (known ??= askWho());
+
+async function askWho() {
+  for (let waitMs = RETRY_MS.first; ; waitMs = Math.min(2 * waitMs, RETRY_MS.most)) {
+    try {
+      return await get("/server");
+    } catch (error) {
+      showTrouble(`${error.message} Trying again.`);
+      await pause(waitMs);
+    }
+  }
+}
 
 export async function signIn(secret) {
   const response = await send("/sessions", { method: "POST", headers: { Authorization: `Bearer ${secret}` } });
