@@ -6,6 +6,7 @@ export const HOUR = 60 * MINUTE;
 export const DAY = 24 * HOUR;
 
 const STAMP = /\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z/g;
+const FORMATTED_KEPT = 10_000;
 const UNITS = { d: DAY, h: HOUR, m: MINUTE, s: SECOND };
 
 export const zone = new Intl.DateTimeFormat().resolvedOptions().timeZone;
@@ -13,7 +14,12 @@ export const zone = new Intl.DateTimeFormat().resolvedOptions().timeZone;
 /** A function from milliseconds, or an RFC 3339 time, to text. */
 export function formatter(options) {
   const format = new Intl.DateTimeFormat(undefined, { hourCycle: "h23", ...options });
-  return (time) => format.format(new Date(time));
+  const known = new Map();
+  return (time) => {
+    if (known.size > FORMATTED_KEPT) known.clear();
+    if (!known.has(time)) known.set(time, format.format(new Date(time)));
+    return known.get(time);
+  };
 }
 
 export const formatClock = formatter({ hour: "2-digit", minute: "2-digit" });
@@ -49,4 +55,6 @@ export function formatSize(bytes) {
   return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-export const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
+const { format: formatCount } = new Intl.NumberFormat();
+
+export const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;

@@ -9,7 +9,7 @@ import { stack } from "./stacking.js";
 const ROW_MOST_PX = 300;
 const EDGE_PX = 2;
 const LABEL_PX = { height: 12, width: 34 };
-const SPARE_ROWS = 2;
+const SPARE_ROWS = 1;
 
 export class Chart {
   element = document.getElementById("chart");
@@ -95,7 +95,7 @@ export class Chart {
     this.width = Math.max(this.track.clientWidth, 1);
 
     const first = Math.max(Math.floor(this.element.scrollTop / this.rowPx) - SPARE_ROWS, 0);
-    const last = Math.min(first + Math.ceil(this.#heightPx() / this.rowPx) + 2 * SPARE_ROWS, this.hosts.length);
+    const last = Math.min(first + Math.ceil(this.#heightPx() / this.rowPx) + 2 * SPARE_ROWS + 1, this.hosts.length);
     const hadFocus = this.element.contains(document.activeElement);
     drawAxis(this.period, this.width);
     for (let row = first; row < last; row++) this.#drawRow(row, chosen);
@@ -136,7 +136,9 @@ export class Chart {
       width: `${Math.max(width, 2)}px`,
       height: `${Math.max(height, 2)}px`,
     });
-    bar.classList.toggle("bare", height < LABEL_PX.height || width < LABEL_PX.width);
+    const isBare = height < LABEL_PX.height || width < LABEL_PX.width;
+    if (!isBare && !bar.querySelector("b")) bar.prepend(...labelOf(item.lease));
+    bar.classList.toggle("bare", isBare);
     const isTall = height >= 2.6 * LABEL_PX.height;
     bar.classList.toggle("tall", isTall);
     bar.classList.toggle("short", width < (isTall ? 1.3 : 2) * LABEL_PX.width);
@@ -159,13 +161,14 @@ export class Chart {
     bar.className = ["bar", ...Object.keys(looks).filter((name) => looks[name])].join(" ");
     bar.title = bar.ariaLabel = describe(item);
     bar.style.setProperty("--hue", hueOf(lease.owner));
-    bar.replaceChildren(
-      el("b", {}, lease.is_maintenance ? (lease.name ?? "Maintenance") : lease.owner),
-      el("span", {}, (!lease.is_maintenance && lease.name) || `#${lease.id}`),
-      ...(grips.extends ? [el("i", { class: "grip" })] : []),
-    );
+    bar.replaceChildren(...(grips.extends ? [el("i", { class: "grip" })] : []));
   }
 }
+
+const labelOf = ({ id, name, owner, is_maintenance }) => [
+  el("b", {}, is_maintenance ? (name ?? "Maintenance") : owner),
+  el("span", {}, (!is_maintenance && name) || `#${id}`),
+];
 
 const nameOf = (host) =>
   el(

@@ -5,28 +5,31 @@ const PADDING_MOST = 0.3;
 
 /**
  * Give each item its `bands`, a list of [top, bottom]. It has several if no one gap is high enough.
- * Items thinner than `legible` are padded, as long as the row has that to spare.
+ * Items thinner than `legible` are padded to that, or to half of it, if the row has that much to spare.
  */
 export function stack(items, legible) {
   items.sort((one, other) => one.start - other.start || other.share - one.share);
-  let height = sweep(items, legible);
-  if (height > 1 + EPSILON && legible) height = sweep(items, 0);
-  if (height <= 1) return;
+  for (const least of legible ? [legible, legible / 2] : []) {
+    const { height, padding } = sweep(items, least);
+    if (height <= 1 + EPSILON && padding <= PADDING_MOST) return;
+  }
+  // One lease may take the CPUs and another the GPUs, so shares can add up to more than the row.
+  const height = Math.max(sweep(items, 0).height, 1);
   for (const item of items) item.bands = item.bands.map((band) => band.map((edge) => edge / height));
 }
 
-function sweep(items, legible) {
+/** Returns how much of the row is used, and the most padding at one instant. */
+function sweep(items, least) {
   let present = [];
-  let height = 0;
+  let [height, padding] = [0, 0];
   for (const item of items) {
     present = present.filter((other) => other.end > item.start);
-    const padded = present.reduce((sum, other) => sum + other.padding, 0);
-    item.padding = Math.max(Math.min(legible - item.share, PADDING_MOST - padded), 0);
-    item.bands = take(gapsBetween(present), Math.max(item.share + item.padding, 2 * EPSILON));
-    height = Math.max(height, item.bands.at(-1)[1]);
+    item.bands = take(gapsBetween(present), Math.max(item.share, least, 2 * EPSILON));
     present.push(item);
+    height = Math.max(height, item.bands.at(-1)[1]);
+    padding = Math.max(padding, present.reduce((sum, each) => sum + Math.max(least - each.share, 0), 0));
   }
-  return height;
+  return { height, padding };
 }
 
 function gapsBetween(items) {
