@@ -203,7 +203,7 @@ def test_a_backup_replaces_nothing_but_a_backup(home, open_store):
     for taken in (home.store, home.folder):
         with pytest.raises(BadInput, match="is not a backup"):
             back_up(home, None, taken)
-    with pytest.raises(SubletError, match="No such file or directory"):
+    with pytest.raises(SubletError, match="there is no folder"):
         back_up(home, None, home.folder / "missing" / "pool.backup")
 
     assert_holds(store, everything())

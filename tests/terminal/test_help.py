@@ -39,3 +39,17 @@ def test_every_command_has_examples_that_parse(path, command, monkeypatch):
     assert any(tuple(example[: len(path)]) == path for example in found)
     for example in found:
         parse(sublet, example[1:])
+
+
+def test_no_summary_in_the_list_of_commands_is_cut_short():
+    listing = sublet.get_help(click.Context(sublet)).partition("Get resources:")[2]
+    assert "Queue a command" in listing
+    assert "..." not in listing
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("help", "--help"), ("kill", "cancel"), ("timline", "timeline")]
+)
+def test_an_unknown_command_leads_to_the_one_that_was_meant(typed, meant):
+    with pytest.raises(click.UsageError, match=f"Did you mean {meant}"):
+        sublet.get_command(click.Context(sublet), typed)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import click
 
 from sublet.cli import options, output
-from sublet.client import Client
 
 if TYPE_CHECKING:
     from sublet.protocol.views import EventView
@@ -37,8 +36,6 @@ def events(follow: bool, last: int | None, every: bool, lease: int | None, host:
     # Even to show none, the last one is needed as the place to follow from.
     count = None if every else _LAST if last is None else max(last, 1)
     found = client.events(last=count, lease=lease, host=host)
-    if not found:
-        _require_known(client, lease, host)
     shown = [] if last == 0 else found
     if not follow:
         rows = [_row(event) for event in shown]
@@ -46,13 +43,6 @@ def events(follow: bool, last: int | None, every: bool, lease: int | None, host:
         return
     for event in chain(shown, client.follow_events(found[-1]["id"] if found else 0, lease=lease, host=host)):
         _print(event)
-
-
-def _require_known(client: Client, lease: int | None, host: str | None) -> None:
-    if lease is not None:
-        client.lease(lease)
-    if host is not None and not client.events(last=1, host=host):
-        options.require_host(host, [each["name"] for each in client.hosts()])
 
 
 def _row(event: EventView) -> tuple[str, str, str]:

@@ -39,10 +39,10 @@ def run(
     key: str | None,
     **asked: Any,
 ) -> int:
-    """Queue a command, relay its input and output, and return its exit code.
+    """Queue a command, and get its output and its exit code.
 
-    Ctrl-C cancels the lease. Losing this client does not. With --vm there is no command, and
-    the guest's console is shown until it powers off. A script's #SBATCH lines count as options.
+    It gets your input too. Ctrl-C cancels the lease. Losing this client does not. With --vm there is no
+    command, and the guest's console is shown until it powers off. A script's #SBATCH lines count as options.
 
     \b
       sublet run -- make test

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sublet.cli import attach, graph, options, output, wording
+from sublet.client.outcomes import OVER
 from sublet.client.streams import logged_steps, together
 from sublet.model.units import format_duration
 from sublet.protocol.facts import facts
@@ -75,6 +76,8 @@ def _row(lease: LeaseView) -> tuple[object, ...]:
     cpus = "all" if lease["is_maintenance"] else f"{count}{' ded.' if shape['dedicated'] else ''}"
     hosts = wording.some(_hosts(lease)) or None
     certainty = lease["start_is"] or (_why_no_estimate(lease) if lease["state"] == "queued" else None)
+    if certainty != "actual" and lease["state"] in OVER:
+        certainty = "actual" if lease["started"] else None
     time = format_duration(lease["duration_ms"]) + ("+" if lease["open_ended"] else "")
     return lease["id"], lease["name"], lease["owner"], state, cpus, hosts, lease["start"], certainty, time
 
@@ -141,20 +144,22 @@ def logs(lease: int, follow: bool, step: str | None) -> int:
     found = client.lease(lease)
     names = [step] if step else logged_steps(found)
     streams = {name: client.output(lease, name, follow=follow) for name in names}
-    missing: set[str] = set()
+    seen: set[str] = set()
     named = together(streams) if follow else _in_turn(streams)
-    events = _noting(missing, _headed(named, found, len(names)))
+    events = _noting(seen, _headed(named, found, len(names)))
     if output.wants_json:
         output.result(_collected(events))
     else:
         for _ in attach.relay(events):
             pass
-    return 1 if missing else 0
+        if not (follow or found["started"] or "data" in seen):
+            output.note(f"Lease {lease} is {found['state']}. It has not started, so it has no output.")
+    return 1 if "missing" in seen else 0
 
 
-def _noting(missing: set[str], events: Iterable[OutputEvent]) -> Iterator[OutputEvent]:
+def _noting(keys: set[str], events: Iterable[OutputEvent]) -> Iterator[OutputEvent]:
     for event in events:
-        missing.update(event.get("missing", ()))
+        keys.update(event)
         yield event
 
 

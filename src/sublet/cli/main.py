@@ -1,6 +1,5 @@
 """The entry point: it finds a command, loads only that, and turns any error into a sentence and a code."""
 
-import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -44,6 +43,16 @@ _MODULE_OF = {
     name: module for section in _SECTIONS.values() for module, names in section.items() for name in names
 }
 
+# What other tools call these. By spelling alone, `help` would be taken for `shell`.
+_ELSEWHERE = {
+    "help": "--help",
+    "version": "--version",
+    "submit": "run -d",
+    "reserve": "book",
+    **dict.fromkeys(("status", "queue", "ps"), "ls"),
+    **dict.fromkeys(("kill", "stop", "rm", "delete"), "cancel"),
+}
+
 # These pass on their command's exit code, so Sublet's own errors need a code that commands rarely use.
 _PASSING_ON = ("run", "exec", "shell", "wait")
 
@@ -58,7 +67,12 @@ class _Commands(click.Group):
                 return None
             from difflib import get_close_matches
 
-            hint = "".join(f" Did you mean {name}?" for name in get_close_matches(cmd_name, _MODULE_OF, n=1))
+            close = (
+                [_ELSEWHERE[cmd_name]]
+                if cmd_name in _ELSEWHERE
+                else get_close_matches(cmd_name, _MODULE_OF, n=1)
+            )
+            hint = "".join(f" Did you mean {name}?" for name in close)
             raise click.UsageError(f"There is no command {cmd_name!r}.{hint}", ctx)
         return _load(cmd_name)
 
@@ -121,7 +135,7 @@ def _run(arguments: list[str]) -> NoReturn:
     except BrokenPipeError:
         raise
     except OSError as error:
-        _discard_output()
+        output.discard(1)
         output.wants_json = False
         _fail(
             SubletError(f"Cannot use {error.filename or 'the output'}: {error.strerror}."),
@@ -134,13 +148,9 @@ def _quiet_at_a_closed_pipe() -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
-        _discard_output()
+        output.discard(1)
+        output.discard(2)
         sys.exit(128 + signal.SIGPIPE)
-
-
-def _discard_output() -> None:
-    """Python flushes again as it exits, and must then find somewhere to write."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _as_bad_input(error: click.ClickException) -> BadInput:

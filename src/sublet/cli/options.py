@@ -9,7 +9,7 @@ import click
 
 from sublet.cli import candidates, output
 from sublet.client import Client, caller, values
-from sublet.model.errors import BadInput, NotFound, quoted, suggestion
+from sublet.model.errors import BadInput, quoted
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -40,10 +40,17 @@ def _name(text: str) -> str:
     return text
 
 
+def _lease(text: str) -> int:
+    try:
+        return values.number(text)
+    except BadInput as error:
+        raise BadInput(f"{error.message} `sublet ls` lists each lease's id.") from None
+
+
 NAME = Parsed("name", _name)
 HOST = Parsed("name", _name, candidates.hosts)
 NUMBER = Parsed("number", values.number)
-LEASE = Parsed("number", values.number, candidates.leases)
+LEASE = Parsed("number", _lease, candidates.leases)
 COUNT = Parsed("count", values.count)
 DURATION = Parsed("duration", values.duration)
 TIME = Parsed("time", values.time)
@@ -66,11 +73,6 @@ def command_request(
     argv: tuple[str, ...], chdir: str | None, *, has_input: bool = False
 ) -> dict[str, object]:
     return caller.command_request(connect(), argv, chdir, has_input=has_input)
-
-
-def require_host(name: str, known: list[str]) -> None:
-    if name not in known:
-        raise NotFound(f"There is no host {quoted(name)}. {suggestion(name, known)}")
 
 
 def connect() -> Client:

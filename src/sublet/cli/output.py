@@ -1,10 +1,11 @@
 """Results go to standard output, as JSON or for people. Notes and errors go to standard error."""
 
+import atexit
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
@@ -79,8 +80,15 @@ def verbatim(text: str) -> None:
 
 def note(text: str, *, exact: bool = False) -> None:
     line = f"sublet: {readable(text, exact=exact)}"
-    with suppress(OSError):
+    try:
         click.echo(f"\r\n{line}\r" if is_raw else line, err=True)
+    except OSError:
+        atexit.register(discard, 2)
+
+
+def discard(descriptor: int) -> None:
+    """Python flushes again as it exits, and must then find somewhere to write, or it exits with 120."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def error(failure: SubletError) -> None:
@@ -95,8 +103,21 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]], *, exact: b
         Console().print(styled_table(headings, rows, exact=exact))
         return
     cells = _cells(rows, exact=exact)
-    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
-    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in [headings, *cells]))
+    widths = [max(map(_width, column)) for column in zip(headings, *cells, strict=True)]
+    click.echo("\n".join("  ".join(map(_padded, row, widths)).rstrip() for row in [headings, *cells]))
+
+
+def _width(text: str) -> int:
+    """In a terminal's columns, of which a character may take two or none."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def _padded(text: str, width: int) -> str:
+    return text + " " * (width - _width(text))
 
 
 def _cells(rows: Sequence[Sequence[object]], *, exact: bool) -> list[list[str]]:

@@ -9,7 +9,9 @@ import click
 
 from sublet.cli import asking, candidates, options, output
 from sublet.cli.chart import Chart
+from sublet.client import values
 from sublet.model.clock import now_ms
+from sublet.model.errors import NotFound, quoted
 from sublet.model.times import parse_exact_time, stamp
 from sublet.model.units import DAY, MINUTE
 
@@ -72,12 +74,17 @@ def timeline(
 def _on_hosts(view: TimelineView, names: tuple[str, ...], labels: dict[str, str]) -> TimelineView:
     """Leases that have no host yet stay."""
     for name in names:
-        options.require_host(name, [host["name"] for host in view["hosts"]])
+        values.require_host(name, [host["name"] for host in view["hosts"]])
     hosts = [
         host
         for host in view["hosts"]
         if (not names or host["name"] in names) and labels.items() <= host["labels"].items()
     ]
+    if labels and not hosts:
+        wanted = " and ".join(quoted(f"{key}={value}") for key, value in labels.items())
+        raise NotFound(
+            f"No host{' of those' if names else ''} has {wanted}. `sublet hosts` lists their labels."
+        )
     kept = {host["name"] for host in hosts}
     leases: list[TimelineLease] = []
     for lease in view["leases"]:

@@ -11,7 +11,7 @@ from sublet.cli import options, output
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
 @output.json_option
 def web(no_browser: bool) -> None:
-    """Open the timeline in a browser, with a link that signs you in once.
+    """Open the timeline in a browser, by a one-time sign-in link.
 
     \b
       sublet web

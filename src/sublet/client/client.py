@@ -12,6 +12,7 @@ from urllib.parse import quote, urlencode
 from sublet.client.destination import Destination
 from sublet.client.patience import WhenAbsent
 from sublet.client.transport import JSON, Request, Transport
+from sublet.client.values import require_host
 from sublet.model.errors import BadInput, Refused, Unavailable
 from sublet.protocol.errors import error_from
 from sublet.protocol.home import Home
@@ -237,7 +238,15 @@ class Client:
     def events(
         self, *, last: int | None = None, lease: int | None = None, host: str | None = None
     ) -> list[EventView]:
-        """All of them or the last few, the oldest first."""
+        """All of them or the last few, the oldest first. A lease or host that never was is NotFound."""
+        found = self._events(last, lease, host)
+        if not found and lease is not None:
+            self.lease(lease)
+        if not found and host is not None and not self._events(1, None, host):
+            require_host(host, [each["name"] for each in self.hosts()])
+        return found
+
+    def _events(self, last: int | None, lease: int | None, host: str | None) -> list[EventView]:
         if last is not None and last <= _PAGE:
             query = _query(lease=lease, host=host, limit=last, latest=True)
             return cast("list[EventView]", self._call("GET", f"/events?{query}"))

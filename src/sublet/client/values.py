@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sublet.model.clock import now_ms
-from sublet.model.errors import BadInput, quoted, suggestion
+from sublet.model.errors import BadInput, NotFound, quoted, suggestion
 from sublet.model.times import parse_time
 from sublet.model.units import parse_amount, parse_duration, parse_size
 
@@ -129,3 +129,8 @@ def price(text: str) -> float:
     if not (text.isascii() and text.replace(".", "", 1).isdigit() and len(text) < 19):
         raise BadInput(f"{quoted(text)} is not a price, such as 12.50.")
     return float(text)
+
+
+def require_host(name: str, known: list[str]) -> None:
+    if name not in known:
+        raise NotFound(f"There is no host {quoted(name)}. {suggestion(name, known)}")

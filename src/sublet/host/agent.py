@@ -125,6 +125,9 @@ class Agent:
             )
         return outputs
 
+    async def has_log(self, lease: int, step: str) -> bool:
+        return self._streams.log(lease, step).exists()
+
     async def write_input(self, lease: int, step: str, offset: int, data: bytes) -> None:
         delay_s, delay_max_s = _LOOK_AGAIN_S
         while offset - _INPUT_AHEAD_BYTES > self._input_read(lease, step):

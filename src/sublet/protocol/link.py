@@ -28,6 +28,9 @@ class Link(Protocol):
     async def read_output(self, lease: int, step: str, offset: int, *, wait: bool) -> list[Output]:
         """Some of what a step wrote from an offset on. With `wait`, it returns only once there is any."""
 
+    async def has_log(self, lease: int, step: str) -> bool:
+        """Even an empty one. A step has one from when its first program starts until `logs_kept` is up."""
+
     async def write_input(self, lease: int, step: str, offset: int, data: bytes) -> None:
         """Add to a step's input, once it has read most of what it has. It is safe to repeat."""
 

@@ -69,6 +69,13 @@ class ReadOutput:
 
 
 @dataclass(frozen=True, slots=True)
+class AskLog:
+    id: int
+    lease: int
+    step: str
+
+
+@dataclass(frozen=True, slots=True)
 class WriteInput:
     id: int
     lease: int
@@ -96,6 +103,7 @@ class Answer:
     id: int
     outputs: tuple[tuple[bool, str, int, int], ...] = ()
     """Whether each is of standard error, its base64, the offset after it, and the attempt that it marks."""
+    has_log: bool = False
     objection: str | None = None
     error: str | None = None
 
@@ -105,7 +113,7 @@ class DiscardInput:
     lease: int
 
 
-Question = ReadOutput | WriteInput | AskObjection
+Question = ReadOutput | AskLog | WriteInput | AskObjection
 FromServer = Welcome | Dismissal | Greet | Beat | Desired | Question | Withdraw | DiscardInput
 FromAgent = Introduction | Echo | Hello | Report | Stock | Answer
 

@@ -34,6 +34,7 @@ def back_up(home: Home, url: str | None, file: Path) -> Carried:
         if (stored := file_of(location)) and not stored.exists():
             raise no_pool_in(source)
         target = Path(os.path.realpath(file))
+        _require_folder(target.parent, file)
         if target.exists() and not _is_replaceable(target):
             raise BadInput(f"{file} exists and is not a backup. Choose another name, or remove it first.")
         with TemporaryDirectory(prefix=".sublet-backup-", dir=target.parent) as folder:
@@ -68,6 +69,21 @@ def _location(home: Home, url: str | None) -> Path | str:
     if home.membership.exists():
         raise BadInput(f"{home.folder} is an agent's home. Run this on a server, or give --database.")
     return store_of(home, read_settings(home.settings).server.database)
+
+
+def _require_folder(folder: Path, file: Path) -> None:
+    """The draft is written beside the file, so it is the folder's permission that counts."""
+    if os.access(folder, os.W_OK | os.X_OK):
+        return
+    try:
+        folder.stat()
+    except FileNotFoundError:
+        raise SubletError(f"Cannot back up to {file}: there is no folder {folder}. Make it first.") from None
+    except PermissionError:
+        pass
+    raise SubletError(
+        f"Cannot back up to {file}: {own_account()} may not write in {folder}. Choose another folder."
+    )
 
 
 def _is_replaceable(file: Path) -> bool:

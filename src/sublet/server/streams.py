@@ -37,7 +37,8 @@ async def read_output(
                 yield event
             looks += _is_over(lease, step)
             if not follow or (looks and (not reader.silent or looks > _LOOKS_MAX)):
-                for event in (*reader.apologies(), OutputEvent(lease=view), OutputEvent(end="over")):
+                apologies = await reader.apologies(lease)
+                for event in (*apologies, OutputEvent(lease=view), OutputEvent(end="over")):
                     yield event
                 return
             await first_of(changed.wait(), *reader.waits(lease))
@@ -93,12 +94,25 @@ class _Reader:
             if host in lease.holders and host not in (*self.silent, *self._held)
         ]
 
-    def apologies(self) -> list[OutputEvent]:
-        text = (
-            f"sublet: The output on host {listed(self.silent, 10)} is missing here, as it is not answering.\n"
-        )
-        data = base64.b64encode(text.encode()).decode()
-        return [{"stream": "stderr", "data": data, "missing": self.silent}] if self.silent else []
+    async def apologies(self, lease: Lease) -> list[OutputEvent]:
+        if self.silent:
+            text = f"The output on host {listed(self.silent, 10)} is missing here, as it is not answering."
+            return [{**_notice(text), "missing": self.silent}]
+        if await self._is_swept(lease):
+            return [_notice(f"The log of {lease.request} is gone. Hosts delete logs after host.logs_kept.")]
+        return []
+
+    async def _is_swept(self, lease: Lease) -> bool:
+        """Its program ran, so it had a log, and no host has one now."""
+        step, links = lease.stack.named(self._step), self._writer.links
+        if any(self._offsets) or not (lease.state.is_final and step and step.exit):
+            return False
+        with suppress(Unavailable):
+            for host in _hosts(lease):
+                if host not in links or await links[host].has_log(self._lease, self._step):
+                    return False
+            return True
+        return False
 
     def _event(self, output: Output, host: str) -> OutputEvent:
         offset, data = ",".join(map(str, self._offsets)), base64.b64encode(output.data).decode()
@@ -114,6 +128,10 @@ class _Reader:
         return await self._writer.links[host].read_output(
             self._lease, self._step, self._offsets[index], wait=wait
         )
+
+
+def _notice(text: str) -> OutputEvent:
+    return {"stream": "stderr", "data": base64.b64encode(f"sublet: {text}\n".encode()).decode()}
 
 
 async def write_input(writer: Writer, lease_id: int, step: str, offset: int, data: bytes) -> None:

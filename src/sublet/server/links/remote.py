@@ -75,6 +75,9 @@ class RemoteLink:
             for is_error, data, after, attempt in answer.outputs
         ]
 
+    async def has_log(self, lease: int, step: str) -> bool:
+        return (await self._ask(wire.AskLog(next(self._ids), lease, step))).has_log
+
     async def write_input(self, lease: int, step: str, offset: int, data: bytes) -> None:
         await self._ask(
             wire.WriteInput(next(self._ids), lease, step, offset, base64.b64encode(data).decode())
