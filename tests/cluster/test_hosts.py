@@ -187,6 +187,11 @@ def test_logs_fails_while_some_output_is_on_a_host_that_is_away(cluster, head):
     assert head.logs(lease) == "said\nsaid\n"
 
 
+def test_an_empty_log_on_another_host_is_not_taken_for_a_swept_one(head):
+    lease = head.ended(head.queue("true", "--host", "b"))["id"]
+    assert head.sublet("logs", lease).stderr == ""
+
+
 def test_an_agent_takes_no_orders_from_an_epoch_older_than_one_it_has_followed(cluster, head):
     agent = cluster.agents["a"]
     agent.stop()

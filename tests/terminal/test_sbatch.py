@@ -143,3 +143,14 @@ def test_output_is_relayed_without_a_file_for_it(pool):
     ran = pool.sublet("run", "plain.sh", data="through")
     assert ran.stdout == "through"
     assert "-p gpu is not honoured" in ran.stderr
+
+
+@pytest.mark.parametrize(("option", "way_out"), [("-J", "--name"), ("-n", "#SBATCH"), ("-p", "--label")])
+def test_an_option_of_sbatch_on_the_command_line_is_met_with_what_to_do(pool, option, way_out):
+    assert way_out in pool.refusal("run", option, "2", "true", code=125)["message"]
+
+
+def test_a_missing_folder_for_the_output_is_named_at_submission(pool):
+    (pool.cwd / "lost.sh").write_text("#SBATCH -o absent/%j.out -e ./%j.err\ntrue\n")
+    notes = pool.sublet("run", "-d", "lost.sh").stderr
+    assert notes.count("will fail unless") == notes.count("will fail unless the folder absent is made") == 1

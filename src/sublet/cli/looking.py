@@ -123,7 +123,11 @@ def why(lease: int) -> None:
       sublet why 7
     """
     answer = options.connect().why(lease)
-    output.result(answer, lambda: output.say(f"Lease {lease} is {answer['state']}. {answer['reason']}"))
+    state, reason = answer["state"], answer["reason"]
+    rest = reason.removeprefix(f"It is {state}")
+    output.result(
+        answer, lambda: output.say(f"Lease {lease} is {state}{'. ' if rest == reason else ''}{rest}")
+    )
 
 
 @click.command()

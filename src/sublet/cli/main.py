@@ -157,6 +157,11 @@ def _as_bad_input(error: click.ClickException) -> BadInput:
     if isinstance(error.__cause__, BadInput):
         return BadInput(error.format_message())
     context = error.ctx if isinstance(error, click.UsageError) else None
+    if isinstance(error, click.NoSuchOption) and context and context.command.name in ("run", "book"):
+        from sublet.cli.sbatch.directives import advice
+
+        if way_out := advice(error.option_name):
+            return BadInput(f"{error.option_name} is an option of Slurm's. {way_out}")
     return BadInput(f"{error.format_message()} See `{context.command_path if context else 'sublet'} --help`.")
 
 

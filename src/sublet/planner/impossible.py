@@ -39,7 +39,7 @@ def _causes(calendar: Calendar, entry: Entry) -> Iterator[str]:
     if not suited:
         labels = listed([f"{key}={value}" for key, value in shape.labels])
         yield (
-            f"No such host has the label {labels}. See `sublet hosts`."
+            f"No host{' of that name' if shape.host else ''} has the label {labels}. See `sublet hosts`."
             if labels
             else "There is no host. Add one with `sublet host add`."
         )

@@ -81,9 +81,7 @@ def _require_folder(folder: Path, file: Path) -> None:
         raise SubletError(f"Cannot back up to {file}: there is no folder {folder}. Make it first.") from None
     except PermissionError:
         pass
-    raise SubletError(
-        f"Cannot back up to {file}: {own_account()} may not write in {folder}. Choose another folder."
-    )
+    raise SubletError(f"Cannot back up to {file}: you may not write in {folder}. Choose another folder.")
 
 
 def _is_replaceable(file: Path) -> bool:

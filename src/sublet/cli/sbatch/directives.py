@@ -56,6 +56,15 @@ _INSTEAD = {
     "reservation": "Queue inside your booking with --in.",
     "tmp": "Ask for --counter disk=SIZE.",
 }
+_TYPED_AS = {"job-name": "--name", "account": "--project", "nodelist": "--host", "exclusive": "--dedicated"}
+
+
+def advice(option: str) -> str | None:
+    """For one of sbatch's options that was typed on the command line."""
+    name = _OTHER_NAMES.get(option, option.removeprefix("--"))
+    if name in _TYPED_AS:
+        return f"Here it is {_TYPED_AS[name]}."
+    return "It is read only from a script's #SBATCH lines." if name in _READERS else _INSTEAD.get(name)
 
 
 class Directives:

@@ -30,9 +30,18 @@ def with_script(asked: dict[str, Any], script: Script, arguments: tuple[str, ...
     said = directives.said
     if "output" in said:
         directives.qualify("output", "takes the output, so none is shown here or in `sublet logs`.")
+    _look_for_folders(directives, given["chdir"] or "")
     for note in directives.notes:
         output.note(note)
     caller = caller_request(options.connect(), given.pop("chdir"))
     command = launching.command(caller, script, arguments, said, given)
     shape = take_shape(given)
     return given | {"shape": shape, "command": command}
+
+
+def _look_for_folders(directives: Directives, chdir: str) -> None:
+    """Only a note, since an earlier job may yet make the folder, or only the hosts may have it."""
+    for name in ("output", "error"):
+        folder = os.path.dirname(directives.said.get(name, ""))
+        if folder and "%" not in folder and not os.path.isdir(os.path.join(chdir, folder)):
+            directives.qualify(name, f"will fail unless the folder {folder} is made before the start.")
