@@ -84,6 +84,19 @@ def test_a_moved_booking_keeps_its_uid_and_a_cancelled_one_is_marked_so(lab, tok
     assert first["location"] == lab.name
 
 
+def test_a_booking_with_a_deadline_gets_a_higher_sequence_when_another_displaces_it(lab, tokens):
+    made = link(lab, tokens.owner)
+    lease = lab.submit(tokens.owner, "planned", kind="by", not_before="+60d", by="+61d")
+    first = events(lab, made)[lease]
+
+    before = span(first)[0] - timedelta(minutes=1)
+    book(lab, tokens.admin, before.isoformat(), maintenance=True)
+
+    second = events(lab, made)[lease]
+    assert span(first) != span(second)
+    assert first["sequence"] < second["sequence"]
+
+
 def test_a_users_feed_has_their_bookings_and_maintenance_and_the_pools_has_nothing_private(lab, tokens):
     series = book(lab, tokens.owner, "+10d", every="FREQ=DAILY;COUNT=3", command=shell("echo hush"))["id"]
     others = book(lab, tokens.other, "+20d")["id"]
@@ -108,12 +121,12 @@ def test_a_users_feed_has_their_bookings_and_maintenance_and_the_pools_has_nothi
 
 
 def test_a_name_stays_text(lab, tokens):
-    name = "=1;<b>,é\x1b[2J\r\nEND:VEVENT\nURL:x " + "ü" * 60
+    name = "C:\\New=1;<b>,é\x1b[2J\r\nEND:VEVENT\nURL:x " + "ü" * 60
     lease = book(lab, tokens.owner, "+40d", name=name)["id"]
 
     event = events(lab, link(lab, tokens.owner))[lease]
 
-    assert event["summary"].startswith(f"Lease {lease} (=1;<b>,é\\x1b[2J\\r")
+    assert event["summary"].startswith(f"Lease {lease} (C:\\New=1;<b>,é\\x1b[2J\\r")
     assert event["summary"].endswith(f"URL:x {'ü' * 60}) of lab1")
     assert ("url" in event, "<b>" in event["description"], b"\x1b" in event.to_ical()) == (False,) * 3
 

@@ -20,15 +20,18 @@ _numbers = itertools.count(1)
 
 
 class TwoHosts(Cluster):
-    def furnish(self, kernel, initrd):
-        needs.program("mkfs.ext4", "e2fsprogs")
+    def add_hosts(self):
         self.head = self.add_server("--no-agent").ready()
         for name in "ab":
             self.add_agent(name, host=f'vm_accel = "tcg"\nmemory = "{MEMORY}"')
+        self.until_up()
+
+    def furnish(self, kernel, initrd):
+        needs.program("mkfs.ext4", "e2fsprogs")
+        self.add_hosts()
         subprocess.run(["mkfs.ext4", "-q", self.folder / "disk", "8M"], check=True, capture_output=True)
         for name, file in {"disk": self.folder / "disk", "kernel": kernel, "initrd": initrd}.items():
             self.head.sublet("image", "add", file, "--name", name)
-        self.until_up()
 
     def restart(self, host):
         self.agents[host].run().ready()

@@ -8,14 +8,15 @@ import sys
 from contextlib import closing, redirect_stdout
 from datetime import UTC, datetime, timedelta, timezone
 
+import psutil
 import pytest
 
 import sublet
 from sublet.cli import leasing
-from sublet.cli.guests import Guest
 from sublet.client import Client, keys
+from sublet.client.guests import Guest
 from sublet.scripting import keywords
-from tests.pools import Pool, is_alive, until
+from tests.pools import Pool, is_alive, until, wait_for
 
 HOUR = timedelta(hours=1)
 
@@ -195,11 +196,106 @@ def test_a_stack_is_up_inside_its_with_and_one_that_fails_is_an_error(pool, site
         pool.apply(stack)
 
 
-def test_images_are_listed(pool, site):
-    (site.cwd / "disk").write_bytes(b"disk")
-    site.sublet("image", "add", "disk")
+def test_a_dry_run_changes_nothing_and_a_running_stack_is_changed_and_recovered(pool, site):
+    def stack(**ups):
+        steps = "".join(f"\n  {name}: {{type: script, up: {up}}}" for name, up in ups.items())
+        (site.cwd / "stack.yaml").write_text(f"time: 1h\non-failure: keep\nsteps:{steps}")
+        return site.cwd / "stack.yaml"
 
-    assert [(each.name, each.size_bytes) for each in pool.images()] == [("disk", 4)]
+    def actions(plan):
+        return {each.step: each.action for each in plan}
+
+    assert actions(pool.apply(stack(a="test -e mended"), dry_run=True)) == {"a": "add"}
+    assert pool.ls() == []
+    lease = pool.apply(stack(a="test -e mended"))
+    site.until_state(lease.id, "stuck")
+    with pytest.raises(sublet.WrongState, match="stuck"):
+        lease.recover()
+    site.touch("mended")
+    lease.recover()
+    assert lease.state == "running"
+
+    larger = stack(a="test -e mended", b="touch added")
+    assert actions(lease.apply(larger, dry_run=True)) == {"a": "keep", "b": "add"}
+    assert list(pool.show(lease.id).json["steps"]) == ["a"]
+    lease.apply(larger)
+    assert (site.cwd / "added").exists()
+    with pytest.raises(sublet.SubletError, match=r"rolled back|stuck"):
+        lease.apply(stack(a="test -e mended", b="touch added", c="exit 9"))
+
+
+def test_a_timeout_kills_a_command_and_keeps_its_output_and_its_lease(pool, site):
+    with pool.lease(time="1h") as lease:
+        stubborn = "trap '' TERM; echo so far; echo $$ > stubborn; sleep 600"
+        with pytest.raises(subprocess.TimeoutExpired) as late:
+            lease.run(stubborn, capture_output=True, text=True, timeout="1s")
+
+        assert (late.value.timeout, late.value.stdout) == (1, "so far\n")
+        until(lambda: not is_alive(site.pid("stubborn")))
+        assert lease.run(["true"], timeout=HOUR).returncode == 0
+
+
+def test_a_timeout_cancels_only_a_lease_that_the_call_made_and_leaves_no_connection(pool, cpus):
+    with pool.lease(cpus=cpus, dedicated=True, time="1h") as holder:
+        files = psutil.Process().num_fds()
+        for timeout in (0, 0.05):
+            with pytest.raises(sublet.TimedOut):
+                holder.wait(timeout)
+        with pytest.raises(sublet.TimedOut):
+            pool.lease(time="1h", timeout=0.05)
+        with pytest.raises(subprocess.TimeoutExpired):
+            pool.run(["true"], timeout=0.05)
+
+        assert [(each.id, each.state) for each in pool.ls()] == [(holder.id, "running")]
+        assert psutil.Process().num_fds() <= files
+    assert holder.wait() == holder.wait(timeout=0) == 130
+
+
+def test_a_timeout_holds_while_the_server_is_frozen(pool, site):
+    with pool.lease(time="1h") as lease:
+        lease.run("echo early", capture_output=True)
+        output, server = lease.follow(timeout=0.2), psutil.Process(site.client.server()["pid"])
+        server.suspend()
+        try:
+            with pytest.raises(sublet.TimedOut):
+                next(output)
+        finally:
+            server.resume()
+
+
+def test_output_is_followed_as_it_comes_with_whole_characters(pool, site):
+    lease = pool.submit(rf"printf 'a\303'; {wait_for('more')}; printf '\251'; echo b >&2")
+    output = lease.follow()
+
+    first = next(output)
+    site.touch("more")
+
+    assert (first.step, first.stream, first.text) == ("main", "stdout", "a")
+    assert {(each.stream, each.text) for each in output} == {("stdout", "é"), ("stderr", "b\n")}
+
+
+def test_several_steps_are_followed_together(pool, site):
+    steps = "  a: {type: script, up: echo A}\n  b: {type: command, main: true, run: echo B, needs: [a]}"
+    (site.cwd / "two.yaml").write_text(f"steps:\n{steps}")
+
+    output = pool.apply(site.cwd / "two.yaml").follow(timeout="30s")
+
+    assert {(each.step, each.text) for each in output} == {("a", "A\n"), ("b", "B\n")}
+
+
+def test_maintenance_keeps_bookings_out(pool):
+    window = pool.maintenance(at="+1d", time="2h", name="disks")
+
+    assert pool.when(time="1h", after=window.start)[0].start == window.end
+
+
+def test_images_are_added_listed_and_removed(pool, site):
+    (site.cwd / "disk").write_bytes(b"disk")
+    added = pool.add_image(site.cwd / "disk")
+
+    assert (pool.images(), added.name, added.size_bytes) == ([added], "disk", 4)
+    pool.remove_image("disk")
+    assert pool.images() == []
 
 
 @pytest.mark.parametrize(
@@ -215,6 +311,12 @@ def test_images_are_listed(pool, site):
         (lambda pool: pool.run([]), sublet.BadInput, "Give a command"),
         (lambda pool: pool.run(["absent-program"]), sublet.BadInput, "not on the PATH"),
         (lambda pool: pool.run(["cat"], input=7), TypeError, "str or bytes"),
+        (lambda pool: pool.submit(), sublet.BadInput, "Give a command"),
+        (lambda pool: pool.run("make all", vm="debian"), sublet.BadInput, "no command.*make all"),
+        (lambda pool: pool.run(vm="debian", input="x"), sublet.BadInput, "no input"),
+        (lambda pool: pool.lease(time="1h", port=22), sublet.BadInput, "needs --vm"),
+        (lambda pool: pool.lease(time="1h", timeout=-1), sublet.BadInput, "timeout must be"),
+        (lambda pool: pool.run(["true"], timeout=float("nan")), sublet.BadInput, "timeout must be"),
         (lambda pool: pool.show(10**9), sublet.NotFound, "no lease"),
         (lambda pool: sublet.connect(os.path.abspath("absent.sock")), sublet.Unavailable, "absent.sock"),
         (
@@ -232,14 +334,17 @@ def test_bad_input_is_a_typed_error_that_takes_no_lease(pool, call, error, cause
 
 
 def test_every_option_of_run_and_book_is_a_key_of_stack_files_and_a_keyword():
-    params = [each for each in (*leasing.run.params, *leasing.book.params) if each.name not in Guest._fields]
+    params = (*leasing.run.params, *leasing.book.params)
     options = {name[2:]: each.name for each in params for name in each.opts if name.startswith("--")}
+    of_guests = {name.replace("-", "_"): field for name, field in options.items() if field in Guest._fields}
+    options = {name: field for name, field in options.items() if field not in Guest._fields}
     named = {*keywords.QueueKeywords.__annotations__, *keywords.BookKeywords.__annotations__}
 
     assert {name: key.field for name, key in keys.KEYS.items()} == {
         name: field for name, field in options.items() if name not in ("json", "detach", "key")
     }
-    assert named | {"at", "time", "chdir"} == set(keywords._KEYS)
+    assert named | {"at", "time", "chdir"} == {*keywords._KEYS, *of_guests}
+    assert {name: key.field for name, key in keywords._GUEST_KEYS.items()} == of_guests
 
 
 def test_importing_sublet_loads_nothing_else_until_a_name_is_used():

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sublet.cli import asking, attach, candidates, guests, options, output, wording
-from sublet.cli.guests import Guest
 from sublet.cli.options import DURATION, TIME
 from sublet.cli.sbatch.script import find_script
 from sublet.client import Client
+from sublet.client.guests import Guest
 from sublet.client.keys import take_shape, with_kind
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def run(
     asked = with_kind(_with_command(asked, command, chdir))
     client = options.connect()
     if guest:
-        asked["stack"] = guest.stack(client)
+        asked["stack"] = guests.stack_of(guest, client)
     else:
         asked["command"]["input"] = not detach and attach.has_input()
     return _announce(client, asked, key) if detach else run_attached(client, asked, key)
@@ -114,7 +114,7 @@ def book(
         if not asked[str(needed.name)]:
             raise click.MissingParameter(ctx=click.get_current_context(), param=needed)
     client, asked = options.connect(), with_kind(asked)
-    asked["stack"] = guest.stack(client) if guest else None
+    asked["stack"] = guests.stack_of(guest, client) if guest else None
     return _announce(client, asked, key)
 
 
@@ -171,7 +171,7 @@ def when(guest: Guest | None, **asked: Any) -> None:
       sublet when -c 16 --dedicated -t 4h
     """
     client = options.connect()
-    slots = client.when(asked | {"stack": guest.stack(client) if guest else None})
+    slots = client.when(asked | {"stack": guests.stack_of(guest, client) if guest else None})
     rows = [(slot["start"], slot["end"]) for slot in slots]
     output.result(slots, lambda: output.table(("START", "END"), rows, exact=True))
 

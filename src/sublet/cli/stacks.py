@@ -88,7 +88,7 @@ def _print_plan(plan: list[MoveView]) -> None:
 
 
 def _verdict(lease: LeaseView) -> int:
-    if lease["state"] not in ("stuck", "failed", "expired", "cancelled"):
+    if lease["state"] not in outcomes.GONE_WRONG:
         return 0
     way_out = f" Mend it, then use `sublet recover {lease['id']}`." if lease["state"] == "stuck" else ""
     output.note(f"Lease {lease['id']} is {lease['state']}. {lease['reason']}{way_out}")
@@ -130,9 +130,7 @@ def recover(lease: int | None, every: bool) -> int:
 
 
 def _settled(client: Client, lease: LeaseView) -> LeaseView:
-    return following.follow(
-        client, lease, lambda each: not each["stack"]["is_busy"] and each["state"] != "ending"
-    )
+    return following.follow(client, lease, outcomes.is_at_rest)
 
 
 @click.command()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 from urllib.parse import quote, urlencode
 
 from sublet.client.destination import Destination
-from sublet.client.patience import WhenAbsent
+from sublet.client.patience import NEVER, Deadline, WhenAbsent
 from sublet.client.transport import JSON, Request, Transport
 from sublet.client.values import require_host
 from sublet.model.errors import BadInput, Refused, Unavailable
@@ -80,10 +80,12 @@ class Client:
             latest = news
         return latest
 
-    def watch(self, lease: int) -> Iterator[LeaseView]:
+    def watch(self, lease: int, deadline: Deadline = NEVER) -> Iterator[LeaseView]:
         """The lease after each change, until it is over."""
         while True:
-            for event in self._transport.lines(f"/v1/leases/{lease}/watch", WhenAbsent.WAIT):
+            for event in self._transport.lines(
+                f"/v1/leases/{lease}/watch", WhenAbsent.WAIT, deadline=deadline
+            ):
                 if event.get("end") == "over":
                     return
                 if "lease" in event:
@@ -145,13 +147,22 @@ class Client:
         self._call("DELETE", f"{_step(lease, step)}/input", absent=WhenAbsent.WAIT)
 
     def output(
-        self, lease: int, step: str, *, follow: bool = False, attach: bool = False, offset: str | None = None
+        self,
+        lease: int,
+        step: str,
+        *,
+        follow: bool = False,
+        attach: bool = False,
+        offset: str | None = None,
+        deadline: Deadline = NEVER,
     ) -> Iterator[OutputEvent]:
         """Each byte once, across any number of restarts of the server."""
         absent = WhenAbsent.WAIT if attach or follow else WhenAbsent.START
         while True:
             query = _query(offset=offset, follow=follow, attach=attach)
-            for event in self._transport.lines(f"/v1{_step(lease, step)}/output?{query}", absent):
+            for event in self._transport.lines(
+                f"/v1{_step(lease, step)}/output?{query}", absent, deadline=deadline
+            ):
                 if event.get("end") == "over":
                     return
                 offset = event.get("offset", offset)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from sublet.client.patience import NEVER, Deadline
+
 if TYPE_CHECKING:
     from sublet.client.client import Client
     from sublet.protocol.views import LeaseView
 
 OVER = ("done", "failed", "expired", "cancelled")
+GONE_WRONG = ("stuck", "failed", "expired", "cancelled")
 TIME_LIMIT, OWN_ERROR, CANCELLED = 124, 125, 130
 _CODES = {"done": 0, "expired": TIME_LIMIT, "cancelled": CANCELLED}
 
@@ -30,6 +33,10 @@ def has_main(lease: LeaseView) -> bool:
     return any(node["role"] == "main" for node in lease["stack"]["graph"])
 
 
+def is_at_rest(lease: LeaseView) -> bool:
+    return not lease["stack"]["is_busy"] and lease["state"] != "ending"
+
+
 def of_step(lease: LeaseView, step: str) -> Outcome:
     """A step's own code, unless it was the end of its lease that stopped it."""
     found = lease["steps"].get(step)
@@ -43,11 +50,11 @@ def of_step(lease: LeaseView, step: str) -> Outcome:
     return Outcome(CANCELLED if lease["state"] == "cancelled" else OWN_ERROR, why)
 
 
-def of_migration(client: Client, begun: LeaseView) -> tuple[LeaseView, bool]:
+def of_migration(client: Client, begun: LeaseView, deadline: Deadline = NEVER) -> tuple[LeaseView, bool]:
     """The lease once its migration is decided, and whether it has moved."""
     lease, migration = begun["id"], begun["migration"]
     if not migration:
         return begun, begun["migration_error"] is None
-    decided = (each for each in client.watch(lease) if each["migration"] != migration)
+    decided = (each for each in client.watch(lease, deadline) if each["migration"] != migration)
     after = next(decided, None) or client.lease(lease)
     return after, after["parts"][0]["host"] == migration["to"]

@@ -1,7 +1,9 @@
 """Which failures a request is repeated after, and for how long."""
 
+import math
 import time
 from enum import Enum, auto
+from typing import NamedTuple
 
 from sublet.model.errors import SubletError, Unavailable
 
@@ -9,6 +11,7 @@ TAKEOVER_S = 12.0
 UNCERTAIN_S = 4.0
 ANSWER_TIMEOUT_S = 6.0
 _ANSWER_TIMEOUT_MAX_S = 48.0
+_SOCKET_WAIT_MAX_S = 86_400.0
 _UNNOTICED_S = 0.5
 _PAUSE_MIN_S, _PAUSE_MAX_S = 0.1, 0.5
 
@@ -27,6 +30,33 @@ class WhenAbsent(Enum):
     FAIL = auto()
     WAIT = auto()
     """Replace a personal one that crashed, but wait out any other, and whatever else may pass."""
+
+
+class TimedOut(SubletError):
+    """The caller would wait no longer."""
+
+    default_code = "timed_out"
+
+
+class Deadline(NamedTuple):
+    """When a caller gives up waiting for a stream."""
+
+    timeout_s: float = math.inf
+    since: float = 0.0
+
+    @classmethod
+    def after(cls, timeout_s: float) -> "Deadline":
+        return cls(timeout_s, time.monotonic())
+
+    def limit(self, wait_s: float | None = None) -> float | None:
+        """A socket's timeout, cut to the time that is left. It raises if there is none."""
+        left_s = self.since + self.timeout_s - time.monotonic()
+        if left_s <= 0:
+            raise TimedOut(f"The timeout of {self.timeout_s:g} s is over.")
+        return wait_s if left_s == math.inf else min(left_s, wait_s or _SOCKET_WAIT_MAX_S)
+
+
+NEVER = Deadline()
 
 
 class Patience:

@@ -30,11 +30,17 @@ def relay(events: Iterable[OutputEvent], write: Callable[[str, bytes], object]) 
 
 def together(streams: Mapping[str, Iterable[OutputEvent]]) -> Iterator[tuple[str, OutputEvent]]:
     """The events of several streams as they come, each with its stream's name."""
-    news: Queue[tuple[str, OutputEvent] | SubletError | None] = Queue(_EVENTS_AHEAD)
+    if len(streams) == 1:
+        yield from ((name, event) for name in streams for event in streams[name])
+        return
+    news: Queue[tuple[str, OutputEvent] | SubletError | None] = Queue(_EVENTS_AHEAD + len(streams))
+    is_unwanted = threading.Event()
 
     def follow(name: str) -> None:
         try:
             for event in streams[name]:
+                if is_unwanted.is_set():
+                    return
                 news.put((name, event))
         except SubletError as error:
             news.put(error)
@@ -42,11 +48,17 @@ def together(streams: Mapping[str, Iterable[OutputEvent]]) -> Iterator[tuple[str
 
     for name in streams:
         threading.Thread(target=follow, args=(name,), daemon=True).start()
-    for _ in streams:
-        while item := news.get():
-            if isinstance(item, SubletError):
-                raise item
-            yield item
+    try:
+        for _ in streams:
+            while item := news.get():
+                if isinstance(item, SubletError):
+                    raise item
+                yield item
+    finally:
+        # Each thread then lets go of its connection at its next event.
+        is_unwanted.set()
+        while not news.empty():
+            news.get()
 
 
 def logged_steps(lease: LeaseView) -> list[str]:

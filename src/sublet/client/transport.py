@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from sublet.client.addresses import Address, LocalAddress, NoAnswer, NoServer, WrongServer
 from sublet.client.destination import Destination
-from sublet.client.patience import Patience, WhenAbsent
+from sublet.client.patience import NEVER, Deadline, Patience, WhenAbsent
 from sublet.model.errors import BadInput, Refused, SubletError, TooMany, Unavailable
 from sublet.protocol.errors import LEADER_HEADER, error_from
 from sublet.protocol.home import Home
@@ -42,10 +42,21 @@ class Request(NamedTuple):
     is_stream: bool = False
     may_block: bool = False
     """A server that is well may leave it unanswered for any time."""
+    deadline: Deadline = NEVER
 
     @property
     def is_change(self) -> bool:
         return "Idempotency-Key" in self.headers
+
+
+class _Stream(NamedTuple):
+    response: http.client.HTTPResponse
+    connection: socket.socket
+    silence_max_s: float | None
+
+    def line(self, deadline: Deadline) -> bytes:
+        self.connection.settimeout(deadline.limit(self.silence_max_s))
+        return self.response.readline()
 
 
 class _Declined(Exception):
@@ -67,14 +78,19 @@ class Transport:
         self._notify = notify
         self._has_notified = False
 
-    def lines(self, path: str, absent: WhenAbsent, body: object = None) -> Iterator[Any]:
+    def lines(
+        self, path: str, absent: WhenAbsent, body: object = None, deadline: Deadline = NEVER
+    ) -> Iterator[Any]:
         """The values in a stream, until it ends or breaks."""
-        request = Request("GET", path, absent=absent, is_stream=True)
+        request = Request("GET", path, absent=absent, is_stream=True, deadline=deadline)
         if body is not None:
             request = request._replace(method="POST", body=json.dumps(body).encode(), headers=JSON)
-        with self.send(request) as response:
+        stream = self.send(request)
+        if not isinstance(stream, _Stream):
+            raise _stranger(self._favourite)
+        with stream.response:
             try:
-                while (line := response.readline()).endswith(b"\n"):
+                while (line := stream.line(deadline)).endswith(b"\n"):
                     if line.strip():
                         yield _parsed(line, self._favourite)
             except _BROKEN:
@@ -83,7 +99,7 @@ class Transport:
         time.sleep(_LOOK_AGAIN_S)
 
     def send(self, request: Request) -> Any:
-        """The JSON of a successful answer, or the open response of a stream."""
+        """The JSON of a successful answer, or an open stream."""
         patience = Patience(request.absent)
         while True:
             addresses = list(dict.fromkeys([self._favourite, *self.destination.addresses]))
@@ -119,14 +135,14 @@ class Transport:
 
     def _ask(self, address: Address, request: Request, patience: Patience) -> Any:
         is_local = isinstance(address, LocalAddress)
+        timeout_s = max(patience.timeout_s, SILENCE_MAX_S if request.may_block else 0)
+        limit_s = request.deadline.limit(None if is_local else timeout_s)
         with self._connect(address, request.absent) as connection:
-            timeout_s = max(patience.timeout_s, SILENCE_MAX_S if request.may_block else 0)
-            connection.settimeout(None if is_local else timeout_s)
+            connection.settimeout(limit_s)
             try:
                 response = self._exchange(connection, address, request)
                 if request.is_stream and response.status == 200 and _is_json(response):
-                    connection.settimeout(None if is_local else SILENCE_MAX_S)
-                    return response
+                    return _Stream(response, connection, None if is_local else SILENCE_MAX_S)
                 with response:
                     return _answer(response, address)
             except _BROKEN as cause:

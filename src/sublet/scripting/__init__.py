@@ -1,5 +1,6 @@
 """The client for people's own scripts. `sublet` exports these names, and none of them may change."""
 
+from sublet.client.patience import TimedOut
 from sublet.model.errors import (
     BadInput,
     Forbidden,
@@ -14,7 +15,7 @@ from sublet.model.errors import (
 )
 from sublet.scripting.lease import Lease
 from sublet.scripting.pool import Pool, connect
-from sublet.scripting.records import Event, Host, Image, Logs, Part, Why
+from sublet.scripting.records import Event, Host, Image, Logs, Move, Output, Part, Why
 from sublet.scripting.running import Result
 
 __all__ = [
@@ -25,13 +26,16 @@ __all__ = [
     "Image",
     "Lease",
     "Logs",
+    "Move",
     "NotFound",
+    "Output",
     "Part",
     "Pool",
     "Refused",
     "Result",
     "Slot",
     "SubletError",
+    "TimedOut",
     "TooMany",
     "Unauthenticated",
     "Unavailable",

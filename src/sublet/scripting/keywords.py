@@ -3,24 +3,53 @@
 import os
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from sublet.client import keys
+from sublet.client import keys, values
+from sublet.client.guests import Guest
+from sublet.client.patience import NEVER, Deadline
 from sublet.model.errors import BadInput, quoted, suggestion
+from sublet.model.units import SECOND, parse_duration
 
 Duration = str | timedelta
 Time = str | datetime
 Size = str | int
 Folder = str | os.PathLike[str]
+File = str | os.PathLike[str]
+Timeout = float | Duration | None
 
 _KEYS = {
     {"in": "within", "label": "labels", "counter": "counters"}.get(name, name.replace("-", "_")): key
     for name, key in keys.KEYS.items()
 } | {"key": keys.Key("key")}
-_SIZES = ("mem", "page_size")
+_GUEST_KEYS = {
+    "vm": keys.Key("image"),
+    "kernel": keys.Key("kernel"),
+    "initrd": keys.Key("initrd"),
+    "append": keys.Key("append"),
+    "disk": keys.Key("disk", values.size),
+    "ssh_key": keys.Key("ssh_keys", is_repeated=True),
+    "user_data": keys.Key("user_data", Path),
+    "port": keys.Key("ports", values.count, is_repeated=True),
+    "network": keys.Key("network"),
+}
+_SIZES = ("mem", "page_size", "disk")
 
 
-class ShapeKeywords(TypedDict, total=False):
+class _GuestKeywords(TypedDict, total=False):
+    vm: File | None
+    kernel: File | None
+    initrd: File | None
+    append: str | None
+    disk: Size | None
+    ssh_key: File | Sequence[File]
+    user_data: File | None
+    port: int | Sequence[int]
+    network: str | None
+
+
+class ShapeKeywords(_GuestKeywords, total=False):
     cpus: int
     dedicated: bool
     dedicated_cpus: int | None
@@ -46,7 +75,7 @@ class _LeaseKeywords(ShapeKeywords, total=False):
     time_min: Duration | None
     name: str | None
     grace: Duration | None
-    on_preempt: Literal["freeze", "requeue", "never"] | None
+    on_preempt: Literal["freeze", "save", "requeue", "never"] | None
     max_price: float | None
     key: str | None
 
@@ -73,10 +102,22 @@ def check_known(given: Mapping[str, object], kind: type) -> None:
         raise TypeError(f"There is no keyword {quoted(name)} here. {suggestion(name, kind.__annotations__)}")
 
 
-def fields_of(given: Mapping[str, object]) -> dict[str, Any]:
-    fields = keys.read({name: _written(name, value) for name, value in given.items()}, _KEYS)
+def fields_of(given: Mapping[str, object]) -> tuple[dict[str, Any], Guest]:
+    fields = keys.read({name: _written(name, value) for name, value in given.items()}, _KEYS | _GUEST_KEYS)
+    guest = Guest(**{name: fields.pop(name) for name in Guest._fields if name in fields})
     shape = keys.take_shape(fields)
-    return fields | {"shape": shape}
+    return fields | {"shape": shape}, guest
+
+
+def deadline_of(timeout: Timeout) -> Deadline:
+    """A number is in seconds, as every timeout in Python is."""
+    if timeout is None:
+        return NEVER
+    if not isinstance(timeout, int | float):
+        return Deadline.after(parse_duration(text_of(timeout)) / SECOND)
+    if not timeout >= 0:
+        raise BadInput(f"timeout must be zero or more seconds, and not {timeout}.", field=["timeout"])
+    return Deadline.after(timeout)
 
 
 def required(name: str, value: object) -> object:
@@ -93,6 +134,8 @@ def _written(name: str, value: object) -> object:
             return [f"{left}={right}" for left, right in value.items()]
         case Sequence() if not isinstance(value, str):
             return [text_of(each) for each in value]
+        case os.PathLike() if name in keys.IMAGE_KEYS or name == "vm":
+            return os.path.abspath(value)
         case int() if name in _SIZES:
             return f"{value}B"
     return text_of(value)

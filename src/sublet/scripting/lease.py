@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from sublet.client import Client, outcomes, streams, values
-from sublet.model.errors import SubletError, Unavailable, WrongState
-from sublet.scripting import running
-from sublet.scripting.keywords import Duration, Folder, Time, text_of
-from sublet.scripting.records import Logs, Part, Why, instant, why_of
+from sublet.client.patience import NEVER, Deadline
+from sublet.model.errors import SubletError, WrongState
+from sublet.scripting import logs, running, stack_files
+from sublet.scripting.keywords import Duration, File, Folder, Time, Timeout, deadline_of, text_of
+from sublet.scripting.records import Logs, Move, Output, Part, Why, instant, moves_of, why_of
 from sublet.scripting.running import Command, Result
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import ExecView, LeaseView, OutputEvent
+    from sublet.protocol.views import ExecView, LeaseView
 
 
 class Lease:
@@ -28,9 +31,7 @@ class Lease:
         return f"<Lease {self.id} {self.state}>"
 
     def __enter__(self) -> Self:
-        with running.undone_on_failure(self.cancel):
-            self._until_it_runs()
-        return self
+        return self._begun(NEVER)
 
     def __exit__(self, *_: object) -> None:
         try:
@@ -96,27 +97,42 @@ class Lease:
 
     def logs(self, *, step: str | None = None) -> Logs:
         """What its steps have written so far."""
-        self.refresh()
-        captured = running.Captured()
-        for name in [step] if step else streams.logged_steps(self._view):
-            for news in streams.relay(_whole(self._client.output(self.id, name)), captured.write):
-                self._view = news
-        stdout, stderr = captured.read(text=True)
-        return Logs(stdout=stdout, stderr=stderr)
+        return logs.so_far(self._client, self.id, self._logged_steps(step))
 
-    def wait(self) -> int:
+    def follow(self, *, step: str | None = None, timeout: Timeout = None) -> Iterator[Output]:
+        """All that its steps write, as it comes, until they are over. It is `sublet logs -f`."""
+        deadline = deadline_of(timeout)
+        return logs.followed(self._client, self.id, self._logged_steps(step), deadline)
+
+    def _logged_steps(self, step: str | None) -> list[str]:
+        self.refresh()
+        return [step] if step else streams.logged_steps(self._view)
+
+    def wait(self, timeout: Timeout = None) -> int:
         """Wait until it is over, and return the code that `sublet wait` would exit with."""
-        self._view = self._client.wait(self.id)
+        deadline = deadline_of(timeout)
+        self.refresh()
+        if self.state not in outcomes.OVER:
+            self._until(lambda: False, deadline)
         return outcomes.of_lease(self._view).code
 
-    def _until_it_runs(self) -> None:
-        for news in self._client.watch(self.id):
+    def _until(self, holds: Callable[[], bool], deadline: Deadline) -> None:
+        """Or until it is over."""
+        for news in self._client.watch(self.id, deadline):
             self._view = news
-            if self.state in ("running", "stuck"):
+            if holds():
                 break
+
+    def _begun(self, deadline: Deadline) -> Self:
+        with running.undone_on_failure(self.cancel):
+            self._until_it_runs(deadline)
+        return self
+
+    def _until_it_runs(self, deadline: Deadline) -> None:
+        self._until(lambda: self.state in ("running", "stuck"), deadline)
         has_run = self.state in ("running", "done") or self.exit_code is not None
         if not has_run:
-            raise WrongState(f"Lease {self.id} is {self.state}. {self.reason or ''}".strip())
+            raise self._wrong_state()
 
     # Working inside it
 
@@ -131,6 +147,7 @@ class Lease:
         check: bool = False,
         chdir: Folder | None = None,
         env: Mapping[str, str] | None = None,
+        timeout: Timeout = None,
     ) -> Result[bytes]: ...
 
     @overload
@@ -144,6 +161,7 @@ class Lease:
         check: bool = False,
         chdir: Folder | None = None,
         env: Mapping[str, str] | None = None,
+        timeout: Timeout = None,
     ) -> Result[str]: ...
 
     def run(
@@ -156,12 +174,13 @@ class Lease:
         check: bool = False,
         chdir: Folder | None = None,
         env: Mapping[str, str] | None = None,
+        timeout: Timeout = None,
     ) -> Result[Any]:
         """Run a command inside it, as `sublet exec` does. Ctrl-C stops the command, and the lease goes on."""
-        run = running.Run(command, input, capture_output, text, check)
-        added = self._add_step(
-            running.request_for(self._client, command, chdir, env, has_input=input is not None)
-        )
+        run = running.Run(command, input, capture_output, text, check, deadline_of(timeout))
+        request = running.request_for(self._client, command, chdir, env, has_input=input is not None)
+        with run.timed():
+            added = self._add_step(request, run.deadline)
 
         def judge(after: LeaseView) -> outcomes.Outcome:
             self._view = after
@@ -173,7 +192,7 @@ class Lease:
 
     exec = run
 
-    def _add_step(self, request: Mapping[str, object]) -> ExecView:
+    def _add_step(self, request: Mapping[str, object], deadline: Deadline) -> ExecView:
         """A booking may pause the lease between two commands, which is no reason for a script to fail."""
         while True:
             try:
@@ -184,10 +203,12 @@ class Lease:
                 self.refresh()
                 if self.state != "paused":
                     raise
-            self._until_it_runs()
+            self._until_it_runs(deadline)
 
     def _stop(self, added: ExecView) -> None:
-        self._client.stop_step(self.id, added["step"], "TERM")
+        """After a timeout it is killed, as `subprocess.run` does."""
+        is_late = isinstance(sys.exception(), subprocess.TimeoutExpired)
+        self._client.stop_step(self.id, added["step"], "KILL" if is_late else "TERM")
 
     # Changing it
 
@@ -210,16 +231,35 @@ class Lease:
     def resume(self) -> None:
         self._view = self._client.resume(self.id)
 
-    def migrate(self, to: str | None = None) -> None:
+    def migrate(self, to: str | None = None, *, timeout: Timeout = None) -> None:
         """Move its virtual machine to another host, and wait for that."""
-        self._view, has_moved = outcomes.of_migration(self._client, self._client.migrate(self.id, to))
+        deadline = deadline_of(timeout)
+        begun = self._client.migrate(self.id, to)
+        self._view, has_moved = outcomes.of_migration(self._client, begun, deadline)
         if not has_moved:
             cause = self._view["migration_error"] or f"It is {self.state}."
             raise SubletError(f"Lease {self.id} did not migrate. {cause}", code="not_migrated")
 
+    def apply(self, file: File, *, dry_run: bool = False, timeout: Timeout = None) -> list[Move]:
+        """Change its steps to those of a stack file, wait for that, and return the plan."""
+        deadline = deadline_of(timeout)
+        with stack_files.request_of(self._client, file, dry_run=dry_run) as request:
+            revised = self._client.revise(self.id, request["stack"]["steps"], dry_run=dry_run)
+        if not dry_run:
+            self._until(lambda: self.state == "stuck" or not self._view["stack"]["is_changing"], deadline)
+            if cause := self._view["stack"]["change_error"]:
+                raise SubletError(f"The change was rolled back. {cause}", code="rolled_back")
+            if self.state in outcomes.GONE_WRONG:
+                raise self._wrong_state()
+        return moves_of(revised["plan"])
 
-def _whole(events: Iterable[OutputEvent]) -> Iterator[OutputEvent]:
-    for event in events:
-        if missing := event.get("missing"):
-            raise Unavailable(f"Some of the output is on {', '.join(missing)}, which does not answer.")
-        yield event
+    def recover(self, *, timeout: Timeout = None) -> None:
+        """Try a stuck lease's failed steps again, and wait to see how that goes."""
+        deadline = deadline_of(timeout)
+        self._client.recover(self.id)
+        self._until(lambda: self.state == "stuck" or outcomes.is_at_rest(self._view), deadline)
+        if self.state == "stuck":
+            raise self._wrong_state()
+
+    def _wrong_state(self) -> WrongState:
+        return WrongState(f"Lease {self.id} is {self.state}. {self.reason or ''}".strip())

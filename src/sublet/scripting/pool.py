@@ -6,24 +6,27 @@ import os
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from sublet.client import Client, Destination, keys, outcomes, values
 from sublet.model.errors import BadInput, Slot
-from sublet.scripting import keywords, records, running
+from sublet.scripting import keywords, records, running, stack_files
 from sublet.scripting.keywords import (
     BookKeywords,
     Duration,
+    File,
     Folder,
     QueueKeywords,
     ShapeKeywords,
     Time,
+    Timeout,
+    deadline_of,
     text_of,
 )
 from sublet.scripting.lease import Lease
-from sublet.scripting.records import Event, Host, Image
+from sublet.scripting.records import Event, Host, Image, Move
 from sublet.scripting.running import Command, Result
+from sublet.scripting.work import Work
 
 if TYPE_CHECKING:
     from sublet.protocol.views import LeaseView
@@ -54,15 +57,16 @@ class Pool:
 
     # Getting resources
 
-    def lease(self, *, time: Duration, **options: Unpack[QueueKeywords]) -> Lease:
+    def lease(self, *, time: Duration, timeout: Timeout = None, **options: Unpack[QueueKeywords]) -> Lease:
         """Queue for resources, and return once they are yours. Use it in a `with`, which frees them."""
         keywords.check_known(options, QueueKeywords)
-        return self._take({**options, "time": keywords.required("time", time)}).__enter__()
+        deadline = deadline_of(timeout)
+        return self._take({**options, "time": keywords.required("time", time)})._begun(deadline)
 
     @overload
     def run(
         self,
-        command: Command,
+        command: Command | None = None,
         *,
         input: str | bytes | None = None,
         capture_output: bool = False,
@@ -70,6 +74,7 @@ class Pool:
         check: bool = False,
         chdir: Folder | None = None,
         env: Mapping[str, str] | None = None,
+        timeout: Timeout = None,
         time: Duration | None = None,
         **options: Unpack[QueueKeywords],
     ) -> Result[bytes]: ...
@@ -77,7 +82,7 @@ class Pool:
     @overload
     def run(
         self,
-        command: Command,
+        command: Command | None = None,
         *,
         input: str | bytes | None = None,
         capture_output: bool = False,
@@ -85,13 +90,14 @@ class Pool:
         check: bool = False,
         chdir: Folder | None = None,
         env: Mapping[str, str] | None = None,
+        timeout: Timeout = None,
         time: Duration | None = None,
         **options: Unpack[QueueKeywords],
     ) -> Result[str]: ...
 
     def run(
         self,
-        command: Command,
+        command: Command | None = None,
         *,
         input: str | bytes | None = None,
         capture_output: bool = False,
@@ -99,30 +105,31 @@ class Pool:
         check: bool = False,
         chdir: Folder | None = None,
         env: Mapping[str, str] | None = None,
+        timeout: Timeout = None,
         time: Duration | None = None,
         **options: Unpack[QueueKeywords],
     ) -> Result[Any]:
-        """Queue a command in a lease of its own, and wait for it. Ctrl-C cancels the lease."""
+        """Queue a command or a virtual machine, and wait for it. Ctrl-C or a timeout cancels its lease."""
         keywords.check_known(options, QueueKeywords)
-        run = running.Run(command, input, capture_output, text, check)
-        request = running.request_for(self._client, command, chdir, env, has_input=input is not None)
-        lease = self._take({**options, "time": time}, request)
+        run = running.Run(command or (), input, capture_output, text, check, deadline_of(timeout))
+        work = Work(command, chdir, env, has_input=input is not None, is_needed=True)
+        lease = self._take({**options, "time": time}, work)
         with running.undone_on_failure(lease.cancel):
             result = run.follow(self._client, lease._view, "main", outcomes.of_lease)
         return run.checked(result)
 
     def submit(
         self,
-        command: Command,
+        command: Command | None = None,
         *,
         chdir: Folder | None = None,
         env: Mapping[str, str] | None = None,
         time: Duration | None = None,
         **options: Unpack[QueueKeywords],
     ) -> Lease:
-        """Queue a command and return at once, as `sublet run -d` does."""
+        """Queue a command or a virtual machine and return at once, as `sublet run -d` does."""
         keywords.check_known(options, QueueKeywords)
-        return self._take({**options, "time": time}, running.request_for(self._client, command, chdir, env))
+        return self._take({**options, "time": time}, Work(command, chdir, env, is_needed=True))
 
     def book(
         self,
@@ -136,31 +143,51 @@ class Pool:
     ) -> Lease:
         """Book resources for a set time, with or without a command, and return at once."""
         keywords.check_known(options, BookKeywords)
-        request = None if command is None else running.request_for(self._client, command, chdir, env)
-        return self._take({**options, "at": keywords.required("at", at), "time": time}, request)
+        return self._take(
+            {**options, "at": keywords.required("at", at), "time": time}, Work(command, chdir, env)
+        )
 
-    def apply(self, file: str | os.PathLike[str], *, key: str | None = None) -> Lease:
-        """Take a lease from a stack file, and return at once."""
-        from sublet.client.stack_file import read_stack_file
-        from sublet.client.stack_request import stack_request
+    def maintenance(
+        self,
+        *,
+        at: Time,
+        time: Duration,
+        every: str | None = None,
+        host: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        name: str | None = None,
+        key: str | None = None,
+    ) -> Lease:
+        """Keep all work off some hosts, or the whole pool, for a time."""
+        term = {"at": keywords.required("at", at), "time": time, "every": every}
+        fields, _ = keywords.fields_of(term | {"host": host, "labels": labels, "name": name})
+        return self._submit(keys.with_kind(fields | {"maintenance": True}), key)
 
-        source = read_stack_file(Path(file))
-        with source.located():
-            return self._submit(stack_request(self._client, source, Path(file).parent), key)
+    @overload
+    def apply(self, file: File, *, dry_run: Literal[False] = False, key: str | None = None) -> Lease: ...
+
+    @overload
+    def apply(self, file: File, *, dry_run: Literal[True], key: str | None = None) -> list[Move]: ...
+
+    def apply(self, file: File, *, dry_run: bool = False, key: str | None = None) -> Lease | list[Move]:
+        """Take a lease from a stack file, and return at once. A dry run returns its plan, or its error."""
+        with stack_files.request_of(self._client, file, dry_run=dry_run) as request:
+            return records.moves_of(self._client.check(request)) if dry_run else self._submit(request, key)
 
     def when(self, *, time: Duration, after: Time = "now", **shape: Unpack[ShapeKeywords]) -> list[Slot]:
         """The earliest slots that `book` would accept."""
         keywords.check_known(shape, ShapeKeywords)
-        request = keywords.fields_of({**shape, "time": time}) | {"after": values.time(text_of(after))}
+        fields, guest = keywords.fields_of({**shape, "time": time})
+        request = fields | {"after": values.time(text_of(after))} | Work().request(self._client, guest)
         return [
             Slot(datetime.fromisoformat(each["start"]), datetime.fromisoformat(each["end"]))
             for each in self._client.when(request)
         ]
 
-    def _take(self, given: Mapping[str, object], command: Mapping[str, object] | None = None) -> Lease:
-        fields = keywords.fields_of(given)
+    def _take(self, given: Mapping[str, object], work: Work | None = None) -> Lease:
+        fields, guest = keywords.fields_of(given)
         key = fields.pop("key", None)
-        return self._submit(keys.with_kind(fields) | {"command": command}, key)
+        return self._submit(keys.with_kind(fields) | (work or Work()).request(self._client, guest), key)
 
     def _submit(self, request: Mapping[str, object], key: str | None) -> Lease:
         def undo(made: LeaseView) -> None:
@@ -183,6 +210,21 @@ class Pool:
 
     def images(self) -> list[Image]:
         return list(map(records.image_of, self._client.images()))
+
+    def add_image(
+        self, source: File, *, name: str | None = None, public: bool | None = None, sha256: str | None = None
+    ) -> Image:
+        """From a file, or from a URL that the server fetches."""
+        from sublet.client import images
+
+        source, digest = os.fspath(source), None if sha256 is None else images.parse_checksum(sha256)
+        name = images.stem(source) if name is None else images.parse_name(name)
+        return records.image_of(images.add(self._client, source, name, digest, is_public=public))
+
+    def remove_image(self, name: str) -> None:
+        from sublet.client import images
+
+        self._client.remove_image(images.parse_name(name))
 
     def events(
         self,

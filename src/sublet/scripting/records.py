@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import EventView, HostView, ImageView, WhyView
+    from sublet.protocol.views import EventView, HostView, ImageView, MoveView, WhyView
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,26 @@ class Why:
 class Logs:
     stdout: str
     stderr: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """A piece of a step's output, which may end in the middle of a line."""
+
+    step: str
+    host: str | None
+    stream: str
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Move:
+    """What a stack file would do to one step."""
+
+    step: str
+    action: Literal["keep", "add", "update", "replace", "remove"]
+    why: str
+    old_first: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +94,13 @@ def instant(stamp: str | None) -> datetime | None:
 
 def why_of(view: WhyView) -> Why:
     return Why(reason=view["reason"], start=instant(view["start"]), blockers=tuple(view["blockers"]))
+
+
+def moves_of(plan: list[MoveView]) -> list[Move]:
+    return [
+        Move(step=each["step"], action=each["action"], why=each["why"], old_first=each["old_first"])
+        for each in plan
+    ]
 
 
 def host_of(view: HostView) -> Host:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, AnyStr, TypeVar
 from sublet.client import Client, streams
 from sublet.client.caller import command_request
 from sublet.client.outcomes import Outcome
+from sublet.client.patience import Deadline, TimedOut
 from sublet.model.errors import BadInput, WrongState
 from sublet.scripting.keywords import Folder
 
@@ -45,18 +46,22 @@ class Result(subprocess.CompletedProcess[AnyStr]):
             raise
 
 
+def argv_of(command: Command) -> list[str]:
+    """As in a stack file, a string runs in `sh` and a list runs directly."""
+    return ["/bin/sh", "-c", command] if isinstance(command, str) else list(map(os.fsdecode, command))
+
+
 def request_for(
     client: Client,
-    command: Command,
+    command: Command | None,
     chdir: Folder | None,
     env: Mapping[str, str] | None,
     *,
     has_input: bool = False,
 ) -> dict[str, object]:
-    """As in a stack file, a string runs in `sh` and a list runs directly."""
     if not command:
         raise BadInput("Give a command to run.", field=["command"])
-    argv = ["/bin/sh", "-c", command] if isinstance(command, str) else list(map(os.fsdecode, command))
+    argv = argv_of(command)
     folder = None if chdir is None else os.fspath(chdir)
     return command_request(client, argv, folder, has_input=has_input, environment=env)
 
@@ -91,6 +96,7 @@ class Run:
     capture_output: bool
     text: bool
     check: bool
+    deadline: Deadline
 
     def __post_init__(self) -> None:
         if not isinstance(self.input, str | bytes | None):
@@ -101,16 +107,31 @@ class Run:
     ) -> Result[Any]:
         """Relay a step until it is over."""
         if self.input is not None:
-            arguments = (client, lease["id"], step, _chunks(os.fsencode(self.input)), log.error)
+            arguments = (client, lease["id"], step, _chunks(self.input), log.error)
             threading.Thread(target=streams.forward_input, args=arguments, daemon=True).start()
-        sink = Captured() if self.capture_output else _Echo()
-        events = client.output(lease["id"], step, follow=True, attach=self.input is not None)
-        for news in streams.relay(events, sink.write):
-            lease = news
-        outcome, outputs = judge(lease), sink.read(text=self.text) if isinstance(sink, Captured) else ()
-        result: Result[Any] = Result(self.command, outcome.code, *outputs)
+        sink = _Captured() if self.capture_output else _Echo()
+        events = client.output(
+            lease["id"], step, follow=True, attach=self.input is not None, deadline=self.deadline
+        )
+        with self.timed(sink):
+            for news in streams.relay(events, sink.write):
+                lease = news
+        outcome = judge(lease)
+        result: Result[Any] = Result(self.command, outcome.code, *self._outputs(sink))
         result.lease, result.reason = lease["id"], outcome.why
         return result
+
+    @contextmanager
+    def timed(self, sink: object = None) -> Iterator[None]:
+        try:
+            yield
+        except TimedOut:
+            raise subprocess.TimeoutExpired(
+                self.command, self.deadline.timeout_s, *self._outputs(sink)
+            ) from None
+
+    def _outputs(self, sink: object) -> list[Any]:
+        return sink.read(text=self.text) if isinstance(sink, _Captured) else []
 
     def checked(self, result: Result[Any]) -> Result[Any]:
         if self.check:
@@ -120,12 +141,13 @@ class Run:
         return result
 
 
-def _chunks(data: bytes) -> Iterator[bytes]:
+def _chunks(given: str | bytes) -> Iterator[bytes]:
+    data = given.encode(errors="surrogateescape") if isinstance(given, str) else given
     for start in range(0, len(data), streams.INPUT_CHUNK_BYTES):
         yield data[start : start + streams.INPUT_CHUNK_BYTES]
 
 
-class Captured:
+class _Captured:
     def __init__(self) -> None:
         self._streams = {name: io.BytesIO() for name in _STREAMS}
 

@@ -55,7 +55,7 @@ def _properties(lease: Lease) -> dict[str, object]:
     properties: dict[str, object] = {
         # With the instant, the leases of two pools differ.
         "uid": f"sublet-lease-{lease.id}-{request.arrival_ms}",
-        "summary": title[0].upper() + title[1:],
+        "summary": _verbatim(title[0].upper() + title[1:]),
         "dtstart": _instant(start_ms),
         "dtend": _instant(max(end_ms, start_ms + SECOND)),
         "status": _status(lease),
@@ -64,6 +64,13 @@ def _properties(lease: Lease) -> dict[str, object]:
         "transp": "TRANSPARENT",
     }
     return {name: value for name, value in properties.items() if value}
+
+
+def _verbatim(text: str) -> object:
+    """icalendar would take a backslash before N for a line break."""
+    from icalendar.prop import vInline, vText
+
+    return vInline(r"\\N".join(vText(piece).to_ical().decode() for piece in text.split(r"\N")))
 
 
 def _span(lease: Lease) -> tuple[int, int]:

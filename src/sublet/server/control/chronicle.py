@@ -36,6 +36,7 @@ def of_lease(old: Lease | None, new: Lease) -> Iterator[Entry]:
         yield from _of_state(old, new)
     if not (new.ending or new.state.is_final):
         yield from _of_loans(old, new)
+        yield from _of_plans(old, new)
     if new.risk and new.risk != old.risk and not new.state.is_final:
         yield Entry(Topic.AT_RISK, f"is at risk, because {new.risk}")
     elif old.risk and not new.risk and not (new.ending or new.state.is_final):
@@ -51,6 +52,17 @@ def _of_state(old: Lease, new: Lease) -> Iterator[Entry]:
         yield Entry(Topic.STATE, "is running again")
     elif new.state not in (State.STARTING, State.RUNNING, State.ENDING):
         yield Entry(Topic.STATE, f"is {new.state}", new.reason)
+
+
+def _of_plans(old: Lease, new: Lease) -> Iterator[Entry]:
+    """Calendars show a booking with a deadline where it is planned, and take a change only with an event."""
+    if new.term.deadline_ms is None or not (old.plan and new.plan) or old.term != new.term:
+        return
+    start_ms, end_ms = new.plan.start_ms, new.plan.last.end_ms
+    if new.started_ms is None and start_ms != old.plan.start_ms:
+        yield Entry(Topic.STATE, f"is now planned for {stamp(start_ms)}")
+    elif end_ms != old.plan.last.end_ms and old.started_ms == new.started_ms:
+        yield Entry(Topic.STATE, f"is now planned to end at {stamp(end_ms)}")
 
 
 def _of_loans(old: Lease, new: Lease) -> Iterator[Entry]:
