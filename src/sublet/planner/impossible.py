@@ -1,6 +1,7 @@
 """Why no calendar could ever hold a lease."""
 
 from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 from sublet.model.errors import BadInput, quoted, suggestion
 from sublet.model.host import Host, Use
@@ -11,6 +12,18 @@ from sublet.planner.capacity.ledger import suits
 from sublet.planner.capacity.timeline import Timeline
 from sublet.planner.entry import Entry
 from sublet.planner.explain import listed
+
+
+class _Options(NamedTuple):
+    """Where a part's amounts were given."""
+
+    cpus: str
+    memory: str
+    gpus: str
+
+
+_OF_THE_FIRST = _Options("-c", "--mem", "-G")
+_OF_OTHERS = _Options("cpus in --also", "mem in --also", "gpus in --also")
 
 
 def impossible(calendar: Calendar, entry: Entry) -> BadInput:
@@ -44,10 +57,11 @@ def _causes(calendar: Calendar, entry: Entry) -> Iterator[str]:
             else "There is no host. Add one with `sublet host add`."
         )
     for part in dict.fromkeys(shape.parts):
+        options = _OF_THE_FIRST if part == shape.parts[0] else _OF_OTHERS
         yield from _of_vms(part, suited)
-        yield from _of_cpus(part, suited)
-        yield from _of_memory(part, suited)
-        yield from _of_counters(part, suited, calendar.ledger.counters)
+        yield from _of_cpus(part, suited, options)
+        yield from _of_memory(part, suited, options)
+        yield from _of_counters(part, suited, calendar.ledger.counters, options)
     if not shape.pack and len(shape.parts) > len(suited):
         yield (
             f"{len(shape.parts)} parts need a host each, and the pool has {len(suited)}. "
@@ -71,9 +85,9 @@ def _of_vms(part: Part, hosts: Sequence[Host]) -> Iterator[str]:
         )
 
 
-def _of_cpus(part: Part, hosts: Sequence[Host]) -> Iterator[str]:
+def _of_cpus(part: Part, hosts: Sequence[Host], options: _Options) -> Iterator[str]:
     if part.cpus > (most := max(host.cpus for host in hosts)):
-        yield f"No host has {counted(part.cpus, 'CPU')}. The most is {most}, so lower -c."
+        yield f"No host has {counted(part.cpus, 'CPU')}. The most is {most}, so lower {options.cpus}."
     for wanted, barred, kind in (
         (part.dedicated_cpus, Use.SHARED, "dedicated"),
         (part.shared_cpus, Use.DEDICATED, "shared"),
@@ -102,16 +116,17 @@ def _of_cpus(part: Part, hosts: Sequence[Host]) -> Iterator[str]:
             > sum(c.cpus for c in cells) - max((c.threads_per_core for c in cells), default=0)
             for cells in usable
         ):
-            yield f"That leaves no core for {whom}. Lower -c."
+            yield f"That leaves no core for {whom}. Lower {options.cpus}."
     if len(part.numa) > (most := max(len({cell.node for cell in host.cells}) for host in hosts)):
         yield f"No host has {len(part.numa)} NUMA nodes. The most is {most}, so lower --numa."
 
 
-def _of_memory(part: Part, hosts: Sequence[Host]) -> Iterator[str]:
+def _of_memory(part: Part, hosts: Sequence[Host], options: _Options) -> Iterator[str]:
     ordinary = part.memory_bytes + (part.huge_bytes if part.takes_small_pages else 0)
     if ordinary > (most := max(host.memory_bytes for host in hosts)):
         yield (
-            f"No host has {format_size(ordinary)} of memory. The most is {format_size(most)}, so lower --mem."
+            f"No host has {format_size(ordinary)} of memory. "
+            f"The most is {format_size(most)}, so lower {options.memory}."
         )
     if not part.huge_bytes or part.takes_small_pages:
         return
@@ -129,11 +144,16 @@ def _of_memory(part: Part, hosts: Sequence[Host]) -> Iterator[str]:
         yield f"--mem must be a whole number of pages, and the smallest are {format_size(min(stocks)[0])}."
 
 
-def _of_counters(part: Part, hosts: Sequence[Host], pooled: Container[str]) -> Iterator[str]:
+def _of_counters(
+    part: Part, hosts: Sequence[Host], pooled: Container[str], options: _Options
+) -> Iterator[str]:
     for name, count in part.counters:
         most = max(dict(host.counters).get(name, 0) for host in hosts)
         if name == GPU and count > most:
-            yield f"No host has {counted(count, 'GPU')}. The most is {most}, so lower -G or set host.gpus."
+            yield (
+                f"No host has {counted(count, 'GPU')}. "
+                f"The most is {most}, so lower {options.gpus} or set host.gpus."
+            )
         if count > most and name not in pooled:
             known = {each for host in hosts for each, _ in host.counters} - {GPU}
             rest = f"The most is {format_amount(most)}." if most else suggestion(name, sorted(known))
