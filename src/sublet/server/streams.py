@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from sublet.model.errors import Unavailable, WrongState
 from sublet.model.lease import Lease
-from sublet.model.stack import Input, Role
+from sublet.model.stack import Input, Role, Status, Step
 from sublet.net.waiting import first_of
 from sublet.planner.explain import listed
 from sublet.protocol.link import Output
@@ -105,7 +105,7 @@ class _Reader:
     async def _is_swept(self, lease: Lease) -> bool:
         """Its program ran, so it had a log, and no host has one now."""
         step, links = lease.stack.named(self._step), self._writer.links
-        if any(self._offsets) or not (lease.state.is_final and step and step.exit):
+        if any(self._offsets) or not (lease.state.is_final and step and _has_run(step)):
             return False
         with suppress(Unavailable):
             for host in _hosts(lease):
@@ -128,6 +128,12 @@ class _Reader:
         return await self._writer.links[host].read_output(
             self._lease, self._step, self._offsets[index], wait=wait
         )
+
+
+def _has_run(step: Step) -> bool:
+    """A script's exit is kept only if it failed."""
+    is_script = step.spec.type == "script"
+    return bool(step.exit) or (is_script and step.status is not Status.NEW and not step.error)
 
 
 def _notice(text: str) -> OutputEvent:
