@@ -1,19 +1,29 @@
-"""Values as JSON text. Arguments and paths may hold bytes that are not UTF-8, and those survive too."""
+"""Values as JSON in ASCII. Arguments and paths may hold bytes that are not UTF-8, and those survive too."""
 
 import json
+from contextlib import suppress
 from typing import Generic, TypeVar
 
-from pydantic import TypeAdapter
+import msgspec
 
 Value = TypeVar("Value")
 
 
 class Codec(Generic[Value]):
+    """Such bytes are lone surrogates in a text, which only the standard library's slower JSON takes."""
+
     def __init__(self, kind: type[Value]) -> None:
-        self._adapter = TypeAdapter(kind)
+        self._kind = kind
+        self._decoder = msgspec.json.Decoder(kind)
 
     def dump(self, value: Value) -> str:
-        return json.dumps(self._adapter.dump_python(value), separators=(",", ":"), default=str)
+        with suppress(UnicodeError):
+            return msgspec.json.encode(value, enc_hook=str).decode("ascii")
+        return json.dumps(msgspec.to_builtins(value, enc_hook=str), separators=(",", ":"))
 
     def load(self, text: str) -> Value:
-        return self._adapter.validate_python(json.loads(text))
+        """Raises ValueError for what is not such a value."""
+        try:
+            return self._decoder.decode(text)
+        except ValueError:
+            return msgspec.convert(json.loads(text), self._kind, str_keys=True)

@@ -1,6 +1,6 @@
 """Admitting a lease at a set time: it needs room among firm claims, and new plans for all it displaces."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import nsmallest
 from itertools import chain, combinations, islice
 
@@ -44,6 +44,8 @@ class Admission:
         self._notice_ms = notice_ms
         self._may_pause = may_pause
         self._last_stranded: Entry | None = None
+        self._hopeful_hosts: set[str] | None = None
+        """In a crowded pool, the only ones that could have room, whoever gives way."""
         self.entry = entry
         self.start = max(extends.end_ms if extends else runs[0][0], calendar.now)
         self.end = runs[-1][1]
@@ -71,23 +73,42 @@ class Admission:
         rank = calendar.policies.victims.rank
         return sorted(found, key=lambda each: (each.request.term.is_booking, rank(each, calendar), -each.id))
 
-    def movable(self, *, fixed_too: bool = True) -> list[Entry]:
-        """Bookings that have not started, and could make way at no cost to anybody. The newest come first."""
-        calendar, now = self._calendar, self._calendar.now
-        if self.entry.waiting:
-            return []
-        fixed = (each for each in calendar.movable.values() if not each.has_arrived(now)) if fixed_too else ()
+    def not_yet_begun(self) -> list[Entry]:
+        """`by` bookings that could make way at no cost to anybody. The newest come first."""
+        calendar = self._calendar
         later = (each for each in calendar.deadlines.values() if each.planned.last.leaves_ms > self.start)
-        found = [*filter(self._meets, fixed), *(each for each in later if not each.has_arrived(now))]
-        return sorted(found, key=lambda entry: -entry.id)
+        return _newest_first(
+            each for each in later if not (self.entry.waiting or each.has_arrived(calendar.now))
+        )
+
+    def _movable(self, hosts: Iterable[str] | None = None) -> Iterator[Entry]:
+        """Fixed bookings in its way that could be given another place, or their transfers another time."""
+        calendar = self._calendar
+        if self.entry.waiting:
+            return
+        for each in calendar.fixed.during(self.lead_window[0], self.end, hosts):
+            if (each.demand.has_choice or each.planned.fetches) and not each.has_arrived(calendar.now):
+                yield each
+
+    def _fetching_first(self) -> list[Entry]:
+        """Fixed bookings whose transfers may be in the way of its own."""
+        calendar = self._calendar
+        fetching = calendar.fetching.values() if self.entry.image and not self.entry.waiting else ()
+        fixed = (each for each in fetching if each.is_fixed and not each.has_arrived(calendar.now))
+        return [each for each in fixed if each.planned.begins_ms < self.start]
 
     def _meets(self, other: Entry) -> bool:
         plan = other.planned
         if self.entry.image and plan.fetches and plan.begins_ms < self.start:
             return True
-        return (
-            plan.arrives_ms - other.request.ahead_ms < self.end and plan.last.leaves_ms > self.lead_window[0]
-        )
+        return plan.arrives_ms < self.end and plan.last.leaves_ms > self.lead_window[0]
+
+    def has_room(self) -> bool:
+        """Whether there is a `plan`, without the cost of choosing the best."""
+        if self._extends or self.entry.image:
+            return self.plan() is not None
+        wish = self._wish()._replace(is_choosy=False)
+        return self.entry.demand.place(self.start, self.end, wish) is not None
 
     def plan(self) -> Plan | None:
         """In room that is free as things stand."""
@@ -103,14 +124,16 @@ class Admission:
     def _wish(self) -> Wish:
         calendar, entry = self._calendar, self.entry
 
-        def has_lead_room(cell: Place) -> bool:
-            return is_free(calendar.lead(entry, cell), *self.lead_window)
+        def allows(cell: Place) -> bool:
+            if self._hopeful_hosts is not None and cell.host not in self._hopeful_hosts:
+                return False
+            return not entry.request.ahead_ms or is_free(calendar.lead(entry, cell), *self.lead_window)
 
         copies = calendar.depot.copies(entry.id, entry.image) if entry.image else {}
         ready = {host for host, ready_ms in copies.items() if ready_ms <= self.start}
         if entry.rest.saved_on and not calendar.policy.migrates:
             return Wish(only=entry.demand.at(entry.rest.saved_on))
-        return Wish(near=ready, allows=has_lead_room if entry.request.ahead_ms else None)
+        return Wish(near=ready, allows=allows if entry.request.ahead_ms or self._hopeful_hosts else None)
 
     def _take_free_room(self) -> bool:
         plan = self.plan()
@@ -120,12 +143,15 @@ class Admission:
 
     def _victim_sets(self) -> Iterator[Sequence[Entry]]:
         """Moving alone is tried first, since it pauses nobody."""
-        all_movable, pausable = self.movable(), self.pausable()
-        movable = list(filter(self._meets, all_movable))
-        if is_crowded := sum(each.is_fixed for each in movable) > _MOVABLE_MAX:
-            likeliest = self._likeliest([each for each in movable if each.is_fixed])
-            movable = [each for each in movable if not each.is_fixed or each in likeliest]
-            all_movable = [each for each in all_movable if not each.is_fixed or each in likeliest]
+        fixed = {*islice(self._movable(), _MOVABLE_MAX + 1), *self._fetching_first()}
+        if is_crowded := len(fixed) > _MOVABLE_MAX:
+            fixed = self._likeliest()
+        all_movable, pausable = _newest_first([*fixed, *self.not_yet_begun()]), self.pausable()
+        movable = [each for each in all_movable if each.is_fixed or self._meets(each)]
+        if is_crowded and not self._extends:
+            self._hopeful_hosts = self.entry.demand.hosts_with_room(self.start, self.end)
+            for each in all_movable + pausable:
+                self._hopeful_hosts.update(host for stay in each.planned.stays for host in stay.hosts)
         for candidates in [movable, pausable, *([movable + pausable] if movable and pausable else [])]:
             for _ in range(_PASSED_OVER_MAX):
                 if not (victims := self._fewest(candidates)):
@@ -139,7 +165,7 @@ class Admission:
         yield from islice(sets, _VICTIM_SETS_MAX)
         yield all_movable + pausable
 
-    def _likeliest(self, bookings: list[Entry]) -> set[Entry]:
+    def _likeliest(self) -> set[Entry]:
         """Those on the hosts that are nearest to having room, if they have room elsewhere as things stand."""
         ranked = (
             self._extends.hosts if self._extends else self.entry.demand.nearest_hosts(self.start, self.end)
@@ -151,16 +177,14 @@ class Admission:
 
         def can_leave(booking: Entry) -> bool:
             plan, own = booking.planned, booking.placement
-            elsewhere = Wish(allows=lambda cell: cell not in own.cells)
+            elsewhere = Wish(allows=lambda cell: cell not in own.cells, is_choosy=False)
             return (
                 len(own.cells) > 1 or booking.demand.place(plan.start_ms, plan.end_ms, elsewhere) is not None
             )
 
-        return set(
-            filter(
-                can_leave, nsmallest(_MOVABLE_MAX * len(self.entry.request.shape.parts), bookings, nearness)
-            )
-        )
+        most = _MOVABLE_MAX * len(self.entry.request.shape.parts)
+        nearest = _newest_first({*islice(self._movable(ranked), most), *self._fetching_first()})
+        return set(filter(can_leave, nsmallest(most, nearest, nearness)))
 
     def _fewest(self, candidates: list[Entry]) -> list[Entry]:
         """Take the cheapest until there is room, and then spare each that turns out not to be needed."""
@@ -170,13 +194,13 @@ class Admission:
             for entry in candidates:
                 taken[entry] = entry.planned
                 give_way(calendar, entry, self.start)
-                if self.plan():
+                if self.has_room():
                     break
             else:
                 return []
             for entry in reversed(list(taken)[:-1]):
                 calendar.assign(entry, taken[entry])
-                if self.plan():
+                if self.has_room():
                     del taken[entry]
                 else:
                     give_way(calendar, entry, self.start)
@@ -225,3 +249,7 @@ class Admission:
         if entry.request.term.is_booking and fits(calendar, entry, old):
             return old
         return planned_again(calendar, entry, self.start, old, notice_ms)
+
+
+def _newest_first(entries: Iterable[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: -entry.id)

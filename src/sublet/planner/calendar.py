@@ -13,6 +13,7 @@ from sublet.model.plan import Fetch, Plan
 from sublet.model.policy import Policy, Scope
 from sublet.model.shape import Part
 from sublet.model.units import MIB
+from sublet.planner.agenda import Agenda
 from sublet.planner.capacity.demand import Demand
 from sublet.planner.capacity.depot import Depot
 from sublet.planner.capacity.draws import Draws, take
@@ -23,7 +24,6 @@ from sublet.planner.entry import Entry
 from sublet.planner.policies import Policies
 from sublet.planner.usage import Usage, scopes_of
 
-_SHAPES_REMEMBERED = 4096
 _LEAD_MEMORY_BYTES = 256 * MIB
 
 
@@ -66,8 +66,9 @@ class Calendar:
         """Started work that a booking may pause, and `by` bookings that it may pause once they start."""
         self.interrupted: dict[int, Entry] = {}
         """Work that has had a pause or an eviction planned."""
-        self.movable: dict[int, Entry] = {}
-        """Fixed bookings that could be given another place, or their transfers another time."""
+        self.fixed = Agenda()
+        self.unfixed: dict[int, Entry] = {}
+        """All else that has a plan, and not just a hold."""
         self.deadlines: dict[int, Entry] = {}
         self.fetching: dict[int, Entry] = {}
         self.changed: dict[int, Entry] = {}
@@ -76,7 +77,7 @@ class Calendar:
         self._usage = usage
         self._accruing: tuple[int, Counter[Scope]] | None = None
         self._trial: Trial | None = None
-        self._demand = lru_cache(_SHAPES_REMEMBERED)(
+        self._demand = lru_cache(self.ledger.parts_remembered)(
             partial(Demand, ledger=self.ledger, host_choice=policies.host_choice)
         )
 
@@ -231,15 +232,15 @@ class Calendar:
     def _index(self, entry: Entry) -> None:
         self.changed[entry.id] = entry
         plan = entry.plan
-        if plan is None:
+        if entry.is_fixed:
+            self.fixed.file(entry)
+        elif plan is None:
+            self.unfixed.pop(entry.id, None)
             self.pausable.pop(entry.id, None)
             self.interrupted.pop(entry.id, None)
-            self.movable.pop(entry.id, None)
             self.deadlines.pop(entry.id, None)
-        elif entry.is_fixed:
-            if entry.demand.has_choice or plan.fetches:
-                self.movable[entry.id] = entry
         else:
+            self.unfixed[entry.id] = entry
             request = entry.request
             if request.term.deadline_ms is not None:
                 self.deadlines[entry.id] = entry
@@ -272,8 +273,8 @@ class Calendar:
         now = self.now
         if self._accruing is None or self._accruing[0] != now:
             accruing: Any = Counter()
-            for entry in self.entries.values():
-                if not entry.waiting and (plan := entry.plan) and plan.start_ms < now:
+            for entry in (*self.unfixed.values(), *self.fixed.during(0, now)):
+                if (plan := entry.planned).start_ms < now:
                     amount = self._usage.share(entry.request) * (plan.left_ms(0) - plan.left_ms(now))
                     accruing.update(dict.fromkeys(scopes_of(entry.request), amount))
             self._accruing = now, accruing

@@ -42,7 +42,7 @@ def _with_all_reshuffled(calendar: Calendar, entry: Entry, urgency: Callable[[En
     """Plan every deadline afresh, the most urgent first, and then the queued work that has started."""
     since = max(calendar.now, entry.rest.ready_ms)
     window = Admission(calendar, entry, ((since, _by_deadline(entry)),))
-    others = window.movable(fixed_too=False) + window.pausable()
+    others = window.not_yet_begun() + window.pausable()
     plans = {each: each.planned for each in others}
     bookings = sorted((each for each in (*others, entry) if each.request.term.is_booking), key=urgency)
     queued = sorted((each for each in others if not each.request.term.is_booking), key=calendar.rank)

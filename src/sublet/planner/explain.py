@@ -19,6 +19,8 @@ from sublet.planner.pauses import give_way
 from sublet.planner.search.arriving import staging
 
 _NAMED_MAX = 3
+# In a larger pool, those in the way on this many hosts stand for the rest.
+_HOSTS_SEARCHED_MAX = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,23 +100,25 @@ def too_long_for_its_booking(entry: Entry) -> str:
 
 def obstacles(calendar: Calendar, needs: Iterable[Draws], window: Interval) -> Forecast:
     """Who holds each thing that is needed, at the first instant in a window when it is lacking."""
-    start, end = window
-    lacking = {each: each.free_until(amount, start, end) for draws in needs for each, amount in draws}
-    short = {resource: instant for resource, instant in lacking.items() if instant < end}
+    (start, end), ledger = window, calendar.ledger
+    short: dict[Resource, int] = {}
+    hosts: dict[str | None, None] = {}
+    needs = iter(needs)
+    while len(hosts) < _HOSTS_SEARCHED_MAX and (draws := next(needs, None)) is not None:
+        for resource, amount in draws:
+            if (instant := resource.free_until(amount, start, end)) < end:
+                short[resource], hosts[ledger.host_of.get(resource)] = instant, None
     since, until = min(short.values(), default=end), max(short.values(), default=start)
-    there = (
-        entry
-        for entry in calendar.entries.values()
-        if (plan := entry.plan)
-        and plan.arrives_ms - entry.request.ahead_ms <= until
-        and since < plan.last.leaves_ms
-    )
+    fixed = calendar.fixed.during(since, until + 1, None if None in hosts else filter(None, hosts))
+    there = (*fixed, *calendar.unfixed.values(), *calendar.holds.values())
     holders = {entry: held for entry in there if (held := _held(entry, short))}
     if not holders:
         return Forecast("a lease that has ended is still being cleared away")
     first = sorted(holders, key=lambda entry: (entry.waiting, entry.planned.start_ms, entry.id))
     clauses = [_holding(entry, holders[entry]) for entry in first[:_NAMED_MAX]]
-    if len(first) > _NAMED_MAX:
+    if next(needs, None) is not None:
+        clauses.append("and others")
+    elif len(first) > _NAMED_MAX:
         clauses.append(f"and {len(first) - _NAMED_MAX} more")
     return Forecast("; ".join(clauses), tuple(dict.fromkeys(abs(entry.id) for entry in first)))
 

@@ -6,6 +6,7 @@ from sublet.model.plan import Interval
 from sublet.model.units import SECOND
 from sublet.planner.admission import Admission
 from sublet.planner.calendar import Calendar
+from sublet.planner.capacity.demand import BEST, FIRST
 from sublet.planner.capacity.timeline import NEVER
 from sublet.planner.entry import Entry
 from sublet.planner.holds import lift_holds
@@ -42,22 +43,22 @@ def earliest_start(calendar: Calendar, entry: Entry, after: int, *, notice_ms: i
     for _ in range(_STARTS_TRIED_MAX):
         with calendar.trial():
             admission = at(start)
-            for other in admission.pausable() + admission.movable(fixed_too=False):
+            for other in admission.pausable() + admission.not_yet_begun():
                 give_way(calendar, other, start)
             start = _first_room(calendar, entry, start, notice_ms)
         with calendar.trial():
-            if at(start).admit():
+            if at(start).has_room() or at(start).admit():
                 return start
         start = _next_chance(calendar, entry, start, notice_ms)
     start = _first_room(calendar, entry, after, notice_ms)
-    while not at(start).plan():
+    while not at(start).has_room():
         start = _first_room(calendar, entry, _next_chance(calendar, entry, start, notice_ms), notice_ms)
     return start
 
 
 def _first_room(calendar: Calendar, entry: Entry, after: int, notice_ms: int) -> int:
     while True:
-        found = entry.demand.earliest(after, entry.left_ms)
+        found = entry.demand.earliest(after, entry.left_ms, BEST if entry.image else FIRST)
         assert found is not None
         ready = staging(calendar, entry, found[1], found[0])
         if not isinstance(ready, int):

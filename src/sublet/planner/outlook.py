@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import count
 
 from sublet.model.plan import Plan
 from sublet.model.units import MINUTE, SECOND, format_duration
@@ -69,14 +70,11 @@ class Outlook:
         with calendar.trial():
             calendar.assign(entry, None)
             end = max(plan.next_change(at) or at, at + 1) + calendar.policy.min_run_ms
-            # Leases on other hosts count in the pool's total, but are not in this one's way.
-            total = None if calendar.ledger.is_one_cell else calendar.ledger.total
-            own = tuple(draw for draw in placement.draws if draw[0] is not total)
-            return obstacles(calendar, [own], (at, end))
+            return obstacles(calendar, [placement.draws], (at, end))
 
     def _order(self, queue: Queue) -> dict[Entry, int]:
         if queue not in self._orders:
-            self._orders[queue] = {entry: place for place, entry in enumerate(queue.in_order())}
+            self._orders[queue] = dict(zip(queue.in_order(), count(), strict=False))
         return self._orders[queue]
 
 

@@ -181,11 +181,14 @@ class Planner:
             loan = None
         calendar = queue.calendar
         entry = calendar.entry_for(request)
-        if not restoring.is_intact(calendar, entry, own):
+        if not (is_intact := restoring.is_intact(calendar, entry, own)):
             entry = calendar.entry_for(request, is_exempt=True)
         entry.waiting, entry.has_run, entry.is_sent, entry.decided = False, True, is_sent, plan
         entry.rest = saving.rest_of(entry, save, now) if save else entry.rest
-        restoring.restore(calendar, entry, own, has_host_changed=has_host_changed)
+        if is_intact and entry.is_fixed and own.start_ms > now:
+            calendar.assign(entry, own)
+        else:
+            restoring.restore(calendar, entry, own, has_host_changed=has_host_changed)
         if save and not plan.save_ms:
             calendar.shelve(entry, plan.start_ms)
         self._enter(queue, entry)

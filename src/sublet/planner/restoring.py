@@ -19,6 +19,8 @@ from sublet.planner.search.continuing import fits
 
 def without_overdue_fetches(plan: Plan, now: int) -> Plan:
     """Hosts make up for those by themselves."""
+    if not (plan.fetches or plan.then):
+        return plan
     then = plan.then and without_overdue_fetches(plan.then, now)
     return plan._replace(fetches=tuple(each for each in plan.fetches if each.start_ms >= now), then=then)
 

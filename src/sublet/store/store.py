@@ -60,12 +60,14 @@ class Store:
             self._settle()
         with self.database.reading() as connection:
 
-            def documents(table: sa.Table, *conditions: sa.ColumnElement[bool]) -> Sequence[str]:
-                rows = connection.execute(sa.select(*table.primary_key, table.c.document).where(*conditions))
+            def documents(table: sa.Table) -> Sequence[str]:
+                rows = connection.execute(sa.select(*table.primary_key, table.c.document))
                 # The databases differ in how they order names.
                 return [row.document for row in sorted(rows)]
 
-            live = documents(schema.leases, schema.leases.c.ended_ms.is_(None))
+            leases = schema.leases.c
+            unfinished = sa.select(leases.document).where(leases.ended_ms.is_(None)).order_by(leases.id)
+            live = tuple(map(_LEASE.load, connection.scalars(unfinished)))
             hosts, series = documents(schema.hosts), documents(schema.series)
             users, tokens, images = (
                 documents(schema.users),
@@ -75,7 +77,7 @@ class Store:
             usage = sorted(connection.execute(sa.select(schema.usage)))
             last_lease, last_event = last_id(connection, schema.leases), last_id(connection, schema.events)
         return Snapshot(
-            live_leases=tuple(map(_LEASE.load, live)),
+            live_leases=live,
             hosts=tuple(map(_HOST.load, hosts)),
             last_id=last_lease,
             series=tuple(map(_SERIES.load, series)),

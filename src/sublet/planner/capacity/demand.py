@@ -1,6 +1,7 @@
 """Where a shape can go. Leases of one shape share a Demand, so this is worked out once for them all."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
+from functools import cached_property
 from itertools import groupby, islice, permutations
 from typing import NamedTuple
 
@@ -42,9 +43,12 @@ class Wish(NamedTuple):
     """Hosts that have something of the lease's already."""
     allows: Callable[[Place], bool] | None = None
     only: Placement | None = None
+    is_choosy: bool = True
+    """Otherwise it asks only whether there is room, and the first place will do."""
 
 
-ANY = Wish()
+BEST = Wish()
+FIRST = Wish(is_choosy=False)
 
 
 class _Kind(NamedTuple):
@@ -68,14 +72,22 @@ class Demand:
         self._kinds = list(self._kinds_of_part())
         self.least_units = self._least(lambda choice: choice.units)
         self.anywhere = ledger.anywhere(shape, self._least(lambda choice: choice.charged_cpus), scopes)
-        self._pooled: Draws = ((ledger.total, self.least_units), *self.anywhere.cores, *self.anywhere.kept)
+        self._anywhere = self.anywhere.cores + self.anywhere.kept
+        self._placements_max = _PLACEMENTS_REMEMBERED + sum(len(kind.choices) for kind in self._kinds)
         self._only: Placement | None = None
-        empty = self.place(WHEN_EMPTY, WHEN_EMPTY + 1)
+        empty = self.place(WHEN_EMPTY, WHEN_EMPTY + 1, FIRST)
         self.is_possible = empty is not None
         self.has_choice = any(len(kind.choices) > 1 for kind in self._kinds)
         self._only = None if self.has_choice else empty
+
+    @property
+    def _pooled(self) -> Draws:
+        return (self._ledger.total, self.least_units), *self._anywhere
+
+    @cached_property
+    def _resources(self) -> list[Resource]:
         each_cell = (each.draws for kind in self._kinds for each in kind.choices.values())
-        self._resources = {resource: None for draws in (self._pooled, *each_cell) for resource, _ in draws}
+        return list({resource: None for draws in (self._anywhere, *each_cell) for resource, _ in draws})
 
     def _least(self, amount: Callable[[Choice], int]) -> int:
         return sum(count * min(map(amount, choices.values()), default=0) for count, choices in self._kinds)
@@ -90,7 +102,7 @@ class Demand:
     def at(self, cells: tuple[Place, ...]) -> Placement:
         placement = self._placements.get(cells)
         if placement is None:
-            if len(self._placements) >= _PLACEMENTS_REMEMBERED:
+            if len(self._placements) >= self._placements_max:
                 self._placements.clear()
             placement = self._placements[cells] = Placement(cells, self._needs_at(cells))
         return placement
@@ -102,7 +114,7 @@ class Demand:
             choices.get(cell) or ledger.choice(part, cell)
             for part, cell, choices in zip(self.shape.parts, cells, known, strict=True)
         ]
-        total = () if ledger.is_one_cell else ((ledger.total, sum([part.units for part in parts])),)
+        total = ((ledger.tally, sum([part.units for part in parts])),) if ledger.tally else ()
         return Needs(
             total + self.anywhere.cores + merged([draw for part in parts for draw in part.needs.cores]),
             self.anywhere.kept + merged([draw for part in parts for draw in part.needs.kept]),
@@ -125,7 +137,7 @@ class Demand:
 
     # Searching
 
-    def place(self, start: int, end: int, wish: Wish = ANY) -> Placement | None:
+    def place(self, start: int, end: int, wish: Wish = BEST) -> Placement | None:
         """The best placement that has room over an interval."""
         if only := wish.only or self._only:
             is_allowed = wish.allows is None or all(map(wish.allows, only.cells))
@@ -151,6 +163,9 @@ class Demand:
         choices = _allowed(kind, wish)
         if self._closed:
             choices = (each for each in choices if self._opens_ms(each) <= start)
+        if not wish.is_choosy and len(self.shape.parts) == 1:
+            roomy = (each for each in choices if free_until(each.draws, start, end) == end)
+            return list(islice((each for each in roomy if is_free(each.needs.kept, end, kept_end)), 1))
         found = [
             (until, choice)
             for choice in choices
@@ -204,7 +219,7 @@ class Demand:
                 return ()
         return tuple(cell for cells in chosen for cell in cells)
 
-    def earliest(self, after: int, duration: int, wish: Wish = ANY) -> tuple[int, Placement] | None:
+    def earliest(self, after: int, duration: int, wish: Wish = BEST) -> tuple[int, Placement] | None:
         """The first start from `after` on, and where."""
         if only := wish.only or self._only:
             after = max(after, self._ledger.opens_ms(only.hosts)) if self._closed else after
@@ -221,11 +236,16 @@ class Demand:
     def _soonest(self, kind: _Kind, after: int, duration: int, wish: Wish) -> int:
         """The first start at which enough cells have room for a part each."""
 
-        def first_start(choice: Choice) -> int:
+        def first_start(choice: Choice, before: int = FOREVER) -> int:
             since = max(after, self._opens_ms(choice)) if self._closed else after
             kept_from = earliest(choice.needs.kept, since, wish.kept_ms) if wish.kept_ms else since
-            return earliest(choice.draws, kept_from, duration)
+            return earliest(choice.draws, kept_from, duration, before)
 
+        if kind.parts == 1:
+            soonest = FOREVER
+            for choice in _allowed(kind, wish):
+                soonest = min(soonest, first_start(choice, soonest))
+            return soonest
         starts = [(-1, choice) for choice in _allowed(kind, wish)]
         while after < NEVER:
             starts = [(start if start >= after else first_start(choice), choice) for start, choice in starts]
@@ -248,7 +268,12 @@ class Demand:
     @property
     def is_shut_out(self) -> bool:
         """It needs hosts that are closed until further notice."""
-        return bool(self._closed) and self.place(NEVER - 2, NEVER - 1) is None
+        return bool(self._closed) and self.place(NEVER - 2, NEVER - 1, FIRST) is None
+
+    def hosts_with_room(self, start: int, end: int) -> set[str]:
+        """For any one of its parts."""
+        choices = (choice for kind in self._kinds for choice in kind.choices.values())
+        return {choice.cell.host for choice in choices if is_free(choice.draws, start, end)}
 
     def nearest_hosts(self, start: int, end: int) -> list[str]:
         """Those that suit it, with the nearest to having the CPUs for a part first."""
@@ -257,19 +282,18 @@ class Demand:
         return list(dict.fromkeys(choice.cell.host for choice in choices))
 
     def next_change(self, after: int) -> int:
-        change = min(resource.next_change(after) for resource in self._resources)
+        change = min(resource.next_change(after) for resource in (self._ledger.total, *self._resources))
         openings = (each.until_ms for each in self._closed.values() if each.until_ms > after)
         return min([change, *openings]) if self._closed else change
 
     def shortages(self, start: int, end: int) -> list[Draws]:
         """What is lacking over an interval, wherever the shape might go."""
-        anywhere = self.anywhere.cores + self.anywhere.kept
-        if not is_free(anywhere, start, end):
-            return [anywhere]
-        if self.place(start, end):
+        if not is_free(self._anywhere, start, end):
+            return [self._anywhere]
+        if self.place(start, end, FIRST):
             return []
         loaded = (
-            merged(choice.draws * (min(kind.parts, choice.most) if self.shape.pack else 1))
+            merged(choice.draws * min(kind.parts, choice.most)) if self.shape.pack else choice.draws
             for kind in self._kinds
             for choice in kind.choices.values()
         )

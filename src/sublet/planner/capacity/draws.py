@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
+from sublet.planner.capacity.tally import Tally
 from sublet.planner.capacity.timeline import FOREVER, Timeline
 from sublet.planner.capacity.widths import Widths
 
-Resource = Timeline | Widths
+Resource = Timeline | Widths | Tally
 Draws = tuple[tuple[Resource, int], ...]
 Channels = tuple[tuple[Timeline, int], ...]
 """Disks and links, which do one thing at a time."""
@@ -36,15 +37,18 @@ def is_free(draws: Draws, start: int, end: int) -> bool:
     return start >= end or free_until(draws, start, end) == end
 
 
-def earliest(draws: Draws, after: int, duration: int) -> int:
-    """The first start at which all the draws fit: each may push it later, until none does."""
+def earliest(draws: Draws, after: int, duration: int, before: int = FOREVER) -> int:
+    """The first start at which all the draws fit: each may push it later, until none does.
+
+    If there is none `before` an instant, it is some instant from then on.
+    """
     if len(draws) == 1:
-        return draws[0][0].earliest(draws[0][1], after, duration)
+        return draws[0][0].earliest(draws[0][1], after, duration, before)
     while True:
         start = after
         for resource, amount in draws:
-            start = resource.earliest(amount, start, duration)
-        if start in (after, FOREVER):
+            start = resource.earliest(amount, start, duration, before)
+        if start == after or start >= before:
             return start
         after = start
 

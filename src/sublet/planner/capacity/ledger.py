@@ -1,7 +1,8 @@
 """The ledger: all claims on every cell, host and quota, over time. It is the only authority on capacity."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from sublet.model.host import Cell, Host, Use, slices_of
@@ -10,13 +11,16 @@ from sublet.model.policy import EVERYONE, Policy, Scope
 from sublet.model.shape import GPU, Part, Shape
 from sublet.planner.capacity.draws import Draws, Resource, earliest, merged
 from sublet.planner.capacity.places import places
+from sublet.planner.capacity.tally import Tally
 from sublet.planner.capacity.timeline import FOREVER, NEVER, Timeline
 from sublet.planner.capacity.widths import Widths, width_amount
 
 CPUS, MEMORY, DISK = "CPUs", "memory", "disk space"
 WHEN_EMPTY = 2 * NEVER
 
-_CHOICES_REMEMBERED = 4096
+_PARTS_REMEMBERED = 4096
+# On many hosts fewer parts are remembered, since each has a choice in every cell.
+_CHOICES_REMEMBERED = 200_000
 
 
 class Needs(NamedTuple):
@@ -69,6 +73,22 @@ class _Books:
             self._kept |= {
                 (cell.bank, size): Timeline("huge pages", size * count) for size, count in cell.huge_pages
             }
+        self.resources: list[Resource] = [*self.cpus.values(), *self._widths.values(), *self._kept.values()]
+        self.resources += [self._spare_core] if self._spare_core else []
+        self._numbers = {resource: number for number, resource in enumerate(self.resources)}
+
+    @property
+    def model(self) -> tuple[Host, int]:
+        """Hosts of one model have the same places, and resources that match one to one."""
+        return replace(self.host, name="", labels=(), shared_folders=()), self._kept[DISK].capacity
+
+    def like(self, choice: Choice, of: "_Books") -> Choice:
+        """The choice here that matches one on another host of its model."""
+        own, numbers = self.resources, of._numbers
+        cores = tuple([(own[numbers[resource]], amount) for resource, amount in choice.needs.cores])
+        kept = tuple([(own[numbers[resource]], amount) for resource, amount in choice.needs.kept])
+        place = Place(self.host.name, *choice.cell[1:])
+        return Choice(place, self.host, self.cpus[place.cell], Needs(cores, kept), cores + kept, *choice[5:])
 
     def choice(self, part: Part, place: Place, counters: Iterable[tuple[str, int]]) -> Choice:
         held = [(self.cells[each.cell], each) for each in slices_of(part, place)]
@@ -155,9 +175,16 @@ class Ledger:
         self._choices: dict[tuple[Part, Shape], list[Choice]] = {}
         self._books = {host.name: _Books(host, self.disks[host.name]) for host in self.hosts}
         self.cpus = [cpus for books in self._books.values() for cpus in books.cpus.values()]
-        self.is_one_cell = len(self.cpus) == 1
-        self.total = self.cpus[0] if self.is_one_cell else Timeline(CPUS, sum(e.capacity for e in self.cpus))
-        """The CPUs of all cells together, which rule out most instants without a look at any cell."""
+        self.host_of = {each: host for host, books in self._books.items() for each in books.resources}
+        self.tally = None if len(self.cpus) == 1 else Tally(CPUS, sum(each.capacity for each in self.cpus))
+        self.parts_remembered = min(_PARTS_REMEMBERED, _CHOICES_REMEMBERED // (len(self.cpus) or 1) + 1)
+        firsts: dict[object, _Books] = {}
+        self._models = {host: firsts.setdefault(books.model, books) for host, books in self._books.items()}
+
+    @property
+    def total(self) -> Timeline:
+        """The CPUs of all cells together, as they are claimed at this moment."""
+        return self.tally.timeline if self.tally else self.cpus[0]
 
     def __contains__(self, place: Place) -> bool:
         books = self._books.get(place.host)
@@ -174,14 +201,22 @@ class Ledger:
         """The part in each place that could hold it when empty."""
         key = (part, shape.bounds)
         if key not in self._choices:
-            if len(self._choices) >= _CHOICES_REMEMBERED:
+            if len(self._choices) >= self.parts_remembered:
                 self._choices.clear()
-            hosts = (
-                host for host in self.hosts if suits(host, shape) and (host.runs_vms or not part.runs_vms)
-            )
-            choices = (self.choice(part, place) for host in hosts for place in places(host, part))
-            self._choices[key] = [each for each in choices if earliest(each.draws, WHEN_EMPTY, 1) < FOREVER]
+            self._choices[key] = list(self._choices_afresh(part, shape))
         return self._choices[key]
+
+    def _choices_afresh(self, part: Part, shape: Shape) -> Iterator[Choice]:
+        """Places are worked out once for each model of host."""
+        known: dict[_Books, list[Choice]] = {}
+        for host in self.hosts:
+            if suits(host, shape) and (host.runs_vms or not part.runs_vms):
+                model = self._models[host.name]
+                if model not in known:
+                    choices = (self.choice(part, place) for place in places(model.host, part))
+                    known[model] = [each for each in choices if earliest(each.draws, WHEN_EMPTY, 1) < FOREVER]
+                for choice in known[model]:
+                    yield self._books[host.name].like(choice, model)
 
     def limited(self, scopes: Iterable[Scope]) -> tuple[Scope, ...]:
         """Those that have a quota."""

@@ -64,8 +64,11 @@ class Timeline:
             index += 1
         return times[index] if times[index] < limit else limit
 
-    def earliest(self, amount: int, after: int, duration: int) -> int:
-        """The first start from `after` on with the amount free for the duration, or FOREVER."""
+    def earliest(self, amount: int, after: int, duration: int, before: int = FOREVER) -> int:
+        """The first start from `after` on with the amount free for the duration, or FOREVER.
+
+        The search ends at the first start that it tries from `before` on.
+        """
         if amount > self.capacity or after >= FOREVER:
             return FOREVER
         times, free = self._times, self._free
@@ -74,7 +77,8 @@ class Timeline:
         while times[index] < end:
             index += 1
             if free[index - 1] < amount:
-                start = times[index]
+                if (start := times[index]) >= before:
+                    break
                 end = start + duration
         return start
 

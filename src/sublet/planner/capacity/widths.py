@@ -56,8 +56,8 @@ class Widths:
                 at = min(pool.next_change(at), running.next_change(at))
         return limit
 
-    def earliest(self, amount: int, after: int, duration: int) -> int:
-        while after < FOREVER:
+    def earliest(self, amount: int, after: int, duration: int, before: int = FOREVER) -> int:
+        while after < before:
             blocked = self.free_until(amount, after, after + duration)
             if blocked == after + duration:
                 break

@@ -38,8 +38,8 @@ class Controller:
         self.connections: dict[str, Connection] = {}
         self._alarms = Alarms()
         self._retry_ms = FOREVER
-        for lease in self.pool.leases:
-            self._alarms.set(lease, now)
+        for lease in self.pool.leases.values():
+            self._alarms.set(lease.id, timers.dormant_until_ms(self.pool, lease) or now)
 
     def step(
         self,
@@ -57,7 +57,8 @@ class Controller:
             self._hear(each)
         pool.plan_for_newcomers()
         news.give_up_on_silent_hosts(pool)
-        for lease in [*pool.take_replanned(), *self._alarms.pop_due(pool.now)]:
+        replanned = [each.id for each in pool.take_replanned() if not timers.dormant_until_ms(pool, each)]
+        for lease in [*replanned, *self._alarms.pop_due(pool.now)]:
             if lease in pool.leases:
                 drive(pool, timers.by_the_clock(pool, pool.leases[lease]))
         for due in pool.series_alarms.pop_due(pool.now):

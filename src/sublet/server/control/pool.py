@@ -22,6 +22,7 @@ from sublet.server.control.losses import Loss
 from sublet.server.control.presence import Presence, closure
 from sublet.server.control.rules import Rules
 from sublet.server.control.shapes import half_a_share, whole_hosts
+from sublet.server.control.unplaced import Unplaced
 
 HELD_AHEAD_MS = 60 * DAY
 """How far ahead an endless series is booked."""
@@ -42,6 +43,7 @@ class Pool:
         self.users = {user.name: user for user in snapshot.users}
         self.tokens = {token.digest: token for token in snapshot.tokens}
         self.leases: dict[int, Lease] = {}
+        self.unplaced = Unplaced()
         self.live_of: Counter[str] = Counter()
         """How many of them each owner has."""
         self.progress: dict[int, dict[str, Progress]] = {}
@@ -79,7 +81,7 @@ class Pool:
         self._changed_tokens: dict[str, Token | None] = {}
         self._changed_series: dict[int, Series | None] = {}
         self._changed_images: dict[str, ImageRecord | None] = {}
-        self._replanned: list[int] = []
+        self._is_planned_afresh = False
         self._newcomer: Host | None = None
         self._usage = Usage(rules.policy.half_life_ms, snapshot.usage)
         self.stack_wakes: dict[int, int | None] = {}
@@ -87,10 +89,9 @@ class Pool:
         self.stale_hosts: set[str] = set()
         """Those whose desired state may have changed."""
         for lease in snapshot.live_leases:
-            self.put(lease)
+            self._remember(None, lease)
         for series in snapshot.series:
             self.put_series(series.template.id, series)
-        self.events.clear()
         self.take_changes()
         self._plan_afresh()
 
@@ -178,11 +179,16 @@ class Pool:
         old = self.leases.get(lease.id)
         if lease == old:
             return
-        self._index(self.sent, lease, old.holders if old else (), lease.holders)
-        self._index(self.errands, lease, old.errands if old else (), lease.errands)
         for entry in chronicle.of_lease(old, lease):
             self.note_lease(lease, entry)
-        self.changed[lease.id] = self.leases[lease.id] = lease
+        self.changed[lease.id] = lease
+        self._remember(old, lease)
+
+    def _remember(self, old: Lease | None, lease: Lease) -> None:
+        self._index(self.sent, lease, old.holders if old else (), lease.holders)
+        self._index(self.errands, lease, old.errands if old else (), lease.errands)
+        self.unplaced.follow(old, lease)
+        self.leases[lease.id] = lease
         self.live_of[lease.request.owner] += (old is None) - lease.state.is_final
         if lease.state.is_final:
             del self.leases[lease.id]
@@ -194,9 +200,9 @@ class Pool:
             self.visited.add(lease.request.within)
         if old and old.lodges_in in self.followers and old.lodges_in in self.leases:
             self.stirred.add(old.lodges_in)
-        self._follow(
-            lease.id, set(old.leaders if old else ()), set(() if lease.state.is_final else lease.leaders)
-        )
+        had, has = old.leaders if old else (), () if lease.state.is_final else lease.leaders
+        if had != has:
+            self._follow(lease.id, set(had), set(has))
 
     def _index(
         self, by_host: dict[str, dict[int, Lease]], lease: Lease, old: Collection[str], new: Collection[str]
@@ -268,7 +274,7 @@ class Pool:
 
     def replan(self, loss: Loss | None = None) -> None:
         self._plan_afresh(loss)
-        self._replanned = list(self.leases)
+        self._is_planned_afresh = True
 
     def set_presence(self, host: str, presence: Presence) -> None:
         old = self.closed.get(host), self.is_in_reach(host)
@@ -292,10 +298,10 @@ class Pool:
             self.planner.set_closed(host, closed, is_in_reach=presence.is_in_reach)
         return closed
 
-    def take_replanned(self) -> list[int]:
+    def take_replanned(self) -> list[Lease]:
         """Those whose plan a change of host may have touched."""
-        replanned, self._replanned = self._replanned, []
-        return replanned
+        is_afresh, self._is_planned_afresh = self._is_planned_afresh, False
+        return list(self.leases.values()) if is_afresh else []
 
     def _plan_afresh(self, loss: Loss | None = None) -> None:
         """What has started comes first, then bookings in the order of their promises, then the queue.

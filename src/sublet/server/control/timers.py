@@ -8,6 +8,7 @@ from sublet.model.events import Topic
 from sublet.model.lease import Lease, State
 from sublet.model.times import stamp
 from sublet.model.units import MINUTE, SECOND
+from sublet.planner.capacity.timeline import NEVER
 from sublet.server.control import idleness, migrations
 from sublet.server.control.chronicle import Entry
 from sublet.server.control.pool import Pool
@@ -64,6 +65,20 @@ def _extended_if_due(pool: Pool, lease: Lease) -> Lease:
                 lease.with_term(replace(lease.term, duration_ms=duration_ms)), price=price, is_warned=False
             )
     return lease
+
+
+def dormant_until_ms(pool: Pool, lease: Lease) -> int | None:
+    """A booking that only waits to be sent needs no look when the pool is planned afresh.
+
+    If that gives it another plan, the planner says so.
+    """
+    plan = lease.plan
+    if plan is None or lease.sent or lease.risk or not lease.term.is_fixed or lease.request.is_maintenance:
+        return None
+    for cell in plan.cells:
+        if (closed := pool.closed.get(cell.host)) and closed.until_ms == NEVER:
+            return None
+    return due_ms if (due_ms := send_ms(lease)) > pool.now else None
 
 
 def next_due_ms(pool: Pool, lease: Lease) -> int | None:

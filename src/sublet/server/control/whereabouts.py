@@ -12,6 +12,7 @@ from sublet.planner.explain import listed
 from sublet.protocol.requests import CallerRequest, CommandRequest, LeaseRequest
 from sublet.server.control.events import Objections, Whence
 from sublet.server.control.pool import Pool
+from sublet.server.control.unplaced import need_of
 
 _NAMED_MAX = 5
 _WAY_OUT = "Give --chdir, or work in a folder that hosts declare in host.shared_folders."
@@ -64,15 +65,12 @@ def _near_its_folder(pool: Pool, lease: Lease, caller: CallerRequest, origin: st
     return replace(lease, request=replace(lease.request, shape=shape), left_out=left_out)
 
 
-def needs_of_waiting(pool: Pool) -> set[tuple[str, str]]:
-    return {_need(lease) for lease in pool.leases.values() if _may_be_placed(lease)}
-
-
 def reconsider(pool: Pool, heard: Objections) -> None:
     host, changed = heard.host, []
-    for lease in filter(_may_be_placed, list(pool.leases.values()) if heard.causes else ()):
+    refused = (pool.unplaced.by_need.get(need, ()) for need, cause in heard.causes.items() if cause)
+    for lease in [pool.leases[each] for each in sorted(pool.unplaced.left_out_somewhere.union(*refused))]:
         left_out = dict(lease.left_out)
-        cause = heard.causes.get(_need(lease), left_out.get(host))
+        cause = heard.causes.get(need_of(lease), left_out.get(host))
         if cause == left_out.get(host) or lease.request.shape.host not in (None, host):
             continue
         barred = tuple(sorted(set(lease.request.shape.barred) - {host} | ({host} if cause else set())))
@@ -86,14 +84,6 @@ def reconsider(pool: Pool, heard: Objections) -> None:
         is_misplaced = lease.plan and host in lease.plan.hosts and host in lease.request.shape.barred
         if is_misplaced and not pool.planner.place_again(lease.id):
             pool.close(lease, State.FAILED, f"{describe_left_out(lease)} No other host has room.", pool.now)
-
-
-def _may_be_placed(lease: Lease) -> bool:
-    return not (lease.sent or lease.request.is_maintenance)
-
-
-def _need(lease: Lease) -> tuple[str, str]:
-    return lease.request.owner, lease.stack.caller.folder if lease.stack.steps else ""
 
 
 def folder_inside(pool: Pool, lease: Lease, asked: CommandRequest, origin: str | None) -> str:

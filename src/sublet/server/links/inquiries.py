@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from sublet.model.errors import SubletError
 from sublet.protocol.link import Link
+from sublet.server.control.unplaced import Need
 
 _PATIENCE_S = 1.5
 _CONSENT_KEPT_S = 60.0
@@ -15,9 +16,6 @@ _CONSENT_KEPT_S = 60.0
 _OBJECTION_KEPT_S = 1.0
 _KEPT_MAX = 4096
 _OBJECTION_MAX = 400
-
-Need = tuple[str, str]
-"""An account, and a folder or nothing."""
 
 
 class _Inquiry(NamedTuple):

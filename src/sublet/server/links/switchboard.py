@@ -17,7 +17,6 @@ from sublet.protocol.link import Link
 from sublet.server.conduits.junction import Junction
 from sublet.server.control.events import Objections
 from sublet.server.control.reshaping import check_reshaping
-from sublet.server.control.whereabouts import needs_of_waiting
 from sublet.server.links.inquiries import Inquiries
 from sublet.server.links.remote import RemoteLink
 from sublet.server.links.vetting import vet_host
@@ -133,7 +132,7 @@ class Switchboard:
     async def objections_of(self, host: str, link: Link, writer: Writer) -> Objections:
         """It was not there to be asked when some leases were submitted, and would be given them at once."""
         async with writer.reading() as controller:
-            needs = needs_of_waiting(controller.pool)
+            needs = list(controller.pool.unplaced.by_need)
         return Objections(host, await self.inquiries.of_one(link, needs))
 
     def _check_name(self, host: str) -> None:

@@ -95,7 +95,7 @@ class Catalogue:
 def _as_json(step: str, settings: dict[str, Any]) -> dict[str, Any]:
     """As they will be when they are read back from a store."""
     try:
-        return json.loads(json.dumps(settings)) if settings else {}
+        return json.loads(json.dumps(settings, allow_nan=False)) if settings else {}
     except (TypeError, ValueError) as error:
         raise fault(step, f"its settings must be JSON: {error}.") from None
 

@@ -1,0 +1,325 @@
+"""How fast a pool answers when it has many bookings, a long history or a long queue.
+
+    python -m benchmarks.big_pool [--hosts 1000] [--bookings 100000] [--finished 100000] [--queued 10000]
+
+The server is real, and the agents are those of fleet.py. Each pool's store is written first, from a seed, and
+a server is then started on it. Its peer is a pool of the same hosts that has no leases.
+"""
+
+import argparse
+import asyncio
+import logging
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from random import Random
+from statistics import median, quantiles
+from typing import NamedTuple
+
+import psutil
+import uvloop
+
+from benchmarks import fleet
+from sublet.client import Client
+from sublet.host.remote.membership import Membership
+from sublet.host.remote.uplink import Uplink
+from sublet.model.clock import now_ms
+from sublet.model.errors import Refused, Unavailable
+from sublet.model.host import Host
+from sublet.model.lease import Lease, State
+from sublet.model.people import Bearer, Token, digest_of
+from sublet.model.place import Place
+from sublet.model.plan import Plan
+from sublet.model.records import Changes, HostRecord, Snapshot
+from sublet.model.times import stamp
+from sublet.model.units import DAY, GIB, HOUR, MIB, MINUTE
+from sublet.protocol.home import Home
+from sublet.protocol.requests import LeaseRequest
+from sublet.server.control.events import Submit
+from sublet.server.control.pool import Pool
+from sublet.server.control.submitting import try_out
+from sublet.server.identity import Identity
+from sublet.server.settings import read_settings
+from sublet.store.store import Store
+
+TARGET_P95_MS, TARGET_MEMORY_BYTES, TARGET_RESTART_S, TARGET_RATIO = 50, GIB, 10, 2
+CORES = 32
+WIDTHS = (1, 2, 4, 4, 8, 8, 16, 16, 32)
+OWNERS = 20
+QUEUE_HOSTS = 32
+SETTINGS = "[limits]\nlive_leases = 1000000\nrequests_per_second = 100000\n"
+WORK = {"argv": ["./measure.sh", "--all"], "environment": {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8"}}
+
+
+def a_shape(random: Random, cpus: int) -> dict:
+    memory_bytes = cpus * random.choice((1, 2)) * GIB
+    return {"cpus": cpus, "dedicated": random.random() < 0.7, "memory_bytes": memory_bytes}
+
+
+def a_duration_ms(random: Random) -> int:
+    return random.randrange(30, 12 * 60) * MINUTE
+
+
+class Drafts:
+    """Leases as a server would make them, without its search for room."""
+
+    def __init__(self, home: Home, host: Host) -> None:
+        rules = read_settings(home.settings).with_options({"shared": True}).rules
+        self._pool = Pool(rules, Snapshot(hosts=(HostRecord(host, "boot"),)), now_ms())
+        self._pool.set_presence(host.name, replace(self._pool.presence[host.name], silent_since_ms=None))
+        self._made: dict[str, Lease] = {}
+        self._last_id = 0
+
+    def next(self, asked: dict, duration_ms: int, start_ms: int | None = None) -> Lease:
+        self._last_id += 1
+        owner = f"user{self._last_id % OWNERS}"
+        if (key := f"{owner} {asked}") not in self._made:
+            call = Submit(LeaseRequest(**asked, duration_ms=HOUR), owner)
+            self._made[key] = try_out(self._pool, call)
+        lease = self._made[key]
+        term = replace(lease.term, duration_ms=duration_ms, start_ms=start_ms)
+        return replace(lease, request=replace(lease.request, id=self._last_id, term=term))
+
+
+def bookings_on(host: Host, drafts: Drafts, random: Random, since_ms: int) -> Iterator[Lease]:
+    """Each starts a little after there is room for it, and half of them have a command."""
+    running: list[tuple[int, int]] = []
+    while True:
+        cpus, duration_ms = random.choice(WIDTHS), a_duration_ms(random)
+        running.sort(reverse=True)
+        while sum(width for _, width in running) + cpus > CORES:
+            since_ms = max(since_ms, running.pop()[0])
+        since_ms += random.randrange(30) * MINUTE
+        running.append((since_ms + duration_ms, cpus))
+        asked = {"kind": "at", "at": "+1d", "shape": a_shape(random, cpus)}
+        lease = drafts.next(asked | random.choice(({}, {"command": WORK})), duration_ms, since_ms)
+        place = Place(host.name, host.cells[0].name)
+        yield replace(lease, plan=Plan((place,), ((since_ms, since_ms + duration_ms),)))
+
+
+def calendar(hosts: list[Host], drafts: Drafts, count: int, since_ms: int) -> list[Lease]:
+    random = Random(1)
+    each_host = [bookings_on(host, drafts, random, since_ms) for host in hosts]
+    return [next(each_host[number % len(hosts)]) for number in range(count)]
+
+
+def finished(lease: Lease) -> Lease:
+    start_ms, end_ms = lease.plan.runs[0]
+    return replace(lease, state=State.DONE, has_claims=False, started_ms=start_ms, ended_ms=end_ms)
+
+
+def queue(drafts: Drafts, count: int) -> list[Lease]:
+    random = Random(1)
+    return [drafts.next(a_job(random), a_duration_ms(random)) for _ in range(count)]
+
+
+def a_job(random: Random) -> dict:
+    return {"shape": a_shape(random, random.choice(WIDTHS)), "command": WORK}
+
+
+class Site:
+    def __init__(self, folder: Path, hosts: int) -> None:
+        self.home, self.port = Home(folder), fleet.free_port()
+        self.home.create()
+        self.home.settings.write_text(SETTINGS)
+        self.agents = [fleet.Agent(f"h{number}", CORES) for number in range(hosts)]
+        self.hosts = [agent.host for agent in self.agents]
+        self.drafts = Drafts(self.home, self.hosts[0])
+        self.client = Client(self.home)
+
+    def store(self, leases: Iterable[Lease]) -> None:
+        tokens = [Token(digest_of(each.name), Bearer.HOST, each.name, now_ms()) for each in self.hosts]
+        records = tuple(HostRecord(host, "boot") for host in self.hosts)
+        with closing(Store(self.home.store)) as store:
+            self.fingerprint = Identity.of(store).fingerprint
+            store.commit(Changes(hosts=records, tokens=tuple((each.digest, each) for each in tokens)))
+            leases = iter(leases)
+            while some := tuple(islice(leases, 5000)):
+                store.commit(Changes(some))
+
+    def _answers(self) -> bool:
+        with suppress(Unavailable):
+            return self.home.socket.exists() and bool(self.client.when({"duration_ms": HOUR}))
+        return False
+
+    @asynccontextmanager
+    async def served(self) -> AsyncIterator[tuple[psutil.Process, float, float]]:
+        """With the seconds until it answered, and until all hosts were up. They dial from the start."""
+        address = f"https://127.0.0.1:{self.port}"
+        memberships = [Membership(each.name, self.fingerprint, each.name, (address,)) for each in self.hosts]
+        dialling = [
+            asyncio.create_task(Uplink(agent, membership, agent.introduction).run())
+            for agent, membership in zip(self.agents, memberships, strict=True)
+        ]
+        began_s = time.monotonic()
+        try:
+            with fleet.real_server(self.home, self.port) as server:
+                await fleet.until(self._answers)
+                answered_s = time.monotonic() - began_s
+                await fleet.until(lambda: all(each.greetings for each in self.agents))
+                await fleet.until(lambda: fleet.all_are(self.client.hosts(), "up", len(self.hosts)))
+                yield server, answered_s, time.monotonic() - began_s
+        finally:
+            for task in dialling:
+                task.cancel()
+            await asyncio.wait(dialling)
+
+
+class Times(NamedTuple):
+    taken_ms: list[float]
+    refusals: int
+
+    @property
+    def p95_ms(self) -> float:
+        return quantiles(self.taken_ms, n=20)[-1]
+
+    def __str__(self) -> str:
+        return (
+            f"median {median(self.taken_ms):5.1f} ms, p95 {self.p95_ms:5.1f} ms, "
+            f"worst {max(self.taken_ms):4.0f} ms, {self.refusals} of {len(self.taken_ms)} refused"
+        )
+
+
+def timed(ask: Callable[[dict], object], requests: Iterable[dict]) -> Times:
+    taken_ms, refusals = [], 0
+    for request in requests:
+        began_s = time.perf_counter()
+        try:
+            ask(request)
+        except Refused:
+            refusals += 1
+        taken_ms.append(1000 * (time.perf_counter() - began_s))
+    return Times(taken_ms, refusals)
+
+
+def wishes(count: int, since_ms: int, until_ms: int) -> Iterator[tuple[dict, str]]:
+    """Like the bookings that are there, at any minute among them, and with any number of GiB."""
+    random = Random(2)
+    for _ in range(count):
+        cpus = random.choice(WIDTHS)
+        shape = a_shape(random, cpus) | {"memory_bytes": random.randint(cpus, 2 * cpus) * GIB}
+        wish = {"shape": shape, "duration_ms": a_duration_ms(random)}
+        yield wish, stamp(random.randrange(since_ms, until_ms, MINUTE))
+
+
+class Figures(NamedTuple):
+    times: dict[str, Times]
+    memory_bytes: int
+    answered_s: float
+
+
+def peak_memory_bytes(process: psutil.Process) -> int:
+    return 1024 * int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+
+
+async def measure(title: str, site: Site, ask: Callable[[Client], dict[str, Times]]) -> Figures:
+    async with site.served() as (server, answered_s, gathered_s):
+        times = await asyncio.to_thread(ask, site.client)
+        peak_bytes = peak_memory_bytes(server)
+    print(f"{title}: answered after {answered_s:.1f} s, all hosts up after {gathered_s:.1f} s, ", end="")
+    print(f"at most {peak_bytes / MIB:.0f} MiB")
+    for verb, each in times.items():
+        print(f"  {verb:5}{each}", flush=True)
+    return Figures(times, peak_bytes, answered_s)
+
+
+def is_within_ratio(ours: Figures, peer: Figures) -> bool:
+    ratios = {verb: each.p95_ms / peer.times[verb].p95_ms for verb, each in ours.times.items()}
+    print("  p95, against the empty pool's:", ", ".join(f"{verb} {n:.2f}" for verb, n in ratios.items()))
+    return max(ratios.values()) <= TARGET_RATIO
+
+
+async def measure_calendars(folder: Path, options: argparse.Namespace) -> bool:
+    since_ms = now_ms() // DAY * DAY + 2 * DAY
+    booked, old, empty = (Site(folder / name, options.hosts) for name in ("booked", "old", "empty"))
+    leases = calendar(booked.hosts, booked.drafts, options.bookings, since_ms)
+    until_ms = min(lease.plan.end_ms for lease in leases[-options.hosts :])
+    core_ms = sum(
+        each.request.shape.cpus * (each.plan.left_ms(0) - each.plan.left_ms(until_ms)) for each in leases
+    )
+    share = core_ms / (CORES * options.hosts * (until_ms - since_ms))
+    print(f"the bookings fill {share:.0%} of the cores for {(until_ms - since_ms) / DAY:.1f} days")
+    booked.store(leases)
+    past_ms = since_ms - (max(lease.plan.end_ms for lease in leases) - since_ms) - 2 * DAY
+    del leases
+    old.store(map(finished, calendar(old.hosts, old.drafts, options.finished, past_ms)))
+    empty.store(())
+
+    def ask(client: Client) -> dict[str, Times]:
+        asked = list(wishes(options.requests, since_ms, until_ms))
+        return {
+            "when": timed(client.when, (wish | {"after": at} for wish, at in asked)),
+            "book": timed(client.submit, (wish | {"kind": "at", "at": at} for wish, at in asked)),
+        }
+
+    peer = await measure(f"{options.hosts:,} empty hosts", empty, ask)
+    full = await measure(f"with {options.bookings:,} bookings", booked, ask)
+    is_within_ratio(full, peer)
+    is_history_free = is_within_ratio(await measure(f"with {options.finished:,} finished", old, ask), peer)
+    return (
+        is_history_free
+        and max(each.p95_ms for each in full.times.values()) < TARGET_P95_MS
+        and full.memory_bytes < TARGET_MEMORY_BYTES
+        and full.answered_s < TARGET_RESTART_S
+    )
+
+
+async def measure_queue(folder: Path, options: argparse.Namespace) -> bool:
+    """On few hosts, where the search for room hides least."""
+    busy, idle = Site(folder / "busy", QUEUE_HOSTS), Site(folder / "idle", QUEUE_HOSTS)
+    busy.store(queue(busy.drafts, options.queued))
+    idle.store(())
+
+    def jobs(count: int) -> Iterator[dict]:
+        random = Random(2)
+        return (a_job(random) | {"duration_ms": a_duration_ms(random)} for _ in range(count))
+
+    def ask(client: Client) -> dict[str, Times]:
+        """Each is cancelled, so that the empty pool stays empty."""
+        taken_ms = []
+        for job in jobs(options.requests):
+            taken_ms += timed(lambda each: made.append(client.submit(each)["id"]), [job]).taken_ms
+            client.cancel(made.pop())
+        return {"run": Times(taken_ms, 0)}
+
+    made: list[int] = []
+    peer = await measure(f"{QUEUE_HOSTS} empty hosts", idle, ask)
+    return is_within_ratio(await measure(f"with {options.queued:,} queued", busy, ask), peer)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--hosts", type=int, default=1000)
+    parser.add_argument("--bookings", type=int, default=100_000)
+    parser.add_argument("--finished", type=int, default=100_000)
+    parser.add_argument("--queued", type=int, default=10_000)
+    parser.add_argument("--requests", type=int, default=400, help="of each kind")
+    parser.add_argument("--only", choices=("calendars", "queue"))
+    options = parser.parse_args()
+    _, files_max = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files_max, files_max))
+    logging.disable(logging.WARNING)
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o711)
+        parts = {"calendars": measure_calendars, "queue": measure_queue}
+        held = [
+            uvloop.run(parts[name](Path(folder), options)) for name in parts if options.only in (None, name)
+        ]
+    print(
+        f"the targets are {TARGET_P95_MS} ms, {TARGET_MEMORY_BYTES // MIB} MiB and {TARGET_RESTART_S} s with "
+        f"the bookings, and otherwise a ratio of {TARGET_RATIO}"
+    )
+    print(f"the machine's load was {os.getloadavg()[0]:.1f}, on {os.cpu_count()} CPUs")
+    return int(not all(held))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
