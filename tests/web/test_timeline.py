@@ -16,7 +16,8 @@ from sublet.model.units import DAY, HOUR, MINUTE
 from tests.pools import until
 
 MIDNIGHT = (now_ms() // DAY + 2) * DAY
-MARKUP = "<img src=x onerror=alert(1)>\x1b[31m\n=1+1"
+MARKUP = "<img src=x onerror=alert(1)>\x1b[31m\n=1+1\u202e"
+SPELLED_OUT = r"<img src=x onerror=alert(1)>\x1b[31m\n=1+1\u202e"
 
 BARS = """() => [...document.querySelectorAll("#bars .run")].map((bar) => {
   const owner = bar.querySelector("b");
@@ -115,8 +116,9 @@ def test_anothers_booking_is_pushed_and_a_conflict_with_it_offers_a_slot(users, 
     page = look(refusals=[409], timezone_id="Asia/Kolkata")
 
     theirs = book(users[1], 8, 3, MARKUP, host="gpu1", cpus=16, dedicated=True)
-    expect(bar(page, theirs).locator("span")).to_have_text(MARKUP)
+    expect(bar(page, theirs).locator("span")).to_have_text(SPELLED_OUT)
     bar(page, theirs).click()
+    expect(page.get_by_role("dialog").get_by_role("heading")).to_contain_text(SPELLED_OUT)
     expect(page.get_by_role("dialog")).to_contain_text(re.compile("onerror.*13:30 . 16:30", re.DOTALL))
     expect(page.get_by_role("dialog").get_by_role("button")).to_have_text(["Close"])
     press(page, "Close")
@@ -159,6 +161,21 @@ def test_the_keyboard_books_an_earliest_slot_and_shortens_it_at_a_phones_width(u
     page.keyboard.press("Enter")
     until(lambda: users[0].lease(lease["id"])["duration_ms"] == 45 * MINUTE)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_finger_books_with_a_tap_on_a_small_phone_and_opens_the_booking(users, look):
+    page = look(viewport={"width": 320, "height": 568}, has_touch=True, is_mobile=True)
+    track = page.locator("#track").bounding_box()
+
+    page.touchscreen.tap(track["x"] + track["width"] * 12.5 / 24, track["y"] + 8)
+    confirm = page.get_by_role("dialog").get_by_role("button", name="Book", exact=True)
+    expect(confirm).to_be_in_viewport(ratio=1)
+    confirm.tap()
+
+    [lease] = until(users[0].leases)
+    assert (lease["parts"][0]["host"], hours_of(lease)[0]) == ("gpu1", 12)
+    bar(page, lease["id"]).tap()
+    expect(page.get_by_role("dialog").get_by_role("heading")).to_contain_text(f"Lease {lease['id']}")
 
 
 def test_queued_work_pauses_and_maintenance_are_drawn_and_nothing_is_polled(lab, users, look):

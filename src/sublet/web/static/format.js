@@ -1,4 +1,4 @@
-// Times, in the viewer's zone, and amounts, as people read them.
+// Times, in the viewer's zone, amounts and names, as people read them.
 
 export const SECOND = 1000;
 export const MINUTE = 60 * SECOND;
@@ -6,6 +6,7 @@ export const HOUR = 60 * MINUTE;
 export const DAY = 24 * HOUR;
 
 const STAMP = /\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z/g;
+const UNPRINTABLE = /[\p{Cc}\p{Bidi_Control}]/gu;
 const FORMATTED_KEPT = 10_000;
 const UNITS = { d: DAY, h: HOUR, m: MINUTE, s: SECOND };
 
@@ -58,3 +59,10 @@ export function formatSize(bytes) {
 const { format: formatCount } = new Intl.NumberFormat();
 
 export const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+/** People's text, with control characters spelled out. */
+export const printable = (text) =>
+  text.replace(UNPRINTABLE, (each) => {
+    const code = each.charCodeAt(0).toString(16);
+    return { "\n": "\\n", "\t": "\\t" }[each] ?? (code.length > 2 ? `\\u${code.padStart(4, 0)}` : `\\x${code.padStart(2, 0)}`);
+  });

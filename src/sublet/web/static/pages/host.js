@@ -2,9 +2,9 @@
 
 import { get, live } from "../api.js";
 import { el, stateBadge } from "../dom.js";
-import { counted, formatSize, formatTime, localised } from "../format.js";
+import { counted, formatSize, formatTime, localised, printable } from "../format.js";
 import { charts, period } from "./chart.js";
-import { factList, figure, labels, leaseLink, legend, note, printable, shares, sum, table } from "./pieces.js";
+import { factList, figure, labels, leaseLink, legend, note, shares, sum, table } from "./pieces.js";
 import { show, showMissing } from "./sections.js";
 
 const LISTED_MAX = 50;

@@ -2,8 +2,8 @@
 
 import { get, live } from "../api.js";
 import { el, stateBadge } from "../dom.js";
-import { localised } from "../format.js";
-import { figure, hostLink, labels, note, printable, share, shares, table } from "./pieces.js";
+import { localised, printable } from "../format.js";
+import { figure, hostLink, labels, note, share, shares, table } from "./pieces.js";
 import { show } from "./sections.js";
 
 const COLUMNS = [

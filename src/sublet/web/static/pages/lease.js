@@ -2,12 +2,12 @@
 
 import { follow, get } from "../api.js";
 import { el, stateBadge, toast } from "../dom.js";
-import { formatDay, formatter, localised, zone } from "../format.js";
+import { formatDay, formatter, localised, printable, zone } from "../format.js";
 import { openLease } from "../timeline/changing.js";
 import { canMove } from "../timeline/labels.js";
 import { graph, stepAddress } from "./graph.js";
 import { Log } from "./log.js";
-import { commas, factList, hostLink, leaseLink, note, printable, table } from "./pieces.js";
+import { commas, factList, hostLink, leaseLink, note, table } from "./pieces.js";
 import { show, showMissing } from "./sections.js";
 
 const DRAWN_MAX = 60;

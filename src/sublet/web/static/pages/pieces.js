@@ -1,16 +1,7 @@
 // What the pages on leases, hosts and usage are built from.
 
 import { el } from "../dom.js";
-import { formatSize } from "../format.js";
-
-const UNPRINTABLE = /[\p{Cc}\p{Bidi_Control}]/gu;
-
-/** People's text, with control characters spelled out. */
-export const printable = (text) =>
-  text.replace(UNPRINTABLE, (each) => {
-    const code = each.charCodeAt(0).toString(16);
-    return { "\n": "\\n", "\t": "\\t" }[each] ?? (code.length > 2 ? `\\u${code.padStart(4, 0)}` : `\\x${code.padStart(2, 0)}`);
-  });
+import { formatSize, printable } from "../format.js";
 
 export const leaseLink = (id, label = `lease ${id}`) => el("a", { href: `/leases/${id}` }, label);
 export const hostLink = (name) => el("a", { href: `/hosts/${encodeURIComponent(name)}` }, printable(name));

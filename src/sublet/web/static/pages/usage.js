@@ -2,8 +2,9 @@
 
 import { get, live } from "../api.js";
 import { el, toast } from "../dom.js";
+import { printable } from "../format.js";
 import { charts, period } from "./chart.js";
-import { bar, figure, legend, note, printable, sum, table } from "./pieces.js";
+import { bar, figure, legend, note, sum, table } from "./pieces.js";
 import { show } from "./sections.js";
 
 // An answer reads the period's whole history, so a busy pool is not asked without a rest.

@@ -1,6 +1,7 @@
 // The rows. Only what is in sight has an element, and it keeps that from one drawing to the next.
 
 import { el, stateBadge } from "../dom.js";
+import { printable } from "../format.js";
 import { drawAxis } from "./axis.js";
 import { amountsOf, canMove, describe, hueOf, isOver } from "./labels.js";
 import { clamp } from "./period.js";
@@ -166,8 +167,8 @@ export class Chart {
 }
 
 const labelOf = ({ id, name, owner, is_maintenance }) => [
-  el("b", {}, is_maintenance ? (name ?? "Maintenance") : owner),
-  el("span", {}, (!is_maintenance && name) || `#${id}`),
+  el("b", {}, is_maintenance ? printable(name ?? "Maintenance") : owner),
+  el("span", {}, name && !is_maintenance ? printable(name) : `#${id}`),
 ];
 
 const nameOf = (host) =>

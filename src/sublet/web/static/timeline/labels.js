@@ -1,6 +1,6 @@
 // How leases and hosts are named and coloured.
 
-import { counted, formatSlot } from "../format.js";
+import { counted, formatSlot, printable } from "../format.js";
 
 const HUES = [255, 150, 55, 325, 195, 100, 20, 290, 225, 125, 355, 172];
 const DOING = { frozen: "paused", save: "being saved", restore: "being restored", stage: "staging" };
@@ -14,7 +14,7 @@ export function hueOf(owner) {
 }
 
 export const titleOf = ({ id, name, is_maintenance }) =>
-  `${is_maintenance ? "Maintenance" : "Lease"} ${id}${name ? ` (${name})` : ""}`;
+  `${is_maintenance ? "Maintenance" : "Lease"} ${id}${name ? ` (${printable(name)})` : ""}`;
 
 export const amountsOf = ({ cpus, gpus }) => `${gpus ? `${counted(gpus, "GPU")}, ` : ""}${counted(cpus, "CPU")}`;
 
