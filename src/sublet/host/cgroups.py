@@ -1,6 +1,7 @@
 """Finding where Sublet may make cgroups, on a unified or a hybrid layout."""
 
 import os
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from sublet.model.errors import BadInput
 from sublet.model.mounts import mounts, mounts_under
 
 UNIFIED = ""
+_PROBE = "sublet-probe-"
 _CONTROLLERS = ("cpuset", "cpu", "memory", "hugetlb")
 
 
@@ -85,7 +87,8 @@ def _may_use(root: Path | None, proof: str) -> bool:
     """Whether a cgroup can be made there, and has a certain file. Only trying it tells."""
     if root is None or not os.access(root / "cgroup.procs", os.W_OK):
         return False
-    probe = root / f"sublet-probe-{os.getpid()}"
+    _remove_orphaned_probes(root)
+    probe = root / f"{_PROBE}{threading.get_native_id()}"
     try:
         probe.mkdir(exist_ok=True)
     except OSError:
@@ -93,7 +96,16 @@ def _may_use(root: Path | None, proof: str) -> bool:
     try:
         return any(probe.glob(proof))
     finally:
-        probe.rmdir()
+        with suppress(FileNotFoundError):
+            probe.rmdir()
+
+
+def _remove_orphaned_probes(root: Path) -> None:
+    """Those of processes that were killed while they tried."""
+    for probe in root.glob(f"{_PROBE}*"):
+        if not os.path.exists(f"/proc/{probe.name.removeprefix(_PROBE)}"):
+            with suppress(OSError):
+                probe.rmdir()
 
 
 def make_cgroup(folder: Path) -> None:
