@@ -1,7 +1,14 @@
 """What the agent reads: its logs and its journal."""
 
-from sublet.host.journal import Journal
+from pathlib import Path
+
+import pytest
+
+from sublet.host.cgroups import Roots
+from sublet.host.journal import Journal, Page
+from sublet.host.logic.workload import Workload
 from sublet.host.streams import Streams
+from sublet.protocol.orders import Attempt
 
 
 def test_a_torn_log_record_is_passed_over_and_an_unfinished_one_is_waited_for(tmp_path):
@@ -23,3 +30,11 @@ def test_a_page_that_a_power_cut_left_empty_is_dropped(tmp_path):
 
     assert list(Journal(tmp_path).pages()) == []
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("cgroup", ["/cgroup/plain", "/cgroup/not UTF-8 \udcff"])
+def test_a_page_is_read_back_with_its_cgroups(tmp_path, cgroup):
+    page = Page("boot", Roots(tree=Path(cgroup)), Workload(Attempt(1, 1), (), ()))
+    Journal(tmp_path).write(page)
+
+    assert list(Journal(tmp_path).pages()) == [page]

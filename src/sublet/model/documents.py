@@ -1,6 +1,7 @@
 """Values as JSON in ASCII. Arguments and paths may hold bytes that are not UTF-8, and those survive too."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
@@ -9,12 +10,17 @@ import msgspec
 Value = TypeVar("Value")
 
 
+def _from_text(kind: Callable[[object], object], written: object) -> object:
+    """For what was written as its `str`, such as a path."""
+    return kind(written)
+
+
 class Codec(Generic[Value]):
     """Such bytes are lone surrogates in a text, which only the standard library's slower JSON takes."""
 
     def __init__(self, kind: type[Value]) -> None:
         self._kind = kind
-        self._decoder = msgspec.json.Decoder(kind)
+        self._decoder = msgspec.json.Decoder(kind, dec_hook=_from_text)
 
     def dump(self, value: Value) -> str:
         with suppress(UnicodeError):
@@ -26,4 +32,4 @@ class Codec(Generic[Value]):
         try:
             return self._decoder.decode(text)
         except ValueError:
-            return msgspec.convert(json.loads(text), self._kind, str_keys=True)
+            return msgspec.convert(json.loads(text), self._kind, str_keys=True, dec_hook=_from_text)
