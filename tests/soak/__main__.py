@@ -18,7 +18,8 @@ def show_rest(findings):
     print(f"  {'':36}     pid  memory MiB  descriptors  cgroups  disk MiB  receipts MiB")
     for name, held in findings.rests[-1].items():
         print(
-            f"  {name:36}{held.pid:8}{held.memory_bytes / MIB:12.1f}{held.descriptors:10}+{held.store_descriptors:<2}"
+            f"  {name:36}{held.pid:8}{held.memory_bytes / MIB:12.1f}"
+            f"{held.descriptors:10}+{held.store_descriptors:<2}"
             f"{held.cgroups:9}{held.disk_bytes / MIB:10.2f}{held.receipts_bytes / MIB:14.2f}",
             flush=True,
         )
