@@ -283,6 +283,13 @@ def test_several_steps_are_followed_together(pool, site):
     assert {(each.step, each.text) for each in output} == {("a", "A\n"), ("b", "B\n")}
 
 
+def test_a_path_is_a_program_to_run(pool, site):
+    (script := site.cwd / "my job").write_text("#!/bin/sh\nexit 3")
+    script.chmod(0o755)
+
+    assert pool.run(script).returncode == 3
+
+
 def test_maintenance_keeps_bookings_out(pool):
     window = pool.maintenance(at="+1d", time="2h", name="disks")
 

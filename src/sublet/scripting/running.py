@@ -24,7 +24,7 @@ from sublet.scripting.keywords import Folder
 if TYPE_CHECKING:
     from sublet.protocol.views import LeaseView
 
-Command = str | Sequence[str | os.PathLike[str]]
+Command = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _Made = TypeVar("_Made")
 _STREAMS = ("stdout", "stderr")
@@ -47,7 +47,9 @@ class Result(subprocess.CompletedProcess[AnyStr]):
 
 
 def argv_of(command: Command) -> list[str]:
-    """As in a stack file, a string runs in `sh` and a list runs directly."""
+    """As in a stack file, a string runs in `sh` and a list runs directly. A path is a file to run."""
+    if isinstance(command, os.PathLike):
+        return [os.path.abspath(command)]
     return ["/bin/sh", "-c", command] if isinstance(command, str) else list(map(os.fsdecode, command))
 
 
