@@ -1,12 +1,15 @@
 """The pages of leases, hosts and usage, in a real browser."""
 
+import re
+from contextlib import closing
+
 import pytest
 from playwright.sync_api import expect
 
 from sublet.model.times import parse_stamp
 from sublet.model.units import HOUR
 from tests.cluster.labs import open_lab, shell
-from tests.pools import until, wait_for
+from tests.pools import Pool, until, wait_for
 
 MARKUP = "<img src=x onerror=alert(1)>"
 PHONE = {"width": 360, "height": 740}
@@ -124,6 +127,34 @@ def test_a_hosts_core_map_leases_and_chart_follow_a_booking(pool, page):
     expect(page.locator("output").first).to_contain_text("on average 1 booked, and 0 for queued work")
     held.click()
     expect(page.get_by_role("heading", level=1)).to_contain_text(f"Lease {lease}")
+
+
+def test_the_timeline_follows_a_change_with_no_event_and_an_event_with_no_lease(open_page):
+    with closing(Pool('[defaults]\ntime = "6s"')) as pool:
+        pool.ensure_server()
+        page = open_page(pool.client.sign_in_link()["url"])
+        page.get_by_label("Length of time shown").select_option("10 minutes")
+
+        lease = queue(pool, "sleep 600")
+        bar = page.get_by_role("button", name=re.compile(f"Lease {lease} .* running$"))
+        width = bar.bounding_box()["width"]
+        until(lambda: bar.bounding_box()["width"] > width + 5)
+        pool.ended(pool.client.cancel(lease)["id"])
+        expect(bar).to_have_count(0)
+
+        pool.sublet("host", "drain", pool.client.hosts()[0]["name"])
+        expect(page.locator("#names .badge")).to_contain_text("drain")
+        page.close()
+
+
+def test_a_proxys_own_error_page_is_told_as_no_answer(sign_in):
+    page = sign_in(refusals=[502])
+    page.route("**/v1/leases", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
+
+    page.get_by_role("button", name="Book…").click()
+    page.get_by_role("button", name="Book", exact=True).click()
+
+    expect(page.locator("#booking .refusal")).to_have_text("The server does not answer.")
 
 
 def test_usage_has_the_commands_figures_and_keeps_its_period(pool, page):

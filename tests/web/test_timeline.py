@@ -197,7 +197,7 @@ def test_queued_work_pauses_and_maintenance_are_drawn_and_nothing_is_polled(lab,
     page.clock.install()
     page.reload()
     expect(page.locator("#chart")).to_have_attribute("aria-busy", "false")
-    until(lambda: page.evaluate("1") and any("follow" in each.url for each in asked))
+    until(lambda: page.evaluate("1") and any("/timeline?" in each.url for each in asked))
     asked.clear()
     page.clock.run_for(MINUTE)
 

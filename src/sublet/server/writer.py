@@ -28,8 +28,8 @@ from sublet.store.store import Store
 log = logging.getLogger(__name__)
 _event_log = logging.getLogger(EVENTS)
 
-ANY_LEASE = 0
-"""For `watching`. No lease has this id."""
+ANY_CHANGE = 0
+"""For `watching` every lease and event. No lease has this id."""
 
 _RETRY_MS = SECOND
 _HOST_PATIENCE_S = 3.0
@@ -218,8 +218,8 @@ class Writer:
             if lease.state.is_final and any(step.input is not Input.NONE for step in lease.stack.steps):
                 for host in self.links.keys() & (lease.sent_to or self.links):
                     self.links[host].discard_input(lease.id)
-        if outcome.changes.leases:
-            self._wake(ANY_LEASE)
+        if outcome.changes.leases or outcome.changes.events:
+            self._wake(ANY_CHANGE)
         self._wake(None)
 
     def _has_gone(self, host: str) -> bool:

@@ -13,7 +13,7 @@ from sublet.protocol.views import EventView
 from sublet.server.api.context import Context, Json, Server
 from sublet.server.api.leases import PAGE_MAX
 from sublet.server.api.waiting import stream
-from sublet.server.writer import ANY_LEASE
+from sublet.server.writer import ANY_CHANGE
 
 router = APIRouter(prefix="/events", tags=["events"])
 
@@ -48,12 +48,12 @@ async def follow_events(
 
 @router.get("/changes", response_class=Response)
 async def follow_changes(server: Server) -> StreamingResponse:
-    """A line `{}` at once, and after each change to any lease, even one that makes no event."""
+    """A line `{}` at once, after each event, and after each change to a lease that makes none."""
     return stream(server, _changes(server))
 
 
 async def _changes(server: Context) -> AsyncIterator[object]:
-    with server.writer.watching(ANY_LEASE) as changed:
+    with server.writer.watching(ANY_CHANGE) as changed:
         while not server.writer.is_stopping:
             yield {}
             await changed.wait()

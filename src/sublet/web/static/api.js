@@ -19,14 +19,11 @@ const never = new Promise(() => {});
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 async function send(path, options) {
-  let response;
-  try {
-    response = await fetch(`/v1${path}`, { cache: "no-store", ...options });
-  } catch {
-    throw new ApiError({ code: "no_answer", message: "The server does not answer." });
-  }
-  if (!response.ok) throw new ApiError((await response.json()).error);
-  return response;
+  const response = await fetch(`/v1${path}`, { cache: "no-store", ...options }).catch(() => null);
+  if (response?.ok) return response;
+  // A proxy in front of the server has error pages of its own.
+  const answer = await response?.json().catch(() => null);
+  throw new ApiError(answer?.error ?? { code: "no_answer", message: "The server does not answer." });
 }
 
 /** Once the viewer is signed out, the page says so, and this never settles. */
@@ -80,7 +77,7 @@ export async function follow(path, onLine, stop = new AbortController().signal) 
     addEventListener("visibilitychange", () => line.abort(), { signal: line.signal });
     stop.addEventListener("abort", () => line.abort(), { signal: line.signal });
     try {
-      const response = await request("GET", await path(), undefined, line.signal);
+      const response = await request("GET", path(), undefined, line.signal);
       showTrouble("");
       waitMs = RETRY_MS.first;
       for await (const value of linesOf(response)) if (onLine(value) === false) return;
@@ -94,11 +91,11 @@ export async function follow(path, onLine, stop = new AbortController().signal) 
 }
 
 /**
- * Run `refresh` now, and after each event that matches `filter`, such as {lease: 7} or {host: "h1"}.
- * Events that come during a refresh lead to just one more, after a rest in proportion to its time.
+ * Run `refresh` now, and after each change in the pool.
+ * Changes that come during a refresh lead to just one more, after a rest in proportion to its time.
  * Returns a function that asks for one.
  */
-export function live(refresh, filter = {}, restToWork = 1) {
+export function live(refresh, restToWork = 1) {
   let isWanted = false;
   let isBusy = false;
   async function ask() {
@@ -118,12 +115,7 @@ export function live(refresh, filter = {}, restToWork = 1) {
     }
     isBusy = false;
   }
-  async function path() {
-    const [latest] = await get("/events?latest=true&limit=1");
-    ask();
-    return `/events/follow?${new URLSearchParams({ ...filter, after: latest?.id ?? 0 })}`;
-  }
-  follow(path, ask);
+  follow(() => "/events/changes", ask);
   return ask;
 }
 

@@ -83,4 +83,4 @@ const refresh = live(async () => {
   document.getElementById("missing")?.remove();
   draw(host, leases);
   return drawCharts(usage);
-}, {}, REST_TO_WORK);
+}, REST_TO_WORK);

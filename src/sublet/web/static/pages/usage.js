@@ -62,4 +62,4 @@ async function load() {
   drawCharts(usage);
 }
 
-live(load, {}, REST_TO_WORK);
+live(load, REST_TO_WORK);
