@@ -23,6 +23,7 @@ from sublet.server.control.pool import Pool
 from sublet.server.control.reshaping import check_reshaping
 from sublet.server.identity import Identity
 from sublet.server.settings import Settings
+from sublet.store.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +33,14 @@ class Embedded:
         self,
         home: Home,
         settings: Settings,
-        stored: Snapshot,
+        store: Store,
         junction: Junction,
         resources: ExitStack,
         *,
         force: bool,
     ) -> None:
         """New settings must suit the machine and its leases. Old ones make do with what is left of it."""
+        stored = store.members()
         self.name = name = _name(home, stored)
         this = resources.enter_context(closing(ThisMachine(name, settings.for_host(name), home.agent)))
         this.take_over()
@@ -47,7 +49,7 @@ class Embedded:
             this.check_settings()
             if record and not force:
                 check_reshaping(
-                    Pool(settings.rules, stored, now_ms()), this.machine().host, "sublet server run"
+                    Pool(settings.rules, store.snapshot(), now_ms()), this.machine().host, "sublet server run"
                 )
         this.keep_to_overhead()
         socket = home.socket if settings.server.is_shared else None

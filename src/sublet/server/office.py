@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from sublet.model import collector
 from sublet.model.errors import NotLeader, SubletError
 from sublet.model.records import Snapshot
 from sublet.model.units import SECOND
@@ -156,10 +157,11 @@ class Office:
 
     async def _lead(self, epoch: int) -> None:
         try:
-            stored = await asyncio.to_thread(self.store.snapshot)
-            writer = self._writer = await asyncio.to_thread(
-                Writer, self.store, self._rules, stored, epoch, self.timings
-            )
+            with collector.exempt():
+                stored = await asyncio.to_thread(self.store.snapshot)
+                writer = self._writer = await asyncio.to_thread(
+                    Writer, self.store, self._rules, stored, epoch, self.timings
+                )
             await self._gather_hosts(writer, stored)
             del stored
             if not writer.is_stopping:

@@ -79,8 +79,7 @@ async def _serve(
     refusal: Refused | None = None
     with ExitStack() as resources:
         store = resources.enter_context(closing(Store(store_of(home, table.database))))
-        stored = store.snapshot()
-        _check_reach(table, stored)
+        _check_reach(table, store.members())
         note_store(home, store, is_in_settings=not options.get("database"))
         note_options(home, options)
         ports = {
@@ -89,8 +88,7 @@ async def _serve(
         address = _advertised(table, ports[table.listen]) if table.listen else None
         images = Folder(settings.images.folder_in(home))
         junction = Junction(images)
-        embedded = Embedded(home, settings, stored, junction, resources, force=force) if table.agent else None
-        del stored
+        embedded = Embedded(home, settings, store, junction, resources, force=force) if table.agent else None
         rules = replace(settings.rules, own_account=None if table.is_shared else own_account())
         intake = Intake(images, settings.images)
         office = Office(store, settings, rules, _name(home), address, embedded, intake, junction)

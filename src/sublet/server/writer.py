@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from sublet.host.alarm import Alarm
 from sublet.host.log_lines import EVENTS
+from sublet.model import collector
 from sublet.model.clock import now_ms
 from sublet.model.errors import NotFound, NotLeader, SubletError, Unavailable, WrongState
 from sublet.model.events import Event
@@ -237,7 +238,8 @@ class Writer:
 
     async def _current(self) -> Controller:
         if self._controller is None:
-            controller = self._built(await asyncio.to_thread(self.store.snapshot))
+            with collector.exempt():
+                controller = self._built(await asyncio.to_thread(self.store.snapshot))
             if self.is_stopping:
                 raise Stopping
             self._heard = [each for each in self._heard if isinstance(each, Objections)]

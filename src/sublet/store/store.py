@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,12 +60,7 @@ class Store:
         with self._writing:
             self._settle()
         with self.database.reading() as connection:
-
-            def documents(table: sa.Table) -> Sequence[str]:
-                rows = connection.execute(sa.select(*table.primary_key, table.c.document))
-                # The databases differ in how they order names.
-                return [row.document for row in sorted(rows)]
-
+            documents = partial(_documents, connection)
             leases = schema.leases.c
             unfinished = sa.select(leases.document).where(leases.ended_ms.is_(None)).order_by(leases.id)
             live = tuple(map(_LEASE.load, connection.scalars(unfinished)))
@@ -87,6 +83,12 @@ class Store:
             last_event_id=last_event,
             images=tuple(map(_IMAGE.load, images)),
         )
+
+    def members(self) -> Snapshot:
+        """Only the hosts and the tokens, which are quick to read however many leases there are."""
+        with self.database.reading() as connection:
+            hosts, tokens = _documents(connection, schema.hosts), _documents(connection, schema.tokens)
+        return Snapshot(hosts=tuple(map(_HOST.load, hosts)), tokens=tuple(map(_TOKEN.load, tokens)))
 
     def lease(self, lease_id: int) -> Lease | None:
         if not 0 < lease_id <= _ID_MAX:
@@ -302,3 +304,9 @@ def _receipt_row(receipt: Receipt) -> dict[str, object]:
         "step": receipt.step,
         "issued_ms": receipt.issued_ms,
     }
+
+
+def _documents(connection: sa.Connection, table: sa.Table) -> Sequence[str]:
+    rows = connection.execute(sa.select(*table.primary_key, table.c.document))
+    # The databases differ in how they order names.
+    return [row.document for row in sorted(rows)]

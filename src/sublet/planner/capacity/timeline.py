@@ -67,19 +67,20 @@ class Timeline:
     def earliest(self, amount: int, after: int, duration: int, before: int = FOREVER) -> int:
         """The first start from `after` on with the amount free for the duration, or FOREVER.
 
-        The search ends at the first start that it tries from `before` on.
+        Each window is read from its end, so one lack of room rules out all the starts before it. The search
+        ends at the first start that it comes to from `before` on.
         """
         if amount > self.capacity or after >= FOREVER:
             return FOREVER
         times, free = self._times, self._free
-        index = bisect_right(times, after) - 1
-        start, end = after, after + duration
-        while times[index] < end:
-            index += 1
-            if free[index - 1] < amount:
-                if (start := times[index]) >= before:
-                    break
-                end = start + duration
+        start, unread = after, bisect_right(times, after) - 1
+        while start < before:
+            index = beyond = bisect_left(times, start + duration, unread)
+            while index > unread and free[index - 1] >= amount:
+                index -= 1
+            if index == unread:
+                break
+            start, unread = times[index], beyond
         return start
 
     def latest(self, amount: int, before: int, duration: int, after: int) -> int:

@@ -3,14 +3,13 @@
 A reader is imported only when a file needs it, so that a short replay starts fast.
 """
 
-import gc
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import islice
 from operator import attrgetter
 from pathlib import Path
 
+from sublet.model import collector
 from sublet.model.errors import BadInput
 from sublet.model.host import Host
 from sublet.sim.trace import Trace
@@ -25,19 +24,8 @@ _TITLE_ROWS_MAX = 20
 _OLDER_LWF_COLUMNS = 10
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Jobs hold no cycles, and looking through them again and again takes a third of a long read."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+# Jobs hold no cycles, and looking for some takes a third of a long read.
+@collector.paused()
 def read_traces(
     paths: Sequence[Path],
     *,
