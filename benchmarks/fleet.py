@@ -19,7 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +44,7 @@ from sublet.model.times import stamp
 from sublet.model.units import GIB, HOUR, MIB, SECOND
 from sublet.protocol import wire
 from sublet.protocol.home import Home
-from sublet.protocol.link import Tell
+from sublet.protocol.link import Need, Tell
 from sublet.protocol.orders import Desired
 from sublet.server.control.schedule import SEND_AHEAD_MS
 from sublet.server.identity import Identity, serving_context
@@ -83,8 +83,8 @@ class Agent:
                 self.ordered_ms[assignment.attempt.lease], self.orders = self._now(), desired
         self._tell(desired)
 
-    async def objection(self, account: str, folder: str) -> None:
-        return None
+    async def objections(self, needs: Sequence[Need]) -> list[None]:
+        return [None] * len(needs)
 
     def introduction(self) -> wire.Introduction:
         return wire.Introduction(self.host, "")

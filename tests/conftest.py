@@ -1,8 +1,10 @@
+import compileall
 import subprocess
 
 import pytest
 from hypothesis import settings
 
+import sublet
 from tests import needs
 
 pytest.register_assert_rewrite(
@@ -15,6 +17,11 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="Fail the run if any test is skipped.")
+
+
+def pytest_sessionstart():
+    """The tests start thousands of processes, which may be forbidden to keep what they compile."""
+    compileall.compile_dir(sublet.__path__[0], quiet=1)
 
 
 def pytest_sessionfinish(session):

@@ -1,6 +1,5 @@
 """A real pool on an emulated machine with two nodes, SMT and pure cgroup version 2."""
 
-import compileall
 import subprocess
 import sys
 from pathlib import Path
@@ -28,7 +27,6 @@ def shared_folders():
 @pytest.mark.timeout(900)
 def test_cpusets_partitions_memory_binding_devices_and_hotplug(kernel_and_initrd):
     kernel, initrd = kernel_and_initrd
-    compileall.compile_dir(SOURCE, quiet=1)
     command = ["qemu-system-x86_64", *MACHINE.split(), "-kernel", kernel, "-initrd", initrd]
     command += ["-append", "console=ttyS0 quiet panic=-1 cryptomgr.notests mitigations=off guest.io"]
     lines = []

@@ -145,7 +145,7 @@ def test_a_start_is_refused_for_a_missing_or_a_system_account_unless_that_is_all
 
 def test_a_host_says_why_it_could_not_run_a_lease(lab, monkeypatch):
     def objection(account, folder=""):
-        return lab.call(lab.agent.objection, account, folder)
+        return lab.call(lab.agent.objections, [(account, folder)])[0]
 
     home = str(lab.folder / "lab1")
     assert [objection("lab1", home), objection("lab2"), objection("", home), objection("")] == [None] * 4
@@ -170,15 +170,14 @@ def test_a_name_service_that_hangs_holds_up_only_those_who_need_it(lab, monkeypa
         return look_up(name)
 
     monkeypatch.setattr(pwd, "getpwnam", slowly)
-    objections = [lab.soon(lab.agent.objection("lab2", "/absent")) for _ in range(50)]
-    assert [each.result(30) for each in objections] == [None] * 50
+    assert lab.call(lab.agent.objections, [("lab2", "/absent")] * 50) == [None] * 50
     assert len(asked) == owners._LOOKS_MAX
 
     held_up = lab.start("true", LAB2)
     assert lab.run("id -un", LAB1) == "lab1\n"
     answers.set()
     assert lab.result(held_up).error is None
-    until(lambda: lab.call(lab.agent.objection, "lab3", ""))
+    until(lambda: lab.call(lab.agent.objections, [("lab3", "")])[0])
 
 
 def test_a_restarted_agent_keeps_the_exit_code_of_an_owners_program(lab):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from sublet.host.tenancy import Tenancy
 from sublet.model.clock import now_ms
 from sublet.model.cpuset import CpuSet
 from sublet.model.units import SECOND
-from sublet.protocol.link import Output, Tell
+from sublet.protocol.link import Need, Output, Tell
 from sublet.protocol.orders import Attempt, Desired
 from sublet.qemu.folders import sweep
 from sublet.stack.core.declaration import Catalogue
@@ -103,8 +103,8 @@ class Agent:
         """No server has been heard since this agent began, so it ends work by what its journal says."""
         self._tell(events.CutOff())
 
-    async def objection(self, account: str, folder: str) -> str | None:
-        return await self._premises.owners.objection(account, folder)
+    async def objections(self, needs: Sequence[Need]) -> Sequence[str | None]:
+        return await asyncio.gather(*(self._premises.owners.objection(*need) for need in needs))
 
     def desire(self, desired: Desired) -> None:
         if any(share.part.gpus for each in desired.assignments for share in each.shares):

@@ -57,7 +57,8 @@ def _is_possible(calendar: Calendar, entry: Entry, plan: Plan) -> bool:
 
 
 def _exists(calendar: Calendar, plan: Plan) -> bool:
-    return all(cell in calendar.ledger for stay in plan.stays for cell in stay.cells)
+    has_cells = all(map(calendar.ledger.__contains__, plan.cells))
+    return has_cells and (plan.then is None or _exists(calendar, plan.then))
 
 
 def _on_the_same_hosts(calendar: Calendar, entry: Entry, plan: Plan) -> Plan | None:

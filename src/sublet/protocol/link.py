@@ -1,11 +1,14 @@
 """The only way in which a server reaches a host, whether the agent is in its own process or not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from sublet.protocol.orders import Desired
 from sublet.protocol.reports import Hello, Report, Skew, Stock
+
+Need = tuple[str, str]
+"""What a lease needs of a host: an account, and a folder or nothing."""
 
 Tell = Callable[[Hello | Report | Skew | Stock], None]
 
@@ -34,8 +37,8 @@ class Link(Protocol):
     async def write_input(self, lease: int, step: str, offset: int, data: bytes) -> None:
         """Add to a step's input, once it has read most of what it has. It is safe to repeat."""
 
-    async def objection(self, account: str, folder: str) -> str | None:
-        """Why it could not run anything under an account, or in a folder if one is given."""
+    async def objections(self, needs: Sequence[Need]) -> Sequence[str | None]:
+        """For each, why it could not run anything under that account, or in that folder."""
 
     def discard_input(self, lease: int) -> None:
         """The lease has ended, so no further attempt will read its input."""

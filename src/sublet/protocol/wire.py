@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from sublet.model.documents import Codec
 from sublet.model.host import Host
+from sublet.protocol.link import Need
 from sublet.protocol.orders import Desired
 from sublet.protocol.reports import Hello, Report, Stock
 
@@ -85,10 +86,9 @@ class WriteInput:
 
 
 @dataclass(frozen=True, slots=True)
-class AskObjection:
+class AskObjections:
     id: int
-    account: str
-    folder: str
+    needs: tuple[Need, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,7 @@ class Answer:
     outputs: tuple[tuple[bool, str, int, int], ...] = ()
     """Whether each is of standard error, its base64, the offset after it, and the attempt that it marks."""
     has_log: bool = False
-    objection: str | None = None
+    objections: tuple[str | None, ...] = ()
     error: str | None = None
 
 
@@ -113,7 +113,7 @@ class DiscardInput:
     lease: int
 
 
-Question = ReadOutput | AskLog | WriteInput | AskObjection
+Question = ReadOutput | AskLog | WriteInput | AskObjections
 FromServer = Welcome | Dismissal | Greet | Beat | Desired | Question | Withdraw | DiscardInput
 FromAgent = Introduction | Echo | Hello | Report | Stock | Answer
 

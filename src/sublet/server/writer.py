@@ -77,7 +77,9 @@ class Writer:
         self.users = {user.name: user for user in stored.users}
         self.tokens = {token.digest: token for token in stored.tokens}
         self.last_event_id = stored.last_event_id
-        return Controller(self._rules, stored, now_ms())
+        controller = Controller(self._rules, stored, now_ms())
+        controller.pool.await_hosts(now_ms())
+        return controller
 
     # Hosts
 

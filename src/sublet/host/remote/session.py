@@ -84,7 +84,7 @@ class Session:
                 self._agent.discard_input(message.lease)
             case wire.Withdraw() if task := self._answering.get(message.id):
                 task.cancel()
-            case wire.ReadOutput() | wire.AskLog() | wire.WriteInput() | wire.AskObjection():
+            case wire.ReadOutput() | wire.AskLog() | wire.WriteInput() | wire.AskObjections():
                 task = self._answering[message.id] = asyncio.create_task(self._reply(message))
                 task.add_done_callback(lambda _: self._answering.pop(message.id, None))
 
@@ -97,8 +97,8 @@ class Session:
             self._send(wire.Answer(question.id, error=f"Its host failed: {error.strerror}."))
 
     async def _answer(self, asked: wire.Question) -> wire.Answer:
-        if isinstance(asked, wire.AskObjection):
-            return wire.Answer(asked.id, objection=await self._agent.objection(asked.account, asked.folder))
+        if isinstance(asked, wire.AskObjections):
+            return wire.Answer(asked.id, objections=tuple(await self._agent.objections(asked.needs)))
         if isinstance(asked, wire.AskLog):
             return wire.Answer(asked.id, has_log=await self._agent.has_log(asked.lease, asked.step))
         if isinstance(asked, wire.WriteInput):

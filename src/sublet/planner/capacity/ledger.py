@@ -188,7 +188,9 @@ class Ledger:
 
     def __contains__(self, place: Place) -> bool:
         books = self._books.get(place.host)
-        return books is not None and {place.cell, *(each.cell for each in place.split)} <= books.cells.keys()
+        if books is None or place.cell not in books.cells:
+            return False
+        return not place.split or all(each.cell in books.cells for each in place.split)
 
     def opens_ms(self, hosts: Iterable[str]) -> int:
         return max((self.closed[host].until_ms for host in hosts if host in self.closed), default=0)

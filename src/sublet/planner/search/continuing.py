@@ -71,9 +71,11 @@ def until_saved(calendar: Calendar, entry: Entry, plan: Plan, gone_by: int, not_
 
 def fits(calendar: Calendar, entry: Entry, plan: Plan) -> bool:
     """Whether there is room for all that is left of a plan. The entry's own claims must be lifted."""
-    return plan.end_ms < NEVER and all(
-        first_conflict(entry, stay, calendar.now) >= stay.leaves_ms and _has_channels(calendar, entry, stay)
-        for stay in plan.stays
+    return (
+        plan.end_ms < NEVER
+        and first_conflict(entry, plan, calendar.now) >= plan.leaves_ms
+        and _has_channels(calendar, entry, plan)
+        and (plan.then is None or fits(calendar, entry, plan.then))
     )
 
 
@@ -83,6 +85,8 @@ def first_conflict(entry: Entry, stay: Plan, since: int) -> int:
     limit = stay.leaves_ms
     if since >= limit:
         return limit
+    if len(stay.runs) == 1:
+        return free_until(placement.draws, max(since, stay.arrives_ms), limit)
     limit = free_until(placement.kept, max(since, stay.arrives_ms), limit)
     for start, end in stay.runs_with_disk_work:
         start, end = max(start, since), min(end, limit)
@@ -102,7 +106,7 @@ def _has_channels(calendar: Calendar, entry: Entry, stay: Plan) -> bool:
         )
         if not all(is_free(draws, max(start, now), end) for draws, start, end in claims):
             return False
-    return all(
+    return not stay.fetches or all(
         is_free(calendar.storage.links(fetch), max(fetch.start_ms, now), fetch.end_ms)
         if fetch.sources
         else entry.image is not None and calendar.depot.can_carry(entry.image, fetch, now)

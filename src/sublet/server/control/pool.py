@@ -95,6 +95,14 @@ class Pool:
         self.take_changes()
         self._plan_afresh()
 
+    def await_hosts(self, now: int) -> None:
+        """Their silence counts from now, since they could not be heard while this was being built."""
+        self.at(now)
+        self.up_since_ms = self.now
+        for host in self.records:
+            self.presence[host] = Presence(silent_since_ms=self.now)
+            self._close(host)
+
     def copy(self) -> "Pool":
         """One on which a change can be tried."""
         live, records = tuple(self.leases.values()), tuple(self.records.values())

@@ -1,9 +1,7 @@
 """The leases that may yet go to any host, by what they need of one."""
 
 from sublet.model.lease import Lease
-
-Need = tuple[str, str]
-"""An account, and a folder or nothing."""
+from sublet.protocol.link import Need
 
 
 def need_of(lease: Lease) -> Need:

@@ -2,15 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from sublet.model.errors import SubletError
-from sublet.protocol.link import Link
-from sublet.server.control.unplaced import Need
+from sublet.protocol.link import Link, Need
 
-_PATIENCE_S = 1.5
+# A little longer than a host waits for a folder that hangs, so that its other answers still count.
+_PATIENCE_S = 2.0
 _CONSENT_KEPT_S = 60.0
 # Whoever is refused is likely to mend the cause and try again.
 _OBJECTION_KEPT_S = 1.0
@@ -20,11 +20,13 @@ _OBJECTION_MAX = 400
 
 class _Inquiry(NamedTuple):
     asked_s: float
-    answer: asyncio.Task[str | None]
+    need: Need
+    answers: asyncio.Task[dict[Need, str]]
+    """To all that were asked together."""
 
     @property
     def objection(self) -> str | None:
-        return self.answer.result() if self.answer.done() else None
+        return self.answers.result().get(self.need) if self.answers.done() else None
 
     def is_fresh(self, now_s: float) -> bool:
         return now_s - self.asked_s < (_OBJECTION_KEPT_S if self.objection else _CONSENT_KEPT_S)
@@ -37,34 +39,35 @@ class Inquiries:
         self._made: WeakKeyDictionary[Link, dict[Need, _Inquiry]] = WeakKeyDictionary()
 
     async def of_all(self, links: Mapping[str, Link], need: Need) -> dict[str, str]:
-        made = {host: self._inquiry(link, need) for host, link in links.items()}
+        made = {host: self._inquiries(link, [need])[0] for host, link in links.items()}
         await _answered(made.values())
         return {host: objection for host, each in made.items() if (objection := each.objection)}
 
     async def of_one(self, link: Link, needs: Collection[Need]) -> dict[Need, str | None]:
         """Only those that it has answered."""
-        made = {need: self._inquiry(link, need) for need in needs}
-        await _answered(made.values())
-        return {need: each.objection for need, each in made.items() if each.answer.done()}
+        made = self._inquiries(link, needs)
+        await _answered(made)
+        return {each.need: each.objection for each in made if each.answers.done()}
 
-    def _inquiry(self, link: Link, need: Need) -> _Inquiry:
+    def _inquiries(self, link: Link, needs: Collection[Need]) -> list[_Inquiry]:
         now_s, made = time.monotonic(), self._made.setdefault(link, {})
-        if need not in made or not made[need].is_fresh(now_s):
-            if len(made) >= _KEPT_MAX:
-                made.clear()
-            made[need] = _Inquiry(now_s, asyncio.create_task(_ask(link, need)))
-        return made[need]
+        if len(made) >= _KEPT_MAX:
+            made.clear()
+        if stale := [need for need in needs if need not in made or not made[need].is_fresh(now_s)]:
+            answers = asyncio.create_task(_ask(link, stale))
+            made |= {need: _Inquiry(now_s, need, answers) for need in stale}
+        return [made[need] for need in needs]
 
 
-async def _ask(link: Link, need: Need) -> str | None:
+async def _ask(link: Link, needs: Sequence[Need]) -> dict[Need, str]:
     try:
-        objection = await link.objection(*need)
+        objections = await link.objections(needs)
     except SubletError:
-        return None
-    return objection and objection[:_OBJECTION_MAX]
+        return {}
+    return {need: each[:_OBJECTION_MAX] for need, each in zip(needs, objections, strict=False) if each}
 
 
 async def _answered(inquiries: Collection[_Inquiry]) -> None:
-    if waiting := [each for each in inquiries if not each.answer.done()]:
+    if waiting := [each for each in inquiries if not each.answers.done()]:
         left_s = max(each.asked_s for each in waiting) + _PATIENCE_S - time.monotonic()
-        await asyncio.wait([each.answer for each in waiting], timeout=max(left_s, 0))
+        await asyncio.wait({each.answers for each in waiting}, timeout=max(left_s, 0))

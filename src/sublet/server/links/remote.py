@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from starlette.websockets import WebSocket
 
@@ -11,7 +11,7 @@ from sublet.model.clock import now_ms
 from sublet.model.errors import BadInput, Unavailable
 from sublet.net.waiting import first_of
 from sublet.protocol import wire
-from sublet.protocol.link import Output, Tell
+from sublet.protocol.link import Need, Output, Tell
 from sublet.protocol.orders import Desired
 from sublet.protocol.reports import Hello, Report, Skew, Stock
 from sublet.server.links.vetting import vet_host, vet_progress, vet_stock
@@ -83,8 +83,8 @@ class RemoteLink:
             wire.WriteInput(next(self._ids), lease, step, offset, base64.b64encode(data).decode())
         )
 
-    async def objection(self, account: str, folder: str) -> str | None:
-        return (await self._ask(wire.AskObjection(next(self._ids), account, folder))).objection
+    async def objections(self, needs: Sequence[Need]) -> Sequence[str | None]:
+        return (await self._ask(wire.AskObjections(next(self._ids), tuple(needs)))).objections
 
     def discard_input(self, lease: int) -> None:
         self.send(wire.DiscardInput(lease))

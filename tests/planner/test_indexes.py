@@ -1,0 +1,52 @@
+"""What the planner keeps only to answer sooner must give the answers of a look at everything."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sublet.model.errors import Refused
+from sublet.planner.capacity.tally import Tally
+from sublet.planner.capacity.timeline import Timeline
+from tests.planner.bench import Bench, hosts, shape
+
+INTERVALS = st.tuples(st.integers(1, 40), st.integers(1, 15))
+
+
+@given(st.lists(st.tuples(INTERVALS, st.integers(-3, 5), st.booleans()), max_size=20))
+def test_a_tally_is_the_sum_of_its_claims_whenever_it_is_read(claims):
+    tally, timeline = Tally("x", 6), Timeline("x", 6)
+    for (start, length), amount, is_read in claims:
+        tally.take(start, start + length, amount)
+        timeline.take(start, start + length, amount)
+        if is_read:
+            assert tally.timeline.free_at(start) == timeline.free_at(start)
+
+    assert list(map(tally.timeline.free_at, range(60))) == list(map(timeline.free_at, range(60)))
+
+
+@given(
+    st.lists(st.tuples(INTERVALS, st.integers(1, 4), st.integers(1, 2), st.booleans()), max_size=20),
+    INTERVALS,
+    st.sampled_from([None, ["h1"], ["h3", "h2"]]),
+)
+def test_the_agenda_finds_just_the_bookings_that_overlap_an_interval(bookings, window, wanted):
+    bench, kept = Bench(*hosts(3)), []
+    for (start, length), cpus, parts, is_cancelled in bookings:
+        try:
+            lease = bench.book(start, length, shape(cpus, parts=parts))
+        except Refused:
+            continue
+        if is_cancelled:
+            bench.do("release", lease)
+        else:
+            kept.append(lease)
+    start, end = window[0], sum(window)
+
+    found = bench.planner._calendar.fixed.during(start, end, wanted)
+
+    assert sorted(entry.id for entry in found) == [
+        lease
+        for lease in kept
+        if (plan := bench.planner.plan(lease)).start_ms < end
+        and start < plan.end_ms
+        and set(plan.hosts) & set(wanted or plan.hosts)
+    ]
