@@ -1,6 +1,7 @@
 """Soak real servers and agents under random kill -9, and say what they hold at each rest."""
 
 import argparse
+import signal
 import sys
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -33,6 +34,7 @@ def main():
     parser.add_argument("--kills", type=float, default=0.2, help="a second, in each pool")
     parser.add_argument("--postgres", action="store_true", help="in place of SQLite")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as resources:
         findings = soak(
             options.seed,

@@ -3,6 +3,7 @@
 import itertools
 import random
 import signal
+import threading
 import time
 import traceback
 from collections import Counter
@@ -36,7 +37,7 @@ class Site(Cluster):
         self.bereft, self.kills, self.told = set(), Counter(), Counter()
         self._numbers = itertools.count()
         self._chance, self._fate = random.Random(f"{seed} {name}"), random.Random(f"{seed} {name} kills")
-        self._bag = []
+        self._bag, self.is_called_off = [], threading.Event()
 
     def open(self, *, mortal, spared):
         """Each names hosts, of which one is `server`."""
@@ -65,13 +66,19 @@ class Site(Cluster):
 
     def work(self, seconds, stories_per_s, kills_per_s):
         """Returns once every story that it began is over."""
-        end_s = time.monotonic() + seconds
         with ThreadPoolExecutor(_STORIES_AT_ONCE) as people, ThreadPoolExecutor(1) as reaper:
             killing = reaper.submit(self._kill_now_and_then, seconds, kills_per_s)
-            for _ in _instants(self._chance, seconds, stories_per_s):
+            for _ in self._instants(self._chance, seconds, stories_per_s):
                 people.submit(self._tell, self._next_story(), f"{self.name}{next(self._numbers)}")
             killing.result()
-            time.sleep(max(end_s - time.monotonic(), 0))
+
+    def _instants(self, chance, seconds, per_s):
+        """It wakes at random instants, of which there are as many in each spell."""
+        began_s = time.monotonic()
+        for offset_s in sorted(chance.uniform(0, seconds) for _ in range(round(seconds * per_s))):
+            if self.is_called_off.wait(began_s + offset_s - time.monotonic()):
+                return
+            yield
 
     def _next_story(self):
         """Every story once, and from then on by their weights."""
@@ -89,7 +96,7 @@ class Site(Cluster):
     # Faults
 
     def _kill_now_and_then(self, seconds, per_s):
-        for _ in _instants(self._fate, seconds, per_s):
+        for _ in self._instants(self._fate, seconds, per_s):
             if not self._bag:
                 self._bag = [*self.mortal, "supervisor", "supervisor"]
                 self._fate.shuffle(self._bag)
@@ -162,14 +169,6 @@ class Site(Cluster):
                 found.add(process)
         found.update(child for pid in own for child in psutil.Process(pid).children())
         return [process for process in found if process.pid not in own]
-
-
-def _instants(chance, seconds, per_s):
-    """It wakes at random instants, of which there are as many in each run."""
-    began_s = time.monotonic()
-    for offset_s in sorted(chance.uniform(0, seconds) for _ in range(round(seconds * per_s))):
-        time.sleep(max(began_s + offset_s - time.monotonic(), 0))
-        yield
 
 
 def _journalled(member):

@@ -53,7 +53,12 @@ def soak(seed, *, spells, spell_s, stories_per_s, kills_per_s, pools=POOLS, data
         findings = Findings(sites)
 
         def in_each(act):
-            return list(threads.map(act, sites))
+            try:
+                list(threads.map(act, sites))
+            except BaseException:
+                for site in sites:
+                    site.is_called_off.set()
+                raise
 
         def rest():
             held = {f"{site.name}: {name}": each for site in sites for name, each in site.at_rest().items()}

@@ -1,0 +1,31 @@
+import pytest
+
+from tests.interface import snapshot
+from tests.interface.facts import breaks, dumps, loads
+
+
+@pytest.fixture(scope="module")
+def present():
+    return snapshot.present()
+
+
+def test_nothing_that_was_recorded_is_broken(present):
+    broken = breaks(snapshot.recorded(), present)
+
+    assert not broken, "\n".join(["If this is meant, run `make interface`.", *broken])
+
+
+def test_a_snapshot_is_read_back_as_it_was_written(present):
+    assert loads(dumps(present)) == present
+
+
+def test_the_snapshot_covers_routes_commands_exit_codes_python_and_files():
+    recorded = snapshot.recorded()
+
+    assert recorded["POST /v1/leases > body application/json"].types == ["LeaseRequest"]
+    assert recorded["Answer LeaseView > exit_code"].types == ["integer", "null"]
+    assert recorded["sublet > book > --at"].types == ["time"]
+    assert recorded["sublet > run"].fixed["exit code after BadInput"] == 125
+    assert recorded["sublet > book"].fixed["exit code after BadInput"] == 2
+    assert recorded["sublet.Pool > book > cpus"].types == ["int"]
+    assert {"sublet.toml > host > ratio", "Stack file > time"} <= recorded.keys()
