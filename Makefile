@@ -3,13 +3,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint clean
+.PHONY: demo test soak interface samples lint clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/sublet demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+soak: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.soak $(SOAK_ARGS)
+
+interface: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.interface
+
+samples: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.formats
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
