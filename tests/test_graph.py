@@ -1,4 +1,4 @@
-from sublet.cli.graph import rows
+from sublet.cli.leases.graph import rows
 
 
 def drawn(**needs):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import sublet
-from sublet.cli import leasing
+from sublet.cli.leases import leasing
 from sublet.client import Client, keys
 from sublet.client.guests import Guest
 from sublet.scripting import keywords

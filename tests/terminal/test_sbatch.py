@@ -2,7 +2,8 @@ import codecs
 
 import pytest
 
-from sublet.cli import leasing, main
+from sublet.cli import main
+from sublet.cli.leases import leasing
 from sublet.cli.sbatch.script import SIZE_MAX_BYTES, find_script
 from sublet.model.errors import BadInput
 from sublet.model.units import MIB, parse_duration

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from sublet.cli.chart import Chart
+from sublet.cli.timeline.chart import Chart
 from sublet.model.times import parse_stamp
 from sublet.model.units import DAY, HOUR
 

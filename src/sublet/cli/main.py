@@ -14,35 +14,50 @@ from sublet.cli import output
 from sublet.client.outcomes import OWN_ERROR
 from sublet.model.errors import BadInput, SubletError
 
-_SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Get resources": {"leasing": ("run", "book", "when", "exec"), "shell": ("shell",)},
+_SECTIONS = {
+    "Get resources": {
+        "run": "leases.leasing",
+        "book": "leases.leasing",
+        "when": "leases.leasing",
+        "exec": "leases.leasing",
+        "shell": "leases.shell",
+    },
     "Look": {
-        "looking": ("ls", "show", "why", "logs", "wait"),
-        "timeline": ("timeline",),
-        "events": ("events",),
-        "web": ("web",),
-        "feeds": ("feed",),
+        "ls": "leases.ls",
+        "show": "leases.looking",
+        "why": "leases.looking",
+        "logs": "leases.logs",
+        "wait": "leases.looking",
+        "timeline": "timeline.command",
+        "events": "pool.events",
+        "web": "pool.web",
+        "feed": "pool.feeds",
     },
-    "Change": {"changing": ("cancel", "extend", "move", "migrate", "pause", "resume")},
-    "Stacks": {"stacks": ("apply", "recover", "signal")},
+    "Change": dict.fromkeys(("cancel", "extend", "move", "migrate", "pause", "resume"), "leases.changing"),
+    "Stacks": dict.fromkeys(("apply", "recover", "signal"), "leases.stacks"),
     "The pool": {
-        "hosts": ("hosts",),
-        "host": ("host",),
-        "images": ("image",),
-        "people": ("user", "token"),
-        "config": ("config",),
-        "usage": ("usage",),
-        "leasing": ("maintenance",),
-        "doctor": ("doctor",),
+        "hosts": "pool.hosts",
+        "host": "pool.host",
+        "image": "pool.images",
+        "user": "pool.people",
+        "token": "pool.people",
+        "config": "pool.config",
+        "usage": "pool.usage",
+        "maintenance": "leases.leasing",
+        "doctor": "doctor",
     },
-    "Services": {"server": ("server",), "serving": ("agent",), "backups": ("backup", "restore")},
-    "Try things": {"demo": ("demo",), "simulate": ("simulate",)},
-    "Your shell": {"completion": ("completion",)},
+    "Services": {
+        "server": "services.server",
+        "agent": "services.serving",
+        "backup": "services.backups",
+        "restore": "services.backups",
+    },
+    "Try things": {"demo": "demo", "simulate": "simulation.simulate"},
+    "Your shell": {"completion": "completion"},
 }
-_MODULE_OF = {
-    name: module for section in _SECTIONS.values() for module, names in section.items() for name in names
-}
+"""The commands as `--help` lists them, each with the module of `sublet.cli` that defines it."""
 
+_MODULE_OF = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 # What other tools call these. By spelling alone, `help` would be taken for `shell`.
 _ELSEWHERE = {
     "help": "--help",
@@ -87,9 +102,8 @@ class _Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in _SECTIONS.items():
-            names = [name for names in section.values() for name in names]
             with formatter.section(title):
-                formatter.write_dl([(f"{name:11}", _load(name).get_short_help_str(66)) for name in names])
+                formatter.write_dl([(f"{name:11}", _load(name).get_short_help_str(66)) for name in section])
 
 
 def _load(name: str) -> click.Command:

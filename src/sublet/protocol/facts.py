@@ -58,6 +58,11 @@ def facts(lease: LeaseView, why: str) -> list[tuple[str, object]]:
     ]
 
 
+def hosts_of(lease: LeaseView) -> list[str]:
+    """Those on which its parts are placed, each once."""
+    return list(dict.fromkeys(part["host"] for part in lease["parts"] if part["host"]))
+
+
 def shape(lease: LeaseView) -> str:
     groups = (lease["shape"], *lease["shape"]["also"])
     return "; and ".join(_parts(each, is_enforced=lease["limits_memory"]) for each in groups)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sublet.cli import following, leasing, options, output, wording
+from sublet.cli import options, output, wording
+from sublet.cli.leases import following, leasing
 from sublet.client import Client, outcomes
 from sublet.model.errors import BadInput, WrongState, quoted
 
@@ -31,7 +32,7 @@ def apply(file: Path, lease: int | None, dry_run: bool, wait: bool, key: str | N
       sublet apply bench.yaml --wait
       sublet apply bench.yaml --lease 7 --dry-run
     """
-    from sublet.cli.images import meter
+    from sublet.cli.pool.images import meter
     from sublet.client.stack_file import read_stack_file
     from sublet.client.stack_request import stack_request
 

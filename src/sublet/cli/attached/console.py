@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from sublet.cli import attach, output
+from sublet.cli import output
+from sublet.cli.attached import attach
 from sublet.client import Client
 from sublet.client.outcomes import OVER
 from sublet.client.streams import together
@@ -21,7 +22,7 @@ from sublet.model.errors import NotFound, SubletError, WrongState
 from sublet.protocol.facts import running_guests
 
 if TYPE_CHECKING:
-    from sublet.cli.terminal import Terminal
+    from sublet.cli.attached.terminal import Terminal
     from sublet.protocol.views import LeaseView, OutputEvent
 
 _LEAVE = b"\x1d"

@@ -46,6 +46,6 @@ def guest_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def stack_of(guest: Guest, client: Client) -> dict[str, Any]:
-    from sublet.cli.images import meter
+    from sublet.cli.pool.images import meter
 
     return guest.stack(client, meter)

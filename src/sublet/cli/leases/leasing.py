@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sublet.cli import asking, attach, candidates, guests, options, output, wording
+from sublet.cli import candidates, options, output, wording
+from sublet.cli.attached import attach
+from sublet.cli.leases import asking, guests
 from sublet.cli.options import DURATION, TIME
 from sublet.cli.sbatch.script import find_script
 from sublet.client import Client
@@ -14,7 +16,7 @@ from sublet.client.guests import Guest
 from sublet.client.keys import take_shape, with_kind
 
 if TYPE_CHECKING:
-    from sublet.cli.terminal import Terminal
+    from sublet.cli.attached.terminal import Terminal
     from sublet.protocol.views import LeaseView
 
 _COMMAND_LAST = {"allow_interspersed_args": False}

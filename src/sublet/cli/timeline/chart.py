@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from unicodedata import category, east_asian_width
 
 from sublet.cli import output, wording
-from sublet.cli.time_axis import Axis
+from sublet.cli.timeline.axis import Axis
 from sublet.model.text import printable
 from sublet.model.times import local_time
 

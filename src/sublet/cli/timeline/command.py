@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sublet.cli import asking, candidates, options, output
-from sublet.cli.chart import Chart
+from sublet.cli import candidates, options, output
+from sublet.cli.leases import asking
+from sublet.cli.timeline.chart import Chart
 from sublet.client import values
 from sublet.model.clock import now_ms
 from sublet.model.errors import NotFound, quoted

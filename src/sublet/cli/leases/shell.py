@@ -6,8 +6,10 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from sublet.cli import asking, attach, console, leasing, options, output
-from sublet.cli.terminal import Terminal
+from sublet.cli import options, output
+from sublet.cli.attached import attach, console
+from sublet.cli.attached.terminal import Terminal
+from sublet.cli.leases import asking, leasing
 from sublet.client import Client
 from sublet.client.keys import with_kind
 

@@ -17,8 +17,8 @@ from sublet.protocol.home import Home
 from sublet.protocol.system import SYSTEM_HOME, system_file
 
 if TYPE_CHECKING:
-    from sublet.cli.installed import File
-    from sublet.cli.services import Service
+    from sublet.cli.services.installed import File
+    from sublet.cli.services.units import Service
 
 _THIS_MACHINE = Path("/")
 
@@ -57,7 +57,7 @@ def install(
       sublet server install
       sublet server install --system --print
     """
-    from sublet.cli.services import Service
+    from sublet.cli.services.units import Service
 
     is_system = os.geteuid() == 0 if is_system is None else is_system
     home = SYSTEM_HOME if is_system else Home.find()
@@ -93,8 +93,8 @@ def _check_machine(service: Service) -> None:
 
 
 def _files(service: Service, database: str | None, root: Path) -> list[File]:
-    from sublet.cli.installed import stamped, with_setting
-    from sublet.cli.services import WORKLOADS_UNIT, environment
+    from sublet.cli.services.installed import stamped, with_setting
+    from sublet.cli.services.units import WORKLOADS_UNIT, environment
     from sublet.client.systemd import UNIT
 
     units, secrets = _below(root, service.units), _below(root, service.environment_file)

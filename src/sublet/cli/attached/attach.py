@@ -18,7 +18,7 @@ from sublet.client import Client, outcomes, streams
 from sublet.model.errors import WrongState
 
 if TYPE_CHECKING:
-    from sublet.cli.terminal import Terminal
+    from sublet.cli.attached.terminal import Terminal
     from sublet.protocol.views import LeaseView, OutputEvent
 
 _IN_THE_BACKGROUND_S = 0.2

@@ -12,10 +12,10 @@ from typing import Any
 
 import click
 
-from sublet.cli import figures as shown
 from sublet.cli import options, output
 from sublet.cli.files import Write, written_whole
 from sublet.cli.options import DURATION, Parsed
+from sublet.cli.simulation import figures as shown
 from sublet.model.errors import BadInput, quoted, suggestion
 from sublet.model.host import Host
 from sublet.model.lease import OnPreempt

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from sublet.cli import graph, output
+from sublet.cli import output
+from sublet.cli.leases import graph
 from sublet.client import Client
 from sublet.protocol.facts import step_detail
 

@@ -1,0 +1,1 @@
+"""Commands that get, show and change leases."""

@@ -1,0 +1,80 @@
+"""`sublet logs`."""
+
+from __future__ import annotations
+
+import binascii
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+import click
+
+from sublet.cli import options, output
+from sublet.cli.attached import attach
+from sublet.client.streams import logged_steps, together
+from sublet.protocol.facts import hosts_of
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import LeaseView, OutputEvent
+
+
+@click.command()
+@click.option("-f", "--follow", is_flag=True, help="Go on until the lease is over.")
+@click.option("--step", help="Only this step, as `show` names it.")
+@options.lease_argument
+@output.json_option
+def logs(lease: int, follow: bool, step: str | None) -> int:
+    """Print what a lease's steps wrote, each stream to its own.
+
+    It exits with 1 if some of that is on a host that does not answer.
+
+    \b
+      sublet logs -f 7
+      sublet logs --step db 7
+    """
+    client = options.connect()
+    found = client.lease(lease)
+    names = [step] if step else logged_steps(found)
+    streams = {name: client.output(lease, name, follow=follow) for name in names}
+    seen: set[str] = set()
+    named = together(streams) if follow else _in_turn(streams)
+    events = _noting(seen, _headed(named, found, len(names)))
+    if output.wants_json:
+        output.result(_collected(events))
+    else:
+        for _ in attach.relay(events):
+            pass
+        if not (follow or found["started"] or "data" in seen):
+            output.note(f"Lease {lease} is {found['state']}. It has not started, so it has no output.")
+    return 1 if "missing" in seen else 0
+
+
+def _noting(keys: set[str], events: Iterable[OutputEvent]) -> Iterator[OutputEvent]:
+    for event in events:
+        keys.update(event)
+        yield event
+
+
+def _in_turn(streams: Mapping[str, Iterable[OutputEvent]]) -> Iterator[tuple[str, OutputEvent]]:
+    return ((name, event) for name, events in streams.items() for event in events)
+
+
+def _headed(events: Iterable[tuple[str, OutputEvent]], lease: LeaseView, steps: int) -> Iterator[OutputEvent]:
+    """Where there are several steps or hosts, a heading marks each change from one to another."""
+    last = ""
+    for name, event in events:
+        lease = event.get("lease", lease)
+        if "data" in event and not output.wants_json:
+            host = event.get("host") if len(hosts_of(lease)) > 1 else None
+            heading = " on ".join(filter(None, (name if steps > 1 else None, host)))
+            if heading and heading != last:
+                click.echo(f"==> {output.readable(heading)} <==", err=True)
+            last = heading
+        yield event
+
+
+def _collected(events: Iterable[OutputEvent]) -> dict[str, str]:
+    streams = {"stdout": bytearray(), "stderr": bytearray()}
+    for event in events:
+        if "data" in event:
+            streams[event["stream"]] += binascii.a2b_base64(event["data"])
+    return {name: data.decode(errors="replace") for name, data in streams.items()}

@@ -1,0 +1,86 @@
+"""`sublet ls`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import click
+
+from sublet.cli import options, output, wording
+from sublet.client.outcomes import OVER
+from sublet.model.units import format_duration
+from sublet.protocol.facts import hosts_of
+
+if TYPE_CHECKING:
+    from sublet.protocol.views import LeaseView
+
+
+@click.command()
+@click.option("-a", "--all", "ended", is_flag=True, help="Include leases that are over.")
+@click.option("--mine", is_flag=True, help="Only your own.")
+@click.option("-w", "--watch", is_flag=True, help="Go on as they change. With --json, one value a line.")
+@output.json_option
+def ls(ended: bool, mine: bool, watch: bool) -> None:
+    """List the live leases.
+
+    \b
+      sublet ls --mine -a
+      sublet ls --watch
+    """
+    client = options.connect()
+    user = client.server(start=True)["user"] if mine or watch else None
+
+    def listed() -> list[LeaseView]:
+        return [lease for lease in client.leases(ended=ended) if not mine or lease["owner"] == user]
+
+    if watch:
+        _watch(listed() for _ in client.changes())
+    else:
+        _list(listed())
+
+
+def _list(leases: list[LeaseView]) -> None:
+    output.result(leases, lambda: output.table(*_table(leases)))
+
+
+def _watch(listings: Iterable[list[LeaseView]]) -> None:
+    if sys.stdout.isatty() and not output.wants_json:
+        with output.live_table() as show:
+            for leases in listings:
+                show(*_table(leases))
+        return
+    for _, alike in groupby(listings, _table):
+        _list(next(alike))
+        click.echo(nl=not output.wants_json)
+
+
+def _table(leases: list[LeaseView]) -> tuple[list[str], list[list[object]]]:
+    headings = ["ID", "NAME", "OWNER", "STATE", "CPUS", "HOSTS", "START", "START IS", "TIME"]
+    rows = [dict(zip(headings, _row(lease), strict=True)) for lease in leases]
+    if len({lease["owner"] for lease in leases}) < 2:
+        headings.remove("OWNER")
+    if len({host for lease in leases for host in hosts_of(lease)}) < 2:
+        headings.remove("HOSTS")
+    return headings, [[row[heading] for heading in headings] for row in rows]
+
+
+def _row(lease: LeaseView) -> tuple[object, ...]:
+    shape = lease["shape"]
+    state = lease["state"] + (output.AT_RISK if lease["risk"] else "")
+    count = sum(each["cpus"] * each["parts"] for each in (shape, *shape["also"]))
+    cpus = "all" if lease["is_maintenance"] else f"{count}{' ded.' if shape['dedicated'] else ''}"
+    hosts = wording.some(hosts_of(lease)) or None
+    certainty = lease["start_is"] or (_why_no_estimate(lease) if lease["state"] == "queued" else None)
+    if certainty != "actual" and lease["state"] in OVER:
+        certainty = "actual" if lease["started"] else None
+    time = format_duration(lease["duration_ms"]) + ("+" if lease["open_ended"] else "")
+    return lease["id"], lease["name"], lease["owner"], state, cpus, hosts, lease["start"], certainty, time
+
+
+def _why_no_estimate(lease: LeaseView) -> str:
+    if lease["after"]:
+        return f"after {', '.join(map(str, lease['after'][:5]))}"
+    return f"inside {lease['within']}" if lease["within"] else "too far back to estimate"

@@ -1,0 +1,1 @@
+"""Commands that run, install and back up servers and agents."""

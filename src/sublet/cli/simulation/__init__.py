@@ -1,0 +1,1 @@
+"""`sublet simulate`, and the figures that it prints."""

@@ -1,0 +1,1 @@
+"""`sublet timeline`, and the chart that it draws."""
