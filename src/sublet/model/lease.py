@@ -134,6 +134,11 @@ class Request:
         """How long it takes to evict."""
         return self.term.grace_ms + (self.checkpoint.wait_ms if self.checkpoint else 0)
 
+    @property
+    def at_any_price(self) -> "Request":
+        """For planning again what was accepted. Its limit held then, and must not cost it its place now."""
+        return replace(self, max_price=None)
+
     def __str__(self) -> str:
         noun = "maintenance window" if self.is_maintenance else "lease"
         numbered = f"{noun} {self.id}" if self.id >= 0 else f"the migration of {noun} {-self.id}"

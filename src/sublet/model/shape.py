@@ -1,6 +1,7 @@
 """What a lease asks for."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -14,6 +15,11 @@ Counters = tuple[tuple[str, int], ...]
 """Things that are only counted, by name: GPUs or disk on a host, or licences for the whole pool."""
 
 Labels = tuple[tuple[str, str], ...]
+
+
+def counters_of(gpus: int, others: Mapping[str, int]) -> Counters:
+    """In one order and without zeros, so that those which mean the same are equal."""
+    return tuple(sorted((name, count) for name, count in {GPU: gpus, **others}.items() if count))
 
 
 def parse_counter_name(text: str) -> str:

@@ -231,7 +231,7 @@ class Planner:
             self.moves.submit_saved(request, save)
             return
         if request.id not in self:
-            self.submit(replace(request, max_price=None))
+            self.submit(request.at_any_price)
             self._find(request.id)[1].has_run = True
             return
         queue, entry = self._find(request.id)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from sublet.model.host import Cell, Host
 from sublet.model.lease import OnPreempt
-from sublet.model.shape import GPU, Counters, Part, Shape
+from sublet.model.shape import Counters, Part, Shape, counters_of
 from sublet.model.term import Kind, Term
 from sublet.model.times import parse_stamp
 from sublet.protocol.views import HostView, LeaseView, PartsView
@@ -40,7 +40,7 @@ def _unusable(lease: LeaseView) -> str | None:
 
 
 def _counters(amounts: HostView | PartsView) -> Counters:
-    return tuple(sorted((name, n) for name, n in ({GPU: amounts["gpus"]} | amounts["counters"]).items() if n))
+    return counters_of(amounts["gpus"], amounts["counters"])
 
 
 def _job(lease: LeaseView, origin_ms: int, counters: Collection[str]) -> Job:

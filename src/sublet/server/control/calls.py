@@ -167,7 +167,7 @@ def _extend(pool: Pool, lease: Lease, asked: ExtendRequest) -> Lease:
         )
     extended = replace(lease.with_term(term), is_warned=False)
     if lease.is_gated:
-        return replace(extended, price=pool.planner.try_out(replace(extended.request, max_price=None)))
+        return replace(extended, price=pool.planner.try_out(extended.request.at_any_price))
     return replace(extended, price=lease.price + pool.planner.resize(lease.id, duration_ms))
 
 

@@ -117,7 +117,7 @@ def _follow(pool: Pool, lease: Lease, leader: Lease) -> None:
     if lease.is_gated and is_open(pool, lease):
         lease = replace(lease, has_claims=True)
         try:
-            pool.planner.submit(replace(lease.request, max_price=None))
+            pool.planner.submit(lease.request.at_any_price)
         except SubletError as error:
             pool.close(lease, State.FAILED, error.message, pool.now)
             return

@@ -346,7 +346,7 @@ class Pool:
                 if lease.plan is None and lease.attempt:
                     self.planner.requeue(lease.request, lease.save)
                 elif lease.plan is None:
-                    self.planner.submit(replace(lease.request, max_price=None))
+                    self.planner.submit(lease.request.at_any_price)
                 else:
                     self.planner.restore(
                         lease.request,

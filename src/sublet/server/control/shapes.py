@@ -6,7 +6,7 @@ from sublet.model.cpuset import parse_cpus
 from sublet.model.errors import BadInput
 from sublet.model.host import Host
 from sublet.model.place import Place, Slice
-from sublet.model.shape import GPU, Helpers, Labels, Part, Shape, Threads
+from sublet.model.shape import Helpers, Labels, Part, Shape, Threads, counters_of
 from sublet.model.units import MIB, format_size
 from sublet.planner.capacity.ledger import suits
 from sublet.protocol.requests import PartsRequest, ShapeRequest
@@ -60,7 +60,7 @@ def _part(asked: PartsRequest, memory_per_cpu: int) -> Part:
         asked.cpus,
         asked.dedicated,
         default if is_paged else memory,
-        tuple(sorted((name, count) for name, count in ({GPU: asked.gpus} | asked.counters).items() if count)),
+        counters_of(asked.gpus, asked.counters),
         pinned,
         asked.threads or Threads.PREFER,
         asked.helpers,
