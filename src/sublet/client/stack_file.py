@@ -4,6 +4,7 @@ Every scalar stays text, and the schema that receives it decides what it means. 
 are never turned into something else on the way.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from sublet.model.errors import BadInput, quoted
+from sublet.model.lookalikes import INVISIBLE, QUOTES, SPACES, advice
 from sublet.model.text import read_text
 from sublet.model.units import KIB
 
@@ -26,10 +28,13 @@ EXPANDED_MAX = 1_000_000
 _NULLS = ("", "~", "null", "Null", "NULL")
 _MERGE = "<<"
 _HINTS = {
-    "\\t": " Indent with spaces, not tabs.",
+    "\\t": " Indent with spaces, not tabs, and put a space after a colon.",
     "but got '{'": " In a list, put a word such as ${step.key} in quotes.",
     "mapping values": " Check the indentation, or put text that holds ': ' in quotes.",
 }
+# YAML would take each as part of the text, where its writer meant quotes, an indent or a space.
+_MISTYPED = re.compile(rf"[{QUOTES}].*[{QUOTES}]$|([\w-]+:|-)?[{SPACES}{INVISIBLE}]", re.DOTALL)
+_TITLE = re.compile(r"(?:\s*+(?:#.*|---)\n)*+\s*+[^\W\d_][^:\n]*$", re.MULTILINE)
 
 Keys = tuple[str | int, ...]
 
@@ -61,7 +66,7 @@ def read_stack_file(path: Path) -> StackFile:
         document = _Builder(source, YAML(typ="safe", pure=True).parse(text)).document()
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        hint = next((hint for sign, hint in _HINTS.items() if sign in str(error.problem)), "")
+        hint = _hint(text, mark.line, str(error.problem))
         raise BadInput(
             f"{source.name}, line {mark.line + 1}: this is not valid YAML: {error.problem}.{hint}"
         ) from None
@@ -75,6 +80,16 @@ def read_stack_file(path: Path) -> StackFile:
         raise BadInput(f"{source.name} holds no stack. It needs keys such as `time` and `steps`.")
     source.document = document
     return source
+
+
+def _hint(text: str, line: int, problem: str) -> str:
+    """The parser often notices only on the line after."""
+    nearby = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+    if lookalike := advice(re.sub(r"#.*", "", nearby)):
+        return lookalike
+    if title := _TITLE.match(text):
+        return f" If line {text.count(chr(10), 0, title.end()) + 1} is a title, begin it with #."
+    return next((hint for sign, hint in _HINTS.items() if sign in problem), "")
 
 
 class _Builder:
@@ -112,9 +127,8 @@ class _Builder:
         before = self._size
         self._grow(event, 1 + len(getattr(event, "value", "")))
         if isinstance(event, events.ScalarEvent):
-            value = (
-                None if event.style is None and event.tag is None and event.value in _NULLS else event.value
-            )
+            is_null = event.style is None and event.tag is None and event.value in _NULLS
+            value: Any = None if is_null else self._text(event)
         elif isinstance(event, events.SequenceStartEvent):
             value = self._list(keys)
         else:
@@ -122,6 +136,19 @@ class _Builder:
         if event.anchor:
             self._anchors[event.anchor] = value, self._size - before
         return value
+
+    def _text(self, event: Any) -> str:
+        text: str = event.value
+        if text.isascii():
+            return text
+        if event.style is None and (mistyped := _MISTYPED.match(text)):
+            way_out = advice(mistyped[0]).rstrip(".")
+            raise self._fault(event, f"{quoted(text)} cannot be what was meant.{way_out}")
+        try:
+            # JSON is YAML too, and writes a rare character as two escapes.
+            return text.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            raise self._fault(event, f"{quoted(text)} has an escape for half of a character") from None
 
     def _list(self, keys: Keys) -> list[Any]:
         items: list[Any] = []
@@ -138,14 +165,13 @@ class _Builder:
                 raise self._fault(
                     event, "a key must be plain text. Put a value that begins with { or [ in quotes"
                 )
-            path = (*keys, event.value)
-            if event.value in table:
-                raise self._fault(
-                    event, f"the key {quoted(event.value)} is on line {self._source.lines[path]} too"
-                )
+            key = self._text(event)
+            path = (*keys, key)
+            if key in table:
+                raise self._fault(event, f"the key {quoted(key)} is on line {self._source.lines[path]} too")
             self._source.lines[path] = event.start_mark.line + 1
-            table[event.value] = value = self._value(next(self._events), path)
-            if event.value == _MERGE:
+            table[key] = value = self._value(next(self._events), path)
+            if key == _MERGE:
                 for other in reversed(value if isinstance(value, list) else [value]):
                     if not isinstance(other, dict):
                         raise self._fault(event, "only tables can be merged with <<")

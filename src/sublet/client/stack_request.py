@@ -18,6 +18,15 @@ _CONDUCT = {
 _OF_THE_FOLDER = ("folder", "is_here", "environment")
 
 
+def lease_keys(source: StackFile) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields that its top-level keys come to, and its steps as they are written."""
+    given = keys.read(source.document | {"steps": None}, keys.KEYS | _CONDUCT | {"steps": Key("steps")})
+    steps = source.document.get("steps")
+    if not steps or not isinstance(steps, dict):
+        raise BadInput("A stack needs `steps`, with each step under its name.", field=["steps"])
+    return given, steps
+
+
 def stack_request(
     client: Client,
     source: StackFile,
@@ -27,10 +36,7 @@ def stack_request(
     dry_run: bool = False,
 ) -> dict[str, Any]:
     """The images that it brings are added last, as that is slow."""
-    given = keys.read(source.document | {"steps": None}, keys.KEYS | _CONDUCT | {"steps": Key("steps")})
-    steps = source.document.get("steps")
-    if not steps or not isinstance(steps, dict):
-        raise BadInput("A stack needs `steps`, with each step under its name.", field=["steps"])
+    given, steps = lease_keys(source)
     shape = keys.take_shape(given)
     conduct = {key.field: given.pop(key.field) for key in _CONDUCT.values() if key.field in given}
     caller = caller_request(client, given.pop("chdir", None))

@@ -5,16 +5,15 @@ from typing import Any
 
 from sublet.model.clock import now_ms
 from sublet.model.errors import BadInput, NotFound, quoted, suggestion
+from sublet.model.lookalikes import advice, number_advice, plain
 from sublet.model.times import parse_time
-from sublet.model.units import parse_amount, parse_duration, parse_size
+from sublet.model.units import parse_amount, parse_decimal, parse_duration, parse_size, parse_whole
 
 _YES, _NO = ("true", "yes", "on", "t", "y", "1"), ("false", "no", "off", "f", "n", "0", "")
 
 
 def number(text: str) -> int:
-    if not (text.isascii() and text.strip().isdigit() and len(text) < 19):
-        raise BadInput(f"{quoted(text)} is not a whole number, such as 1 or 4.")
-    return int(text)
+    return parse_whole(text)
 
 
 def count(text: str) -> int:
@@ -26,6 +25,7 @@ def duration(text: str) -> int:
 
 
 def signed_duration(text: str) -> int:
+    text = plain(text)
     return -parse_duration(text[1:]) if text.startswith("-") else parse_duration(text.removeprefix("+"))
 
 
@@ -44,16 +44,16 @@ def time(text: str) -> str:
 
 
 def flag(text: str) -> bool:
-    if text.strip().lower() not in (*_YES, *_NO):
-        raise BadInput(f"{quoted(text)} is not a valid boolean. Write true or false.")
-    return text.strip().lower() in _YES
+    if plain(text).lower() not in (*_YES, *_NO):
+        raise BadInput(f"{quoted(text)} is not a valid boolean. Write true or false.{advice(text)}")
+    return plain(text).lower() in _YES
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
     def chosen(text: str) -> str:
-        if text.lower() not in choices:
+        if plain(text).lower() not in choices:
             raise BadInput(f"{quoted(text)} is not one of its values. {suggestion(text, choices)}")
-        return text.lower()
+        return plain(text).lower()
 
     return chosen
 
@@ -79,21 +79,21 @@ def _pair(noun: str, form: str, text: str) -> tuple[str, str]:
 
 def counter(text: str) -> tuple[str, int]:
     name, amount = _pair("counter", "NAME=AMOUNT", text)
-    return name, parse_amount(amount)
+    return name.strip(), parse_amount(amount)
 
 
 def parts(text: str) -> dict[str, Any]:
     asked: dict[str, Any] = {"counters": {}}
-    for item in map(str.strip, text.split(",")):
-        if item == "dedicated":
+    for item in map(plain, text.split(",")):
+        if item.lower() == "dedicated":
             asked["dedicated"] = True
             continue
         key, value = _pair("part", "cpus=4,mem=8G,gpus=1,parts=2,dedicated", item)
-        if key in _PART_KEYS:
-            name, parse = _PART_KEYS[key]
+        if (known := key.strip().lower()) in _PART_KEYS:
+            name, parse = _PART_KEYS[known]
             asked[name] = parse(value)
         else:
-            asked["counters"][key] = parse_amount(value)
+            asked["counters"][key.strip()] = parse_amount(value)
     return asked
 
 
@@ -105,7 +105,8 @@ def numa(text: str) -> int | list[tuple[int, int]]:
 
 
 def page_size(text: str) -> int | str:
-    return text.lower() if text.lower() in ("small", "large", "any") else size(text)
+    word = plain(text).lower()
+    return word if word in ("small", "large", "any") else size(text)
 
 
 def on_preempt(text: str) -> str:
@@ -115,20 +116,21 @@ def on_preempt(text: str) -> str:
 
 
 def checkpoint(text: str) -> dict[str, object]:
-    name, _, wait = text.replace("@", ":").partition(":")
+    name, _, wait = plain(text).replace("@", ":").partition(":")
     if not (name and wait):
         raise BadInput(f"{quoted(text)} is not a signal and a wait. Write it as USR1:2m.")
     return {"signal": name, "wait_ms": parse_duration(wait)}
 
 
 def priority(text: str) -> int:
+    text = plain(text)
     return -number(text[1:]) if text.startswith("-") else number(text.removeprefix("+"))
 
 
 def price(text: str) -> float:
-    if not (text.isascii() and text.replace(".", "", 1).isdigit() and len(text) < 19):
-        raise BadInput(f"{quoted(text)} is not a price, such as 12.50.")
-    return float(text)
+    if (amount := parse_decimal(text)) is None:
+        raise BadInput(f"{quoted(text)} is not a price, such as 12.50.{number_advice(text)}")
+    return amount
 
 
 def require_host(name: str, known: list[str]) -> None:

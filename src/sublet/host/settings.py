@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from dataclasses import dataclass
 from fractions import Fraction
 from ipaddress import IPv4Address
 from itertools import combinations
@@ -15,18 +16,21 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     StrictInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
 from sublet.model.errors import BadInput, quoted
-from sublet.model.fields import Amount, CounterName, Duration, Size, Table, as_field, read_by
+from sublet.model.fields import ANY_CASE, Amount, CounterName, Duration, Size, Table, as_field, read_by
 from sublet.model.host import Ratio
+from sublet.model.lookalikes import plain, with_points
 from sublet.model.units import DAY, GIB, SECOND, exact_size, parse_size
 from sublet.qemu.settings import INTERFACE
 from sublet.stack.contract import GuestRules
 
+LISTED_MAX = 2_000_000
 _CPUS_MAX = 1_000_000
 _RATIO_MAX = 64
 _GPUS_MAX = 1024
@@ -35,24 +39,48 @@ _SIZING = {"cpus", "dedicated_cpus", "shared_cpus", "overhead_cpus", "ratio", "m
 _SIZING |= {"reserved_pages", "gpus", "counters", "labels", "confinement", "cgroup", "vm_disk", "save_disk"}
 
 
-def _cpu_list(written: object) -> CpuSet:
+@dataclass
+class Tally:
+    """The CPUs and GPUs that a file has listed so far. A few characters can list thousands."""
+
+    path: Path
+    listed: int = 0
+
+
+def _tally(count: int, info: ValidationInfo) -> None:
+    if isinstance(tally := info.context, Tally):
+        tally.listed += count
+        if tally.listed > LISTED_MAX:
+            # Not a ValueError, after which pydantic would go on to the other hosts.
+            raise BadInput(
+                f"{tally.path} lists more than {LISTED_MAX:,} CPUs and GPUs. "
+                "Give hosts that are alike one table, with a count."
+            )
+
+
+def _cpu_list(written: object, info: ValidationInfo) -> CpuSet:
     if not isinstance(written, str):
         raise ValueError('It must be a list of CPUs in quotes, such as "0-7".')
     if not (cpus := as_field(parse_cpus, written, may_be_nothing=True)):
         raise ValueError(f"{quoted(written)} leaves no CPU. To have none, leave the setting out.")
+    _tally(len(cpus), info)
     return cpus
 
 
-def _count_or_list(written: object) -> int | CpuSet:
+def _count_or_list(written: object, info: ValidationInfo) -> int | CpuSet:
     if type(written) is int and not 0 < written <= _CPUS_MAX:
         raise ValueError(f"A count of CPUs is from 1 to {_CPUS_MAX:,}.")
-    return written if type(written) is int else _cpu_list(written)
+    return written if type(written) is int else _cpu_list(written, info)
 
 
 def _ratio(text: str) -> Ratio:
     """From its digits, since 45 times the float 1.4 is less than 63."""
     try:
-        ratio = Fraction(text) if len(text) < 10 and "e" not in text.lower() else Fraction()
+        ratio = (
+            Fraction(with_points(plain(text)))
+            if len(text) < 10 and "e" not in plain(text).lower()
+            else Fraction()
+        )
     except (ValueError, ZeroDivisionError):
         ratio = Fraction()
     if not 0 < ratio <= _RATIO_MAX or ratio.denominator > 1000:
@@ -62,12 +90,13 @@ def _ratio(text: str) -> Ratio:
     return Ratio(ratio.numerator, ratio.denominator)
 
 
-def _declared(written: object) -> object:
+def _declared(written: object, info: ValidationInfo) -> object:
     if isinstance(written, list):
         return written
     if type(written) is not int or not 0 <= written <= _GPUS_MAX:
         raise ValueError(f"It must be a count up to {_GPUS_MAX:,}, or a list of tables.")
-    return [{}] * written
+    _tally(written, info)
+    return [GpuTable()] * written
 
 
 def _folder(text: str) -> str:
@@ -106,13 +135,13 @@ class HostTable(Table):
     memory: Size | None = None
     reserved_memory: _Reserve = 0
     reserved_pages: dict[Size, Annotated[StrictInt, Field(ge=0)]] = {}
-    power: Literal["off", "governor", "offline"] = "off"
+    power: Annotated[Literal["off", "governor", "offline"], ANY_CASE] = "off"
     power_delay: Duration = 30 * SECOND
     gpus: Annotated[list[GpuTable], BeforeValidator(_declared), Field(max_length=_GPUS_MAX)] | None = None
-    gpu_strangers: Literal["wait", "report", "fail"] = "wait"
+    gpu_strangers: Annotated[Literal["wait", "report", "fail"], ANY_CASE] = "wait"
     labels: dict[str, str] = {}
     counters: dict[CounterName, Amount] = {}
-    confinement: Literal["auto", "fallback"] = "auto"
+    confinement: Annotated[Literal["auto", "fallback"], ANY_CASE] = "auto"
     cgroup: Path | None = None
     shared_folders: list[_Folder] = []
     allow_accounts: list[str] = []
@@ -120,7 +149,7 @@ class HostTable(Table):
     log_size: Size = GIB
     """Of one step's output."""
     logs_kept: Duration = 30 * DAY
-    vm_accel: Literal["auto", "kvm", "tcg"] = "auto"
+    vm_accel: Annotated[Literal["auto", "kvm", "tcg"], ANY_CASE] = "auto"
     vm_bridges: list[Annotated[str, Field(pattern=INTERFACE)]] = []
     vm_address: IPv4Address = IPv4Address("127.0.0.1")
     """At which guests' forwarded ports listen."""

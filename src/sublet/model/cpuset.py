@@ -4,29 +4,36 @@ import re
 from itertools import groupby
 
 from sublet.model.errors import BadInput, quoted
+from sublet.model.lookalikes import advice, plain
 
 CpuSet = frozenset[int]
 
 CPU_NUMBER_MAX = 8191
-_TEXT_MAX = 65_536
-_ITEM = re.compile(r"(\^?)\s*([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
+TEXT_MAX = 65_536
+_ITEM = re.compile(r"(\^?)\s*([0-9]{1,100})(?:\s*-\s*([0-9]{1,100}))?")
 
 
 def parse_cpus(text: str) -> CpuSet:
     """Numbers, inclusive ranges and `^` exclusions, which win wherever they stand."""
-    if len(text) > _TEXT_MAX:
-        raise BadInput(f"A CPU list is at most {_TEXT_MAX} characters long.")
-    included: set[int] = set()
-    excluded: set[int] = set()
-    for item in filter(None, (item.strip() for item in text.split(","))):
+    if len(text) > TEXT_MAX:
+        raise BadInput(f"A CPU list is at most {TEXT_MAX:,} characters long.")
+    # As bits, so that a long list of wide ranges costs no more than its text.
+    included = excluded = 0
+    for item in filter(None, map(plain, plain(text).split(","))):
         found = _ITEM.fullmatch(item)
         if not found or int(found[2]) > int(found[3] or found[2]):
-            raise BadInput(f"{quoted(item)} is not a CPU or a range of CPUs. Write a list such as 0-3,8.")
+            raise BadInput(
+                f"{quoted(item)} is not a CPU or a range of CPUs.{advice(item)} Write a list such as 0-3,8."
+            )
         first, last = int(found[2]), int(found[3] or found[2])
         if last > CPU_NUMBER_MAX:
             raise BadInput(f"{quoted(item)} goes past CPU {CPU_NUMBER_MAX}, the highest that Linux has.")
-        (excluded if found[1] else included).update(range(first, last + 1))
-    return frozenset(included - excluded)
+        bits = (2 << last) - (1 << first)
+        if found[1]:
+            excluded |= bits
+        else:
+            included |= bits
+    return frozenset(cpu for cpu, bit in enumerate(f"{included & ~excluded:b}"[::-1]) if bit == "1")
 
 
 def format_cpus(cpus: CpuSet) -> str:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, PlainValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer, PlainValidator
 
 from sublet.model.errors import BadInput
+from sublet.model.lookalikes import plain
 from sublet.model.shape import parse_counter_name
 from sublet.model.units import exact_size, format_duration, parse_amount, parse_duration, parse_size
 
@@ -37,6 +38,9 @@ def without_nul(text: str) -> str:
         raise ValueError("It may not hold a NUL character.")
     return text
 
+
+ANY_CASE = BeforeValidator(lambda word: plain(word).lower() if isinstance(word, str) else word)
+"""For a field that holds one of some keywords."""
 
 Duration = Annotated[int, read_by(parse_duration), PlainSerializer(format_duration)]
 GracePeriod = Annotated[int, read_by(parse_duration, may_be_nothing=True), PlainSerializer(format_duration)]

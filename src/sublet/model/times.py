@@ -5,12 +5,13 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import NamedTuple
 
 from sublet.model.errors import BadInput, quoted
-from sublet.model.units import parse_duration
+from sublet.model.lookalikes import advice, plain
+from sublet.model.units import TEXT_MAX, parse_duration
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
-_YEARS = range(1971, 9000)
-_TEXT_MAX = 64
+YEARS = range(1971, 9000)
+_OTHER_YEAR = f"the year must be from {YEARS[0]} to {YEARS[-1]}"
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _DAYS_AWAY = {"yesterday": -1, "today": 0, "tomorrow": 1}
 _DATED = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}[t ][0-9]{2}:[0-9]{2}[0-9:.]*(z|[+-][0-9:]+)")
@@ -18,6 +19,14 @@ _LOCAL = re.compile(
     r"(?:(?P<day>[0-9]{4}-[0-9]{2}-[0-9]{2}|[a-z]+)(?:t|,? (?:at )?))?"
     r"(?P<hour>[0-9]{1,2})(?::(?P<minute>[0-9]{2})(?::(?P<second>[0-9]{2})(?P<fraction>\.[0-9]+)?)?)?"
     r" ?(?P<half>am|pm)?(?: (?P<zone>[a-z]{1,6}|[+-][0-9]{2,4}))?"
+)
+_SLIPS = (
+    (r"[0-9]{4}-[0-9]{2}-[0-9]{2}$", "it needs a time of day"),
+    (r"[0-9]{4}-[0-9]{2}-[0-9]{2}.[0-9]+[.,h]|[0-9]+[.,h][0-9]+$", "put a colon before the minutes"),
+    (
+        r"(?![0-9]{4}-[0-9]{2}-[0-9]{2})[0-9]+[/. -]\w+[/. -][0-9]|[a-z]+ [0-9]+,",
+        "write a date as YYYY-MM-DD",
+    ),
 )
 _STAMP = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]{3}Z")
 
@@ -37,8 +46,8 @@ class Moment(NamedTuple):
 
 def parse_time(text: str, now_ms: int) -> Moment:
     """What a person typed, in this process's time zone. A bare `14:00` is its next occurrence."""
-    words = " ".join(text.lower().split())
-    if len(words) <= _TEXT_MAX and (local := _LOCAL.fullmatch(words)):
+    words = " ".join(plain(text).lower().split()).replace("a.m.", "am").replace("p.m.", "pm")
+    if len(words) <= TEXT_MAX and (local := _LOCAL.fullmatch(words)):
         try:
             return Moment(_local_instant(local, now_ms))
         except ValueError as error:
@@ -48,13 +57,15 @@ def parse_time(text: str, now_ms: int) -> Moment:
 
 def parse_exact_time(text: str) -> Moment:
     """The forms that mean the same in every zone: RFC 3339, `+10m` and `now`."""
-    words = text.strip().lower()
+    words = plain(text).lower()
     if words == "now":
         return Moment(0, relative=True)
     if words.startswith("+"):
         return Moment(parse_duration(words[1:]), relative=True)
-    if len(words) > _TEXT_MAX or not _DATED.fullmatch(words):
-        raise _not_a_time(text)
+    if len(words) > TEXT_MAX:
+        raise _not_a_time(text, f" (that is at most {TEXT_MAX} characters long)")
+    if not _DATED.fullmatch(words):
+        raise _not_a_time(text, next((f" ({why})" for form, why in _SLIPS if re.match(form, words)), ""))
     try:
         return Moment(_instant(datetime.fromisoformat(words.upper())))
     except ValueError as error:
@@ -63,7 +74,8 @@ def parse_exact_time(text: str) -> Moment:
 
 def _not_a_time(text: str, why: str = "") -> BadInput:
     return BadInput(
-        f"{quoted(text)} is not a time{why}. Try 14:00, 'tomorrow 09:00', '2027-01-05 14:00' or +10m."
+        f"{quoted(text)} is not a time{why}.{advice(plain(text))} "
+        "Try 14:00, 'tomorrow 09:00', '2027-01-05 14:00' or +10m."
     )
 
 
@@ -108,8 +120,8 @@ def _readings(wall: datetime, zone: str | None) -> list[datetime]:
     """What a wall-clock time can mean: two instants where the clocks change, otherwise one."""
     if zone in ("utc", "z"):
         return [wall.replace(tzinfo=UTC)]
-    if wall.year not in _YEARS:
-        raise ValueError("the year is out of range")
+    if wall.year not in YEARS:
+        raise ValueError(_OTHER_YEAR)
     seconds = {wall.replace(fold=fold).timestamp() for fold in (0, 1)}
     return [datetime.fromtimestamp(each, UTC).astimezone() for each in sorted(seconds)]
 
@@ -129,8 +141,8 @@ def _only_reading(wall: datetime, zone: str | None) -> datetime:
 
 
 def _instant(moment: datetime) -> int:
-    if moment.year not in _YEARS:
-        raise ValueError("the year is out of range")
+    if moment.year not in YEARS:
+        raise ValueError(_OTHER_YEAR)
     return (moment - _EPOCH) // _MILLISECOND
 
 

@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 
 from sublet.model.errors import BadInput, quoted
+from sublet.model.lookalikes import number_advice, plain, with_points
 
 SECOND = 1000
 MINUTE = 60 * SECOND
@@ -14,7 +15,10 @@ DURATION_MAX_MS = 36_500 * DAY
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 SIZE_MAX_BYTES = 1024**2 * TIB
 
-_TEXT_MAX = 64
+TEXT_MAX = 64
+"""Characters of a duration, a size, a rate or a time."""
+DIGITS_MAX = 18
+
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
 _AMOUNT = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
 _DURATION_UNITS = {
@@ -44,7 +48,7 @@ def parse_duration(text: str) -> int:
     amounts = _amounts(text, _DURATION_UNITS)
     if not amounts:
         why = ", since Slurm and OAR read that form differently" if ":" in text else ""
-        raise BadInput(f"{quoted(text)} is not a duration{why}. Give units, as in 90s, 1h30m or 2d.")
+        raise unreadable(text, f"a duration{why}", "Give units, as in 90s, 1h30m or 2d.")
     if sum(amounts) > DURATION_MAX_MS:
         raise BadInput(f"{quoted(text)} is too long. A duration is at most 100 years.")
     return sum(amounts)
@@ -54,29 +58,50 @@ def parse_size(text: str) -> int:
     """Bytes in `512M`, `32G` or `32GiB`. Every unit is binary."""
     amounts = _amounts(text, _SIZE_UNITS)
     if len(amounts) != 1:
-        raise BadInput(f"{quoted(text)} is not a size. Give a unit, as in 512M or 32G.")
+        raise unreadable(text, "a size", "Give a unit, as in 512M or 32G.")
     if amounts[0] > SIZE_MAX_BYTES:
         raise BadInput(f"{quoted(text)} is too large. A size is at most {format_size(SIZE_MAX_BYTES)}.")
     return amounts[0]
 
 
+def parse_whole(text: str) -> int:
+    digits = plain(text)
+    if not (digits.isascii() and digits.isdigit()):
+        raise BadInput(f"{quoted(text)} is not a whole number, such as 1 or 4.{number_advice(text)}")
+    if len(digits) > DIGITS_MAX:
+        raise BadInput(f"{quoted(text)} is too large. A whole number has at most {DIGITS_MAX} digits.")
+    return int(digits)
+
+
+def parse_decimal(text: str) -> float | None:
+    digits = with_points(plain(text))
+    return (
+        float(digits) if len(digits) <= DIGITS_MAX and re.fullmatch(rf"{_NUMBER}|[0-9]+\.", digits) else None
+    )
+
+
 def parse_amount(text: str) -> int:
     """A whole number, or the bytes in a size."""
-    digits = text.strip()
-    if digits.isascii() and digits.isdigit() and len(digits) < 19:
-        return int(digits)
+    if re.fullmatch("[0-9]+", plain(text)):
+        return parse_whole(text)
     if len(_amounts(text, _SIZE_UNITS)) != 1:
-        raise BadInput(f"{quoted(text)} is not an amount. Give a whole number, or a size such as 500G.")
+        raise unreadable(text, "an amount", "Give a whole number, or a size such as 500G.")
     return parse_size(text)
 
 
 def parse_rate(text: str) -> int:
     """Bytes a second in `50MB/s` or `100Mbit/s`, with the same megabyte as sizes."""
-    amount, slash, second = text.strip().lower().rpartition("/")
+    amount, slash, second = plain(text).lower().rpartition("/")
     bits = _amounts(amount, _BIT_UNITS) if (slash, second.strip()) == ("/", "s") else []
     if len(bits) != 1 or not 8 <= bits[0] <= SIZE_MAX_BYTES:
-        raise BadInput(f"{quoted(text)} is not a rate. Give a unit, as in 50MB/s or 100Mbit/s.")
+        raise unreadable(text, "a rate", "Give a unit, as in 50MB/s or 100Mbit/s.")
     return bits[0] // 8
+
+
+def unreadable(text: str, noun: str, way_out: str) -> BadInput:
+    if len(text) > TEXT_MAX:
+        return BadInput(f"{quoted(text)} is not {noun}. That is at most {TEXT_MAX} characters long.")
+    return BadInput(f"{quoted(text)} is not {noun}. {number_advice(text).strip() or way_out}")
 
 
 def time_to_move(size_bytes: int, bytes_per_s: int) -> int:
@@ -86,8 +111,7 @@ def time_to_move(size_bytes: int, bytes_per_s: int) -> int:
 
 def _amounts(text: str, units: dict[str, int]) -> list[int]:
     """Each number in the text times its unit, or nothing if the text holds anything else."""
-    text = text.strip().lower()
-    if len(text) > _TEXT_MAX or _AMOUNT.sub("", text):
+    if len(text) > TEXT_MAX or _AMOUNT.sub("", text := with_points(plain(text)).lower()):
         return []
     pairs = _AMOUNT.findall(text)
     if any(unit not in units for _, unit in pairs):

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from sublet.model.errors import BadInput
 from sublet.model.fields import CounterName, Text, without_nul
 from sublet.model.lease import OnPreempt
+from sublet.model.nesting import levels
 from sublet.model.shape import Helpers, Threads
 from sublet.model.times import Moment, parse_exact_time
 from sublet.model.units import DURATION_MAX_MS, SIZE_MAX_BYTES
@@ -16,6 +17,10 @@ BODY_MAX_BYTES = 4 << 20
 PARTS_MAX = 1024
 STEPS_MAX = 250
 COUNT_MAX = 1_000_000
+ARGUMENTS_MAX = 250_000
+KEYS_MAX = 10_000
+STEP_VALUES_MAX = 100_000
+STEP_DEPTH_MAX = 12
 _NODES_MAX = 64
 
 _ONLY_FOR = {"not_before": "by", "every": "at", "maintenance": "at", "within": "queued", "after": "queued"}
@@ -57,6 +62,16 @@ Time = Annotated[
 
 class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_keys(cls, given: Any) -> Any:
+        """pydantic counts a table's keys only after it has made an error for each bad one."""
+        if isinstance(given, dict):
+            for table in (given, *given.values()):
+                if isinstance(table, dict) and len(table) > KEYS_MAX:
+                    raise ValueError(f"an object has at most {KEYS_MAX:,} keys")
+        return given
 
 
 class PartsRequest(Message):
@@ -132,7 +147,7 @@ class TerminalRequest(Message):
 
 
 class CommandRequest(CallerRequest):
-    argv: list[Text] = Field(min_length=1)
+    argv: list[Text] = Field(min_length=1, max_length=ARGUMENTS_MAX, fail_fast=True)
     purpose: Word | None = Field(
         default=None, description="What `events` says of a step, in place of `argv`."
     )
@@ -142,8 +157,19 @@ class CommandRequest(CallerRequest):
     )
 
 
+def _small(steps: dict[str, Any]) -> dict[str, Any]:
+    values = 0
+    for depth, level in enumerate(levels(steps), 1):
+        values += len(level)
+        if depth > STEP_DEPTH_MAX or values > STEP_VALUES_MAX:
+            raise ValueError(f"steps hold at most {STEP_VALUES_MAX:,} values, {STEP_DEPTH_MAX} levels deep")
+    return steps
+
+
 Steps = Annotated[
-    dict[str, Any], Field(max_length=STEPS_MAX, description="By name, as under `steps` in a stack file.")
+    dict[str, Any],
+    Field(max_length=STEPS_MAX, description="By name, as under `steps` in a stack file."),
+    AfterValidator(_small),
 ]
 
 

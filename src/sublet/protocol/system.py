@@ -9,7 +9,6 @@ from sublet.model.errors import BadInput
 from sublet.protocol.home import Home
 
 SYSTEM_HOME = Home(Path("/var/lib/sublet"))
-_FILE_MAX_BYTES = 1 << 16
 
 
 def system_file() -> Path:
@@ -28,14 +27,10 @@ class SystemSettings(NamedTuple):
         file = system_file()
         if not os.path.exists(file):
             return None
-        import tomllib
-
         from sublet.model.text import read_text
+        from sublet.model.toml_file import FILE_MAX_BYTES, parse_toml
 
-        try:
-            table = tomllib.loads(read_text(file, _FILE_MAX_BYTES))
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise BadInput(f"{file} is not valid TOML: {error}.") from None
+        table = parse_toml(read_text(file, FILE_MAX_BYTES), file)
         are_known = all(key in cls._fields and isinstance(value, str) for key, value in table.items())
         if not (are_known and table.get("server")):
             raise BadInput(f"{file} must set server, and may set fingerprint and owner, each in quotes.")

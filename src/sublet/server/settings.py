@@ -1,7 +1,6 @@
 """`sublet.toml`: its one schema, and reading it."""
 
 import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -18,13 +17,14 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from sublet.host.log_lines import LogTable
-from sublet.host.settings import HostTable
-from sublet.model.errors import BadInput, suggestion
-from sublet.model.fields import Amount, CounterName, Duration, GracePeriod, Size, Table, read_by
+from sublet.host.settings import HostTable, Tally
+from sublet.model.errors import BadInput, quoted, suggestion
+from sublet.model.fields import ANY_CASE, Amount, CounterName, Duration, GracePeriod, Size, Table, read_by
 from sublet.model.lease import OnPreempt, parse_on_preempt
 from sublet.model.loan import IdleRule, IfIdle
 from sublet.model.policy import EASY, Backfill, Policy, Quota, Rates, Scope, parse_backfill
 from sublet.model.text import read_text
+from sublet.model.toml_file import FILE_MAX_BYTES, parse_toml
 from sublet.model.units import DAY, GIB, HOUR, MIB, MINUTE, SECOND, exact_size, parse_rate
 from sublet.net.addresses import Address, parse_address, parse_loopback
 from sublet.planner.policies import named
@@ -36,7 +36,6 @@ from sublet.stack.contract import Image, Site
 from sublet.stack.core.declaration import NAME, Catalogue
 from sublet.steps import installed_types
 
-SETTINGS_MAX_BYTES = 1 << 20
 HOSTS_MAX = 10_000
 
 
@@ -159,7 +158,7 @@ class PoolTable(Table):
     history: Duration = 365 * DAY
     idle: Duration = MINUTE
     no_show: Duration | None = None
-    on_no_show: Literal["lend", "release"] = "lend"
+    on_no_show: Annotated[Literal["lend", "release"], ANY_CASE] = "lend"
 
 
 class PeopleTable(Table):
@@ -236,7 +235,9 @@ class Settings(Table):
         return self.host.model_copy(update={key: each for key, each in _given(own).items() if key != "count"})
 
     @model_validator(mode="after")
-    def _has_no_overlap(self) -> Self:
+    def _has_sound_hosts(self) -> Self:
+        if sum(table.count or 1 for table in self.hosts.values()) > HOSTS_MAX:
+            raise ValueError(f"It describes more than {HOSTS_MAX:,} hosts.")
         for name, own in self.hosts.items():
             if overlap := self.merged(own).overlap:
                 raise ValueError(f"hosts.{name}, with what it takes from [host]: {overlap}")
@@ -302,18 +303,14 @@ def read_settings(path: Path) -> Settings:
     """The defaults, if there is no such file."""
     if not os.path.lexists(path):
         return Settings()
-    text = read_text(path, SETTINGS_MAX_BYTES)
+    text = read_text(path, FILE_MAX_BYTES)
     try:
-        return Settings.model_validate(tomllib.loads(text))
-    except tomllib.TOMLDecodeError as error:
-        raise BadInput(f"{path} is not valid TOML: {error}.") from None
-    except RecursionError:
-        raise BadInput(f"{path} is nested too deeply.") from None
+        return Settings.model_validate(parse_toml(text, path), context=Tally(path))
     except ValidationError as error:
         first = error.errors()[0]
         if not first["loc"]:
             raise BadInput(f"{path}: {first['msg'].removeprefix('Value error, ')}") from None
-        raise BadInput(f"{path}{_line_of(first, text)}: {_complaint(first)}") from None
+        raise BadInput(f"{path}{_line_of(first, text, path)}: {_complaint(first)}") from None
 
 
 def _keys(error: ErrorDetails) -> list[str]:
@@ -323,6 +320,8 @@ def _keys(error: ErrorDetails) -> list[str]:
 def _complaint(error: ErrorDetails) -> str:
     *tables, key = _keys(error)
     name = ".".join([*tables, key])
+    if error["type"] in ("int_type", "float_type") and isinstance(error["input"], str):
+        return f"{name}: {quoted(error['input'])} is text. Give a number, without quotes."
     if error["type"] != "extra_forbidden":
         return f"{name}: {error['msg'].removeprefix('Value error, ').rstrip('.')}."
     table: Any = Settings
@@ -338,15 +337,15 @@ def _innermost(collection: Any) -> Any:
     return collection
 
 
-def _line_of(error: ErrorDetails, text: str) -> str:
+def _line_of(error: ErrorDetails, text: str, path: Path) -> str:
     """tomllib keeps no positions, so find the shortest beginning of the file that holds the key."""
-    lines, key = text.splitlines(), _keys(error)[-1]
+    lines, key = text.split("\n"), _keys(error)[-1]
     for number in [number for number, line in enumerate(lines, 1) if key in line][:20]:
         try:
-            found = tomllib.loads("\n".join(lines[:number]))
+            found = parse_toml("\n".join(lines[:number]), path)
             for name in _keys(error):
                 found = found[name]
-        except (tomllib.TOMLDecodeError, KeyError, TypeError):
+        except (BadInput, KeyError, TypeError):
             continue
         return f", line {number}"
     return ""

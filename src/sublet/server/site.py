@@ -8,14 +8,12 @@ from sublet.model.host import Cell, Host, Use
 from sublet.model.policy import Policy
 from sublet.model.shape import GPU
 from sublet.model.units import SIZE_MAX_BYTES
-from sublet.server.settings import HOSTS_MAX, read_settings
+from sublet.server.settings import read_settings
 
 
 def read_site(path: Path) -> tuple[tuple[Host, ...], Policy]:
     """The hosts, and the pool's quotas, counters and rates."""
     settings = read_settings(path)
-    if sum(table.count or 1 for table in settings.hosts.values()) > HOSTS_MAX:
-        raise BadInput(f"{path} describes more than {HOSTS_MAX:,} hosts.")
     hosts: dict[str, Host] = {}
     for key, own in settings.hosts.items():
         for name in own.names(key):

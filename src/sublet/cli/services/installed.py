@@ -5,7 +5,6 @@ import json
 import os
 import re
 import stat
-import tomllib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +12,7 @@ from typing import Any
 
 from sublet.model.errors import BadInput, Refused
 from sublet.model.text import read_text
-
-_FILE_MAX_BYTES = 1 << 20
+from sublet.model.toml_file import FILE_MAX_BYTES, parse_toml
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +39,7 @@ def stamped(path: Path, body: str, *, is_secret: bool = False) -> File:
     """Its first line has a digest of the rest, by which any later version of Sublet can tell an edit."""
     is_edited = os.path.lexists(path)
     with suppress(BadInput):
-        old = read_text(path, _FILE_MAX_BYTES)
+        old = read_text(path, FILE_MAX_BYTES)
         is_edited = old != _with_stamp(old.partition("\n")[2])
     text = _with_stamp(body)
     if is_secret:
@@ -57,10 +55,8 @@ def _with_stamp(body: str) -> str:
 def with_setting(path: Path, name: str, value: str, mode: int) -> File | None:
     """A TOML file with one setting made, and its comments and the rest kept. None if it is made already."""
     *tables, key = name.split(".")
-    old = read_text(path, _FILE_MAX_BYTES) if path.exists() else ""
-    if (wanted := _parsed(old)) is None:
-        raise BadInput(f"{path} is not valid TOML. Mend it first.")
-    holder = wanted
+    old = read_text(path, FILE_MAX_BYTES) if path.exists() else ""
+    holder = wanted = parse_toml(old, path)
     for table in tables:
         holder = holder.setdefault(table, {})
         if not isinstance(holder, dict):
@@ -79,14 +75,14 @@ def with_setting(path: Path, name: str, value: str, mode: int) -> File | None:
         f"{old}\n{heading}\n{line}\n".lstrip("\n"),
         f"{name} = {literal}\n{old}",
     )
-    if (new := next((each for each in attempts if _parsed(each) == wanted), None)) is None:
+    if (new := next((each for each in attempts if _parsed(each, path) == wanted), None)) is None:
         raise Refused(f"Set {name} = {literal} in {path} by hand, and run this again.", code="edited")
     kept_mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else mode
     return File(path.resolve(), new, kept_mode, f"{name} = {literal}\n", undoes_an_edit=before is not None)
 
 
-def _parsed(text: str) -> dict[str, Any] | None:
+def _parsed(text: str, path: Path) -> dict[str, Any] | None:
     try:
-        return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError):
+        return parse_toml(text, path)
+    except BadInput:
         return None

@@ -20,7 +20,7 @@ from sublet.model.errors import BadInput, quoted, suggestion
 from sublet.model.host import Host
 from sublet.model.lease import OnPreempt
 from sublet.model.policy import Overheads, Policy, Staging, parse_backfill
-from sublet.model.units import parse_duration, parse_rate, parse_size
+from sublet.model.units import parse_decimal, parse_duration, parse_rate, parse_size
 from sublet.sim import report
 from sublet.sim.outcome import Outcome
 from sublet.sim.replay import Setup, replay
@@ -42,12 +42,12 @@ def _one_of(kind: type[StrEnum], text: str) -> StrEnum:
 
 
 def _percentage(text: str) -> float:
-    number = text.strip().removesuffix("%")
-    if not (text.strip().endswith("%") and number.isascii() and number.replace(".", "", 1).isdigit()):
+    number = parse_decimal(text.strip().removesuffix("%"))
+    if number is None or not text.strip().endswith("%"):
         raise BadInput(f"{quoted(text)} is not a percentage, such as 10%.")
-    if float(number) > 1000:
+    if number > 1000:
         raise BadInput("It is at most 1000%.")
-    return float(number) / 100
+    return number / 100
 
 
 _POLICIES: dict[str, tuple[str, Callable[[str], object], str]] = {

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from sublet.model.errors import BadInput, quoted, suggestion
-from sublet.model.fields import Duration, GracePeriod
+from sublet.model.fields import ANY_CASE, Duration, GracePeriod
 from sublet.model.stack import Replace, Role, Spec
 from sublet.model.units import HOUR
 from sublet.stack.contract import Settings, Site, StepType
@@ -30,9 +30,9 @@ class _Common(Settings):
     timeout: Duration | None = None
     grace: GracePeriod | None = None
     ahead: Duration | None = None
-    on: Literal["first", "all"] = "first"
+    on: Annotated[Literal["first", "all"], ANY_CASE] = "first"
     cpus: int | None = Field(default=None, ge=1)
-    replace: Replace | None = None
+    replace: Annotated[Replace, ANY_CASE] | None = None
 
 
 def fault(step: str, cause: str, *keys: str | int) -> BadInput:

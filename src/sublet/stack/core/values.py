@@ -5,10 +5,12 @@ import math
 from collections.abc import Mapping
 
 from sublet.model.errors import quoted, suggestion
+from sublet.model.nesting import is_deeper_than
 from sublet.model.stack import Values
 from sublet.stack.contract import Ports, StepFailed
 
 YIELD_MAX_BYTES = 65_536
+YIELD_DEPTH_MAX = 32
 
 TYPES: dict[str, type] = {
     "str": str,
@@ -54,6 +56,8 @@ def checked(values: Values, ports: Ports, *, whole: bool = True) -> Values:
         raise StepFailed(f"What it yielded is not JSON: {error}.") from None
     if len(text) > YIELD_MAX_BYTES:
         raise StepFailed(f"It yielded more than {YIELD_MAX_BYTES:,} bytes. Yield a file's path instead.")
+    if is_deeper_than(YIELD_DEPTH_MAX, values):
+        raise StepFailed(f"What it yielded is nested more than {YIELD_DEPTH_MAX} deep.")
     if any(isinstance(value, str) and "\0" in value for value in values.values()):
         raise StepFailed("It yielded a NUL character, which no program can be given.")
     stored: Values = json.loads(text)

@@ -1,0 +1,60 @@
+"""Each reader of files, as a function from a path to all that the product makes of the file."""
+
+from pathlib import Path
+
+from sublet.cli.guests import keys_in
+from sublet.cli.sbatch import launching
+from sublet.cli.sbatch.directives import Directives
+from sublet.cli.sbatch.script import find_script
+from sublet.cli.sbatch.translating import translated
+from sublet.client import keys
+from sublet.client.stack_file import read_stack_file
+from sublet.client.stack_request import lease_keys
+from sublet.server.settings import Settings, read_settings
+from sublet.server.site import read_site
+from sublet.sim.traces import read_lwf_site, read_traces
+from sublet.stack.core.checking import check
+
+CORPUS = Path(__file__).with_name("corpus")
+_CATALOGUE = Settings().catalogue
+
+
+def trace(path):
+    return read_traces([path], cpus=64)
+
+
+def annotations(path):
+    return read_traces([CORPUS / "trace/jobs.swf"], annotations=path)
+
+
+def site(path):
+    return read_lwf_site(path) or read_site(path)
+
+
+def settings(path):
+    found = read_settings(path)
+    return found.in_force(), found.constraints
+
+
+def stack(path):
+    source = read_stack_file(path)
+    with source.located():
+        given, steps = lease_keys(source)
+        return keys.take_shape(given), keys.with_kind(given), check(steps, _CATALOGUE)
+
+
+def sbatch(path):
+    if (script := find_script(str(path))) is None:
+        return None
+    directives = Directives(script)
+    options = {"name": "job"} | translated(directives, {}, is_booking=False)
+    command = launching.command({"environment": {}}, script, (), directives.said, options)
+    notes = [note.partition(": ")[2] for note in directives.notes]
+    return options, command["environment"]["SUBLET_BATCH"], notes
+
+
+def ssh_keys(path):
+    return keys_in(path)
+
+
+READERS = {each.__name__: each for each in (trace, annotations, site, settings, stack, sbatch, ssh_keys)}
