@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from sublet.cli.guests import keys_in
 from sublet.cli.sbatch import launching
 from sublet.cli.sbatch.directives import Directives
 from sublet.cli.sbatch.script import find_script
 from sublet.cli.sbatch.translating import translated
 from sublet.client import keys
+from sublet.client.guests import keys_in
 from sublet.client.stack_file import read_stack_file
 from sublet.client.stack_request import lease_keys
 from sublet.server.settings import Settings, read_settings
@@ -24,7 +24,7 @@ def trace(path):
 
 
 def annotations(path):
-    return read_traces([CORPUS / "trace/jobs.swf"], annotations=path)
+    return read_traces([CORPUS / "swf/jobs.swf"], annotations=path)
 
 
 def site(path):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sublet.client.addresses import Address, LocalAddress, NetworkAddress
 from sublet.model.errors import BadInput, Unavailable, quoted
+from sublet.model.lookalikes import INVISIBLE, advice
 from sublet.protocol.home import Home
 from sublet.protocol.system import SystemSettings, system_file
 
@@ -72,12 +73,14 @@ class Destination(NamedTuple):
 
 def _check_token(token: str | None, name: str) -> None:
     if token and not re.fullmatch("[!-~]{1,1000}", token):
-        raise BadInput(f"{name} is not a token. Set it to the word that `sublet token add` printed.")
+        raise BadInput(
+            f"{name} is not a token. Set it to the word that `sublet token add` printed.{advice(token)}"
+        )
 
 
 def _variable(name: str) -> str | None:
     """Read from a file, a value may come with that file's byte order mark and line end."""
-    return os.environ.get(f"SUBLET_{name}", "").removeprefix("\ufeff").strip() or None
+    return os.environ.get(f"SUBLET_{name}", "").strip().strip(INVISIBLE).strip() or None
 
 
 def _addresses(servers: str, fingerprint: str | None, owner: str | None) -> tuple[Address, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from sublet.client.client import Client
 from sublet.client.keys import IMAGE_KEYS
 from sublet.model.errors import BadInput, quoted
+from sublet.model.lookalikes import advice, plain
 from sublet.model.text import read_text
 from sublet.model.units import KIB
 
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from sublet.client.images import Meter
 
 _TEXT_MAX_BYTES = 64 * KIB
-_KEY_TYPES = ("ssh-", "ecdsa-", "sk-")
+_KEY = r"(ssh|ecdsa|sk)-[!-~]+ [A-Za-z0-9+/]+=*"
 
 
 class Guest(NamedTuple):
@@ -81,15 +83,29 @@ def _in_the_pool(client: Client, given: str, meter: Meter | None) -> str:
 
 def _public_keys(files: Sequence[str]) -> list[str]:
     if files:
-        return [key for file in files if file != "none" for key in _keys_in(Path(file))]
+        return [key for file in files if file != "none" for key in keys_in(Path(file))]
     own = sorted(Path(os.path.expanduser("~/.ssh")).glob("id_*.pub"))
-    return [key for file in own if not file.name.endswith("-cert.pub") for key in _keys_in(file)]
+    return [key for file in own if not file.name.endswith("-cert.pub") for key in keys_in(file)]
 
 
-def _keys_in(file: Path) -> list[str]:
+def keys_in(file: Path) -> list[str]:
     """A private key must not leave this machine, so nothing is taken from a file that has anything else."""
-    lines = map(str.strip, read_text(file, _TEXT_MAX_BYTES).split("\n"))
-    keys = [line for line in lines if line and not line.startswith("#")]
-    if not keys or not all(key.startswith(_KEY_TYPES) for key in keys):
-        raise BadInput(f"{file} does not hold public SSH keys alone. Give --ssh-key a .pub file, or none.")
+    keys = []
+    for number, line in enumerate(read_text(file, _TEXT_MAX_BYTES).split("\n"), 1):
+        if plain(line)[:1] in ("", "#"):
+            continue
+        words = line.split(None, 2)
+        if not re.fullmatch(_KEY, key := " ".join(map(plain, words[:2]))):
+            raise _not_keys(file, number, line)
+        keys.append(" ".join([key, *words[2:]]).strip())
+    if not keys:
+        raise BadInput(f"{file} holds no public SSH key. Give --ssh-key a .pub file, or none.")
     return keys
+
+
+def _not_keys(file: Path, number: int, line: str) -> BadInput:
+    """It repeats nothing of the line, which may be a secret."""
+    way_out = advice(line) or " Give --ssh-key a .pub file with each key on one line, or none."
+    if "BEGIN SSH2 PUBLIC KEY" in line:
+        way_out = " That is the form that PuTTY saves. Convert it with `ssh-keygen -i -f FILE`."
+    return BadInput(f"{file} does not hold public SSH keys alone, as line {number} is none.{way_out}")

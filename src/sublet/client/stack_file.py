@@ -128,7 +128,7 @@ class _Builder:
         self._grow(event, 1 + len(getattr(event, "value", "")))
         if isinstance(event, events.ScalarEvent):
             is_null = event.style is None and event.tag is None and event.value in _NULLS
-            value: Any = None if is_null else self._text(event)
+            value = None if is_null else self._text(event)
         elif isinstance(event, events.SequenceStartEvent):
             value = self._list(keys)
         else:

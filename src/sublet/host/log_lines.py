@@ -2,9 +2,9 @@
 
 import json
 import logging
-from typing import Literal
+from typing import Annotated, Literal
 
-from sublet.model.fields import Table
+from sublet.model.fields import ANY_CASE, Table
 from sublet.model.text import printable
 from sublet.model.times import stamp
 from sublet.model.units import SECOND
@@ -17,7 +17,7 @@ _SPEAK_OF_THEIR_HOST = ("sublet.host.", "sublet.qemu.", "sublet.steps.")
 
 
 class LogTable(Table):
-    format: Literal["text", "json"] = "text"
+    format: Annotated[Literal["text", "json"], ANY_CASE] = "text"
     events: bool = False
 
 

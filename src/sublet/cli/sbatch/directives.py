@@ -122,6 +122,6 @@ def _name_and_values(words: list[str]) -> tuple[str, list[str]]:
     if not first.startswith("--"):
         return _OTHER_NAMES.get(first[:2], ""), [*filter(None, [first[2:]]), *rest]
     option, equals, value = first.partition("=")
-    name = _OTHER_NAMES.get(option, option[2:])
+    name = _OTHER_NAMES.get(option.lower(), option[2:].lower())
     longer = [each for each in _READERS if each.startswith(name)]
     return longer[0] if len(longer) == 1 else name, [value, *rest] if equals else rest

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sublet.cli import output
 from sublet.model.errors import BadInput
+from sublet.model.lookalikes import DASHES, INVISIBLE, QUOTES, SPACES, advice
 from sublet.model.text import encoding_of
 from sublet.model.units import format_size
 
@@ -18,6 +19,9 @@ SIZE_MAX_BYTES = 120 << 10
 
 _DIRECTIVE = re.compile(r"#SBATCH(?![\w:])")
 _MISWRITTEN = re.compile(r"\s*#SBATCH\s*-", re.IGNORECASE)
+_AS_SPACES = str.maketrans(SPACES, " " * len(SPACES), INVISIBLE)
+_QUOTED_OR_REMARK = r"""'[^']*'|"[^"]*"|#.*"""
+_MISTYPED = rf"\s-?[{DASHES}]|[\s=][{QUOTES}]"
 
 
 class Directive(NamedTuple):
@@ -63,8 +67,11 @@ class Script(NamedTuple):
             yield launches[0], "Sublet has no srun. Call the program directly, or through mpirun."
 
     def _words(self, number: int, text: str) -> list[str]:
+        text = text.translate(_AS_SPACES)
+        if mistyped := re.search(_MISTYPED, re.sub(_QUOTED_OR_REMARK, "_", text)):
+            raise BadInput(f"{self.path}, line {number}:{advice(mistyped[0])}")
         try:
-            return shlex.split(text.replace("\N{NO-BREAK SPACE}", " "), comments=True)
+            return shlex.split(text, comments=True)
         except ValueError as error:
             raise BadInput(f"{self.path}, line {number}: {str(error).lower()}.") from None
 

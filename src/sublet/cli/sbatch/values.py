@@ -5,7 +5,7 @@ from datetime import datetime
 
 from sublet.cli.options import COUNT, NUMBER, SIZE, TIME
 from sublet.model.errors import BadInput, quoted
-from sublet.model.units import SECOND, parse_amount
+from sublet.model.units import SECOND, parse_amount, parse_duration
 
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 _CLOCKS = {"midnight": "00:00", "elevenses": "11:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}
@@ -25,7 +25,7 @@ def duration(text: str) -> int | None:
     days, clock = found[1], [int(each) for each in found[2].split(":")]
     units = (3600, 60, 1) if days or len(clock) == 3 else (60, 1)
     seconds = int(days or 0) * 86400 + sum(each * unit for each, unit in zip(clock, units, strict=False))
-    return seconds * SECOND or None
+    return parse_duration(f"{seconds}s") or None
 
 
 def moment(text: str) -> str:

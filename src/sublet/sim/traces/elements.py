@@ -1,10 +1,12 @@
 """XML as elements that know their line, read within limits and without entities."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from xml.parsers import expat
 
 from sublet.model.errors import BadInput, quoted, suggestion
+from sublet.model.lookalikes import advice
 from sublet.sim.traces.source import Source, broken
 
 DEPTH_MAX = 32
@@ -21,8 +23,10 @@ class Element:
     __slots__ = ("attributes", "children", "line", "path", "tag")
 
     def __init__(self, tag: str, attributes: dict[str, str], path: Path, line: int) -> None:
-        self.tag = tag
+        self.tag = tag.lower()
         self.attributes = attributes
+        if attributes and not "".join(attributes).islower():
+            self.attributes = {name.lower(): value for name, value in attributes.items()}
         self.path = path
         self.line = line
         self.children: list[Element] = []
@@ -105,22 +109,36 @@ class _Tree:
         self._parser.EndElementHandler = self._end
         self._parser.CharacterDataHandler = self._text
         self._parser.EntityDeclHandler = self._entity
+        self._parser.AttlistDeclHandler = self._attribute
+        self._chunk, self._chunk_line = "", 1
 
     def read(self) -> Element:
         try:
-            self._parser.Parse(next(self._source.chunks).lstrip())
+            self._parse(next(self._source.chunks).lstrip())
             self._read_on()
             self._parser.Parse("", True)
         except expat.ExpatError as error:
-            cause = f"the XML is broken here ({expat.ErrorString(error.code)}). Mend it, or copy it again"
+            cause = f"the XML is broken here ({expat.ErrorString(error.code)}).{self._way_out(error.lineno)}"
             raise broken(self._path, error.lineno + self._lines_skipped, cause) from None
         return self._open[0].children[0]
+
+    def _parse(self, chunk: str) -> None:
+        self._chunk_line += self._chunk.count("\n")
+        self._chunk = chunk
+        self._parser.Parse(chunk)
+
+    def _way_out(self, number: int) -> str:
+        index = max(number - self._chunk_line, 0)
+        line = "".join(self._chunk.split("\n")[index : index + 1])
+        if re.search(r"&(?!(amp|lt|gt|quot|apos|#\w+);)", line):
+            return " Write & as &amp; and other characters as they are"
+        return advice(line) or " Mend it, or copy it again"
 
     def _read_on(self) -> None:
         gap = 0
         for chunk in self._source.chunks:
             begun = self._begun
-            self._parser.Parse(chunk)
+            self._parse(chunk)
             gap = gap + len(chunk) if self._begun == begun else 0
             if gap > GAP_MAX:
                 raise self._broken(f"a tag, comment or text is at most {GAP_MAX:,} characters long")
@@ -141,12 +159,12 @@ class _Tree:
         above[-1].children.append(element)
         above.append(element)
 
-    def _end(self, tag: str) -> None:
+    def _end(self, _: str) -> None:
         element = self._open.pop()
-        if tag in self._takers:
+        if element.tag in self._takers:
             self._open[-1].children.pop()
             self._begun_when_taken = self._begun
-            self._takers[tag](element)
+            self._takers[element.tag](element)
 
     def _text(self, text: str) -> None:
         if not text.isspace() and all(element.tag != "description" for element in self._open):
@@ -157,6 +175,11 @@ class _Tree:
 
     def _entity(self, name: str, *_: object) -> None:
         raise self._broken(f"the entity {quoted(name)} is declared, and a trace may have none. Write it out")
+
+    def _attribute(self, tag: str, name: str, kind: str, default: str | None, *_: object) -> None:
+        """Like an entity, a default is written once and may be copied without end."""
+        if default is not None:
+            raise self._broken(f"{quoted(name)} is given a default, and a trace may have none. Write it out")
 
     def _broken(self, cause: str) -> BadInput:
         return broken(self._path, self._parser.CurrentLineNumber + self._lines_skipped, cause)

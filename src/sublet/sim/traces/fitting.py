@@ -8,7 +8,7 @@ from math import gcd
 from sublet.model.errors import BadInput
 from sublet.model.host import Cell, Host
 from sublet.model.shape import Part, Shape
-from sublet.sim.traces.workload import CPUS_MAX, PERCENT, Workload
+from sublet.sim.traces.workload import CPUS_MAX, NODES_MAX, PERCENT, Workload
 
 _IMPLIED_COUNTERS = ("Disk", "Net-in", "Net-out")
 _IMPLIED_AMOUNT = 1_000_000
@@ -134,6 +134,12 @@ def _split(width: int, cells: Counter[int]) -> Shape:
     if width <= size:
         return Shape((Part(width),))
     while sum(cell // size * count for cell, count in cells.items()) * size < width:
-        size -= 1
+        # A smaller size helps only once some cell holds one part more.
+        size = max(cell // (cell // size + 1) for cell in cells)
     whole, rest = divmod(width, size)
+    if whole > NODES_MAX:
+        raise BadInput(
+            f"A job would be cut into {whole:,} parts to fit these hosts, and a lease has at most "
+            f"{NODES_MAX:,}. Leave out the smallest hosts."
+        )
     return Shape((Part(size),) * whole + ((Part(rest),) if rest else ()), pack=True)

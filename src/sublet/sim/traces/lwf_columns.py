@@ -2,6 +2,7 @@
 
 from sublet.model.errors import BadInput, quoted
 from sublet.model.lease import OnPreempt
+from sublet.model.lookalikes import plain, with_points
 from sublet.model.shape import Image
 from sublet.model.term import Kind
 from sublet.model.units import MIB, SECOND
@@ -58,7 +59,7 @@ def _job(job_id: str, fields: list[str], shapes: Shapes) -> Job:
 def _number(fields: list[str], column: int, scale: int = 1) -> int:
     name = _NAMES[column]
     try:
-        value = float(fields[column])
+        value = float(with_points(plain(fields[column])))
         if value == _UNSET and name in _MAY_BE_UNSET:
             return _UNSET
         if 0 <= value <= _NUMBER_MAX and (scale > 1 or value.is_integer()):

@@ -1,17 +1,18 @@
 """A lease's <software> and <extra>, which a workload and its annotations both have."""
 
-import math
 from dataclasses import replace
 from functools import lru_cache
 
 from sublet.model.errors import suggestion
 from sublet.model.lease import OnPreempt
+from sublet.model.lookalikes import plain, with_points
 from sublet.model.shape import Image, Shape
 from sublet.model.units import HOUR, MIB
 from sublet.sim.trace import Job
 from sublet.sim.traces.elements import Element
 
 _PRIORITY_MIN = -(10**15)
+_RATE_MAX = 10**15
 
 
 def read_image(software: Element | None) -> Image | None:
@@ -22,7 +23,7 @@ def read_image(software: Element | None) -> Image | None:
 def with_extras(job: Job, extra: Element) -> Job:
     """Names that mean nothing here are passed over, since other tools keep their own notes in <extra>."""
     for attribute in extra.items("attr"):
-        match attribute.text("name").strip():
+        match attribute.text("name").strip().lower():
             case "owner":
                 job = job._replace(owner=attribute.text("value"))
             case "project":
@@ -56,11 +57,13 @@ def _on_preempt(attribute: Element) -> OnPreempt:
 
 def _rate(attribute: Element) -> float:
     try:
-        if 0 <= (rate := float(attribute.text("value"))) < math.inf:
+        if 0 <= (rate := float(with_points(plain(attribute.text("value"))))) <= _RATE_MAX:
             return rate
     except ValueError:
         pass
-    raise attribute.wrong("value", "Give the most that the user pays for a node and an hour, as in 1.5")
+    raise attribute.wrong(
+        "value", f"Give the most that the user pays for a node and an hour, as in 1.5, up to {_RATE_MAX:,}"
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sublet.model.errors import BadInput
+from sublet.model.lookalikes import plain
 from sublet.model.term import Kind, Term
 from sublet.model.units import DAY, HOUR, MINUTE, SECOND, parse_duration
 from sublet.sim.traces.elements import Element
@@ -28,7 +29,7 @@ _WHEN_THERE_IS_ROOM = Start(Kind.QUEUED)
 
 
 def offset_ms(element: Element, name: str = "time") -> int:
-    text = element.text(name).strip()
+    text = plain(element.text(name))
     unsigned = text[1:].lstrip() if text.startswith(("+", "-")) else text
     length_ms = _length_ms(unsigned)
     if length_ms is None:

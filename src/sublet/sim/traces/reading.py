@@ -5,7 +5,6 @@ A reader is imported only when a file needs it, so that a short replay starts fa
 
 import re
 from collections.abc import Sequence
-from itertools import islice
 from operator import attrgetter
 from pathlib import Path
 
@@ -14,13 +13,10 @@ from sublet.model.errors import BadInput
 from sublet.model.host import Host
 from sublet.sim.trace import Trace
 from sublet.sim.traces.fitting import fit, rescaled
-from sublet.sim.traces.source import Source, broken, opened
+from sublet.sim.traces.source import JOB_ID, Source, broken, first_rows, opened
 from sublet.sim.traces.swf import read_swf
 from sublet.sim.traces.workload import PERCENT, Workload
 
-_ROW = re.compile(r"^[^\S\n]*[^\s;#].*", re.MULTILINE)
-_JOB_ID = re.compile(r"job[ _]?id", re.IGNORECASE)
-_TITLE_ROWS_MAX = 20
 _OLDER_LWF_COLUMNS = 10
 
 
@@ -81,8 +77,8 @@ def _read(path: Path) -> Workload:
             raise BadInput(f"{path} is empty. Give a trace in SWF, in LWF or from sacct.")
         if "\0" in source.head:
             raise BadInput(f"{path} is not text. Unpack or export it first: only gzip is read as it is.")
-        rows = list(islice(_ROW.finditer(source.head), _TITLE_ROWS_MAX))
-        if any(_JOB_ID.search(row[0]) for row in rows) or (rows and "|" in rows[0][0].split()[0]):
+        rows = first_rows(source.head)
+        if any(JOB_ID.search(row[0]) for row in rows) or (rows and "|" in rows[0][0].split()[0]):
             return _read_accounting(source, rows)
         has_swf_header = bool(rows) and ";" in source.head[: rows[0].start()].split()
         if rows and len(rows[0][0].split()) == _OLDER_LWF_COLUMNS and not has_swf_header:

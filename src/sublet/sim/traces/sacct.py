@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from sublet.model.errors import BadInput
 from sublet.model.units import DAY, MINUTE, SECOND
 from sublet.sim.trace import Job
-from sublet.sim.traces.sacct_rows import Header, Rows, Unreadable
+from sublet.sim.traces.sacct_rows import COLUMNS_MAX, UNMATCHED_LINES_MAX, Header, Rows, Unreadable
 from sublet.sim.traces.source import Source, broken
-from sublet.sim.traces.workload import Workload, queued_terms, shapes_by_width
+from sublet.sim.traces.workload import TIME_MAX_MS, Workload, queued_terms, shapes_by_width
 
 COMMAND = "sacct -a -X -P -o JobID,User,Account,Submit,Start,End,Elapsed,Timelimit,NCPUS,State"
 
@@ -23,7 +23,6 @@ _UNFINISHED = {"RUNNING", "SUSPENDED", "CONFIGURING"}
 _CPU_COUNT = re.compile(r"(?:^|\bcpu=)([0-9]{1,9}(?:\.[0-9]+)?)([KM]?)(?:,|$)", re.IGNORECASE)
 _MULTIPLES = {"": 1, "K": 1024, "M": 1024**2}
 _UNREADABLE = "fields that do not match the header"
-_UNREADABLE_FIRST_MAX = 1000
 
 Row = dict[str, str]
 
@@ -32,23 +31,30 @@ def read_sacct(source: Source, header: Header) -> Workload:
     _check_columns(source, header)
     workload = Workload(source.path, has_parts=False, is_dated=True)
     jobs = _Jobs(workload)
-    first_fault = None
+    faults: list[Unreadable] = []
     for row in Rows(header, _WANTED).read(source.numbered_lines()):
         if not isinstance(row, Unreadable):
             jobs.read(row)
+            faults.clear()
             continue
-        first_fault = first_fault or row
+        faults.append(row)
         workload.dropped[_UNREADABLE] += 1
-        if not jobs.rows and workload.dropped[_UNREADABLE] >= _UNREADABLE_FIRST_MAX:
-            break
-    if first_fault and not jobs.rows:
-        raise broken(source.path, first_fault.line, f"{first_fault.cause}. Make the file with `{COMMAND}`")
+        if len(faults) >= UNMATCHED_LINES_MAX:
+            raise _unreadable(source, faults[0], f", and {UNMATCHED_LINES_MAX:,} lines from here make no row")
+    if faults and not jobs.rows:
+        raise _unreadable(source, faults[0])
     if workload.is_empty:
         raise BadInput(f"{source.path} holds no jobs. Give sacct a longer period with -S and -E.")
     return workload
 
 
+def _unreadable(source: Source, first: Unreadable, more: str = "") -> BadInput:
+    return broken(source.path, first.line, f"{first.cause}{more}. Make the file with `{COMMAND}`")
+
+
 def _check_columns(source: Source, header: Header) -> None:
+    if len(header.names) > COLUMNS_MAX:
+        raise broken(source.path, header.line, f"a dump has at most {COLUMNS_MAX} columns")
     names = set(header.names)
     needs = {
         "Submit": "submit" in names,
@@ -81,7 +87,11 @@ class _Jobs:
             self._workload.drop(job_id, "a copy on an earlier line")
         else:
             self._seen.add(run)
-            self._workload.add(self._job(job_id, submit_ms, row))
+            job = self._job(job_id, submit_ms, row)
+            if max(abs(submit_ms), job.term.duration_ms) > TIME_MAX_MS:
+                self._workload.drop(job_id, "a time of more than 1,000 years")
+            else:
+                self._workload.add(job)
 
     def _job(self, job_id: str, submit_ms: int, row: Row) -> Job:
         # A requeued job has a row for each run, and Slurm uses its ids again in time.

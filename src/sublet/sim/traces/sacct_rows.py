@@ -8,8 +8,11 @@ from typing import NamedTuple
 from sublet.model.errors import quoted
 
 STRAY_SEPARATORS_MAX = 256
-_UNMATCHED_LINES_MAX = 1000
-_UNMATCHED_FIELD_MAX = 100_000
+COLUMNS_MAX = 256
+UNMATCHED_LINES_MAX = 1000
+"""One after another. Each is tried with those before it."""
+
+_FREE_TEXT_KEPT = 100
 
 _TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?|\d{1,11}|Unknown|None|"
 _LENGTH = r"(\d{1,6}-)?\d{1,7}:\d\d(:\d\d)?(\.\d+)?"
@@ -25,7 +28,7 @@ _FORMS = {
     "uid gid": r"\d*",
     "exitcode": r"\d+:\d+|",
     "state": r"[A-Z_]*( by \d+)?\+?",
-    "alloctres reqtres": r"\S+=\S+|",
+    "alloctres reqtres": r"[^\s=]+=\S+|",
 }
 _FORM_OF = {
     name: re.compile(form, re.ASCII | re.IGNORECASE)
@@ -90,13 +93,13 @@ class Rows:
             fields = split(line)
             if len(fields) == 1 and self._unmatched:
                 earlier = self._unmatched[-1].fields
-                earlier[-1] = f"{earlier[-1][:_UNMATCHED_FIELD_MAX]}\n{line}"
+                earlier[-1] = f"{earlier[-1][:_FREE_TEXT_KEPT]}\n{line}"
                 continue
             self._unmatched.append(_Piece(number, fields))
             values = self._take_row()
             if values is None and Header.of(number, line) == self._header._replace(line=number):
                 self._unmatched.pop()
-            if values is not None or len(self._unmatched) >= _UNMATCHED_LINES_MAX:
+            if values is not None or len(self._unmatched) >= UNMATCHED_LINES_MAX:
                 yield from self._give_up()
             if values is not None:
                 yield dict(zip(self._wanted, values, strict=True))

@@ -4,6 +4,7 @@ import re
 from operator import itemgetter
 
 from sublet.model.errors import BadInput, quoted
+from sublet.model.lookalikes import number_advice, plain, with_points
 from sublet.model.units import SECOND
 from sublet.sim.trace import Job
 from sublet.sim.traces.source import Source, broken
@@ -57,9 +58,7 @@ class _Rows:
 
     def read(self, number: int, fields: list[str]) -> None:
         if len(fields) < _COLUMNS_IN_A_ROW:
-            raise self._broken(
-                number, f"an SWF row has {_COLUMNS_IN_A_ROW} columns, and this has {len(fields)}"
-            )
+            raise self._short(number, fields)
         try:
             job, submit, run, allocated, wanted, requested = map(int, _NUMBERS(fields))
         except ValueError:
@@ -94,10 +93,16 @@ class _Rows:
 
     def _whole_part(self, number: int, column: int, text: str) -> int:
         try:
-            return int(float(text))
+            return int(float(with_points(plain(text))))
         except (ValueError, OverflowError):
             cause = f"the {_COLUMNS[column]} (column {column + 1}) is {quoted(text)}, which is not a number"
-            raise self._broken(number, cause) from None
+            raise self._broken(number, f"{cause}.{number_advice(text)}".rstrip(".")) from None
+
+    def _short(self, number: int, fields: list[str]) -> BadInput:
+        cause = f"an SWF row has {_COLUMNS_IN_A_ROW} columns, and this has {len(fields)}"
+        if len(re.findall("[,;]", "".join(fields))) >= _COLUMNS_IN_A_ROW - 1:
+            cause += ". Spaces or tabs go between them, and not commas or semicolons"
+        return self._broken(number, cause)
 
     def _broken(self, number: int, cause: str) -> BadInput:
         return broken(self._workload.path, number, f"{cause}. Mend the line, or comment it out with ';'")

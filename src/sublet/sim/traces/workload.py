@@ -13,6 +13,7 @@ from sublet.model.units import DURATION_MAX_MS
 from sublet.sim.trace import Job
 
 CPUS_MAX = 100_000_000
+NODES_MAX = 100_000
 TIME_MAX_MS = 10 * DURATION_MAX_MS
 PERCENT = 100
 """What LWF calls one CPU."""

@@ -1,0 +1,101 @@
+"""Fuzzes targets with atheris, one after another: `python -m tests.fuzz SECONDS [TARGET...]`."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import atheris
+
+WORK = Path("build/fuzz")
+INPUT_MAX_BYTES = 4096
+SLOW_S = 5
+"""Of CPU, for one input."""
+
+# What random bytes would take long to spell.
+AWKWARD = [
+    *(
+        "nan",
+        "inf",
+        "1e400",
+        "-1",
+        "0",
+        "9" * 10,
+        "9" * 19,
+        "1,5",
+        "1_0",
+        "0x1f",
+        "true",
+        "null",
+        "[]",
+        "{}",
+        '""',
+    ),
+    *(
+        "\\ud800",
+        "\\0",
+        "&#0;",
+        "\r\n",
+        "\ufeff",
+        "\xa0",
+        "\u201c",
+        "\u2013",
+        "\u2028",
+        "\xb2",
+        "\u0663",
+        "\u0130",
+    ),
+    *("9999-12-31T23:59:59", "0001-01-01", "!!str ", "&a ", "*a", "? ", "${a.b}"),
+]
+
+
+def fuzz(name, seconds):
+    with atheris.instrument_imports(include=["sublet"]):
+        import sublet.sim.traces.annotations
+        import sublet.sim.traces.lwf
+        import sublet.sim.traces.lwf_columns
+        import sublet.sim.traces.sacct  # noqa: F401
+        from tests.fuzz.targets import TARGETS, inputs
+
+    grown, words = WORK / name, {each.encode() for each in AWKWARD}
+    grown.mkdir(parents=True, exist_ok=True)
+    for seed, data in inputs(name):
+        (grown / seed).write_bytes(data)
+        words.update(re.findall(rb"[A-Za-z][\w-]{2,30}", data))
+    escaped = ("".join(f"\\x{byte:02x}" for byte in word) for word in sorted(words))
+    (WORK / f"{name}.dict").write_text("".join(f'"{word}"\n' for word in escaped))
+    end_s, runs = time.process_time() + seconds, 0
+
+    def one(data):
+        nonlocal runs
+        start_s = time.process_time()
+        # libFuzzer's own limit is by the wall clock, and would give a busy machine fewer runs.
+        if start_s > end_s:
+            print(f"{name}: {runs:,} inputs, and nothing found", flush=True)
+            os._exit(0)
+        runs += 1
+        TARGETS[name](data)
+        assert time.process_time() - start_s < SLOW_S, "this input is too slow"
+
+    options = {"dict": WORK / f"{name}.dict", "artifact_prefix": WORK / f"{name}-", "timeout": 60}
+    options |= {"max_len": INPUT_MAX_BYTES, "verbosity": 0}
+    atheris.Setup([name, str(grown), *(f"-{key}={value}" for key, value in options.items())], one)
+    atheris.Fuzz()
+
+
+def main(seconds, *names):
+    if len(names) == 1:
+        return fuzz(names[0], float(seconds))
+    from tests.fuzz.targets import TARGETS
+
+    # atheris ends its process, so each target has its own.
+    command = [sys.executable, "-m", "tests.fuzz", seconds]
+    if failed := [name for name in names or TARGETS if subprocess.call([*command, name])]:
+        return f"Fuzzing broke {', '.join(failed)}. The inputs are in {WORK}."
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,138 @@
+"""What is fuzzed. Each target takes any bytes, and may only return or be refused in plain words."""
+
+import json
+import os
+import re
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+from sublet.client import keys, values
+from sublet.client.destination import Destination
+from sublet.model import units
+from sublet.model.cpuset import format_cpus, parse_cpus
+from sublet.model.errors import SubletError
+from sublet.model.image_formats import read_header
+from sublet.model.policy import parse_backfill
+from sublet.model.recurrence import Recurrence
+from sublet.model.times import parse_exact_time, parse_stamp, parse_time
+from sublet.net.addresses import parse_address
+from sublet.protocol.tls import parse_fingerprint
+from sublet.server.images.urls import parse_url
+from sublet.sim.traces.workload import TIME_MAX_MS
+from sublet.stack.contract import StepFailed
+from sublet.stack.core.values import TYPES, checked
+from sublet.steps.programs import yielded
+from tests.fuzz import readers
+
+NOW_MS = parse_stamp("2027-01-05T13:30:00Z")
+_OF_PYTHON = re.compile(r"Traceback|object at 0x|invalid literal|index out of range|set_int_max|NoneType")
+
+
+@contextmanager
+def may_be_refused(data):
+    try:
+        yield
+    except (SubletError, StepFailed) as refusal:
+        message = str(refusal)
+        if not message.endswith((".", "?")) or (
+            _OF_PYTHON.search(message) and not _OF_PYTHON.search(str(data))
+        ):
+            raise AssertionError(f"This is no sentence for people: {message}") from refusal
+
+
+def of_a_file(reader, check=lambda result: None):
+    def target(data):
+        with open(os.memfd_create("input"), "wb", buffering=0) as file, may_be_refused(data):
+            os.fchmod(file.fileno(), 0o600)
+            file.write(data)
+            check(reader(Path(f"/proc/self/fd/{file.fileno()}")))
+
+    return target
+
+
+def of_a_text(*checks):
+    def target(data):
+        for check in checks:
+            with may_be_refused(data):
+                check(os.fsdecode(data))
+
+    return target
+
+
+def can_be_replayed(trace):
+    arrivals = [job.arrival_ms for job in trace.jobs]
+    assert arrivals == sorted(arrivals)
+    assert len({job.id for job in trace.jobs}) == len(trace.jobs)
+    for job in trace.jobs:
+        assert job.arrival_ms >= 0
+        assert 0 < job.run_ms <= job.term.duration_ms <= TIME_MAX_MS
+        assert job.shape.cpus > 0
+
+
+def can_be_printed(settings):
+    json.dumps(settings[0], allow_nan=False)
+
+
+def reads_back(parse, write):
+    def check(text):
+        value = parse(text)
+        assert parse(write(value)) == value
+
+    return check
+
+
+def time_reads_back(text):
+    moment = parse_time(text, NOW_MS)
+    assert parse_exact_time(str(moment)) == moment
+
+
+def occurs_in_order(text):
+    rule, _, zone = text.partition(" in ")
+    starts = [start for start, _ in islice(Recurrence.of(rule, zone or "UTC", NOW_MS).starts(), 5)]
+    assert starts == sorted(set(starts))
+
+
+def image(data):
+    with may_be_refused(data):
+        header = read_header(data, 1 << 20 if data else 0)
+        assert header.disk_bytes > 0
+        assert header.format == "raw" or not any(data[8:16]), "it names a backing file"
+
+
+_TRACE = of_a_file(readers.trace, can_be_replayed)
+
+TARGETS = {
+    **dict.fromkeys(("swf", "columns", "sacct", "lwf"), _TRACE),
+    "annotations": of_a_file(readers.annotations, can_be_replayed),
+    "site": of_a_file(readers.site),
+    "settings": of_a_file(readers.settings, can_be_printed),
+    "stack": of_a_file(readers.stack),
+    "sbatch": of_a_file(readers.sbatch),
+    "ssh_keys": of_a_file(readers.ssh_keys),
+    "image": image,
+    "values": of_a_text(
+        reads_back(units.parse_duration, units.format_duration),
+        reads_back(units.parse_size, units.exact_size),
+        reads_back(parse_cpus, format_cpus),
+        *(units.parse_rate, parse_backfill, values.signed_duration),
+        *dict.fromkeys(key.parse for key in keys.KEYS.values()),
+    ),
+    "times": of_a_text(time_reads_back),
+    "recurrence": of_a_text(occurs_in_order),
+    "addresses": of_a_text(
+        reads_back(parse_address, str), reads_back(parse_url, str), parse_fingerprint, Destination.of_servers
+    ),
+    "yields": of_a_text(lambda text: checked(yielded(text, TYPES), TYPES, whole=False)),
+}
+
+
+def inputs(target):
+    """Its seeds and past finds, by name. A file that ends in `.lines` holds one on each line."""
+    for path in sorted((readers.CORPUS / target).iterdir()):
+        if path.suffix == ".lines":
+            yield from (
+                (f"{path.name}-{n}", each) for n, each in enumerate(path.read_bytes().splitlines(), 1)
+            )
+        else:
+            yield path.name, path.read_bytes()
