@@ -45,14 +45,18 @@ class Page:
         titles = [title.content for opening, title in pairs if opening.type == "heading_open"]
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
-    def first_column(self, heading):
-        """Each cell of it, in the tables from that heading to the next."""
-        cells, section = [], None
+    def rows(self, heading):
+        """The cells of each, in the tables from that heading to the next."""
+        rows, section = [], None
         for before, opening, token in zip(self._tokens, self._tokens[1:], self._tokens[2:], strict=False):
             section = token.content if opening.type == "heading_open" else section
-            if section == heading and (before.type, opening.type) == ("tr_open", "td_open"):
-                cells += token.content.replace("`", "").split(", ")
-        return cells
+            if section == heading and opening.type == "td_open":
+                rows += [[]] if before.type == "tr_open" else []
+                rows[-1].append(token.content.replace("`", ""))
+        return rows
+
+    def first_column(self, heading):
+        return [name for row in self.rows(heading) for name in row[0].split(", ")]
 
 
 PAGES = [Page(path) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from sublet.model.errors import quoted
+from sublet.model.lookalikes import INVISIBLE, SPACES
 
 STRAY_SEPARATORS_MAX = 256
 COLUMNS_MAX = 256
@@ -35,7 +36,8 @@ _FORM_OF = {
     for names, form in _FORMS.items()
     for name in names.split()
 }
-_NOT_IN_NAMES = str.maketrans("", "", ' _"')
+_AROUND_A_VALUE = f' "{SPACES}{INVISIBLE}'
+_NOT_IN_NAMES = str.maketrans("", "", f"_{_AROUND_A_VALUE}")
 _ONE_LINE = re.compile(r".*")
 _FREE_TEXT = {
     *("jobname", "comment", "admincomment", "systemcomment", "constraints", "submitline", "workdir"),
@@ -137,7 +139,7 @@ class Rows:
     def _values(self, fields: list[str]) -> Values | None:
         values = []
         for column, has_form in self._checks:
-            values.append(fields[column].strip(' "'))
+            values.append(fields[column].strip(_AROUND_A_VALUE))
             if not has_form(values[-1]):
                 return None
         return tuple(values)
@@ -154,7 +156,7 @@ class Rows:
             readings = {
                 passed: {(*values, text) for values in found} if is_wanted else found
                 for passed, found in readings.items()
-                if has_form(text := fields[column + passed].strip(' "'))
+                if has_form(text := fields[column + passed].strip(_AROUND_A_VALUE))
             }
             if not readings:
                 return None
@@ -175,7 +177,7 @@ class Rows:
     def _fault_in(self, fields: list[str]) -> str:
         if len(fields) == len(self._names):
             for column, has_form in self._checks:
-                if not has_form(fields[column].strip(' "')):
+                if not has_form(fields[column].strip(_AROUND_A_VALUE)):
                     return (
                         f"{quoted(fields[column])} is not how sacct writes its {self._names[column]} column"
                     )

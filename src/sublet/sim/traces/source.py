@@ -114,7 +114,7 @@ def _chunks(path: Path) -> Generator[str, None, None]:
                     raise _too_long(path)
                 if size > _GROWTH_FREE and file.seekable() and size > GROWTH_MAX * file.tell():
                     raise BadInput(
-                        f"{path} unpacks to more than {GROWTH_MAX} times its size. If it is a trace, unpack it."
+                        f"{path} unpacks to more than {GROWTH_MAX} times its size. Unpack it first."
                     )
                 # Files that were joined end to end have a byte order mark at each joint.
                 yield chunk.replace("\ufeff", "")

@@ -1,0 +1,117 @@
+"""Each number in the table of limits is the one in the code."""
+
+import re
+
+from sublet.cli.sbatch import script
+from sublet.client import guests, stack_file
+from sublet.host import agent
+from sublet.host import settings as host
+from sublet.model import cpuset, image_formats, recurrence, times, toml_file, units
+from sublet.model.units import DAY, GIB, KIB, MIB, TIB
+from sublet.net import listening
+from sublet.protocol import requests
+from sublet.protocol.administration import FetchRequest
+from sublet.qemu import settings as qemu
+from sublet.server import receivers, settings
+from sublet.server.api import guard, leases, throttle, timeline
+from sublet.server.control import images, roll, series, stack_calls
+from sublet.server.images import fetching, intake
+from sublet.sim import bookings, setups
+from sublet.sim.traces import elements, lwf_nodes, sacct_rows, source, workload
+from sublet.stack.core import values
+from tests.manual.pages import ROOT, Page
+
+UNITS = {"": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB, "TiB": TIB, "years": 365 * DAY}
+DEFAULTS = settings.Settings()
+
+
+def longest(model, field):
+    schema = model.model_json_schema(by_alias=False)["properties"][field]
+    forms = schema.get("anyOf", [schema])
+    return next(
+        form[key] for form in forms for key in ("maxLength", "maxItems", "maxProperties") if key in form
+    )
+
+
+IN_THE_CODE = {
+    "A duration, size, rate or time, as text": [units.TEXT_MAX],
+    "A whole number": [units.DIGITS_MAX],
+    "A duration": [units.DURATION_MAX_MS],
+    "A size": [units.SIZE_MAX_BYTES],
+    "A date": [times.YEARS[0], times.YEARS[-1]],
+    "A CPU set": [cpuset.CPU_NUMBER_MAX, cpuset.TEXT_MAX],
+    "An --every rule": [
+        longest(requests.LeaseRequest, "every"),
+        recurrence.POSITIONS_MAX,
+        recurrence.TIMES_IN_AN_HOUR_MAX,
+    ],
+    "A series": [series.OCCURRENCES_MAX, recurrence.YEARS_MAX * UNITS["years"]],
+    "A name, host or label": [longest(requests.LeaseRequest, "name")],
+    "Parts of a lease": [requests.PARTS_MAX, 1 + longest(requests.ShapeRequest, "also")],
+    "CPUs or GPUs of a part": [requests.COUNT_MAX],
+    "NUMA nodes of a part": [longest(requests.PartsRequest, "numa")],
+    "Counters of a part": [longest(requests.PartsRequest, "counters")],
+    "Labels of a lease": [longest(requests.ShapeRequest, "labels")],
+    "Leases that one comes after": [longest(requests.LeaseRequest, "after")],
+    "Arguments of a command": [requests.ARGUMENTS_MAX],
+    "Commands that exec runs in a lease at once": [stack_calls._GUESTS_MAX, stack_calls._ENDED_GUESTS_KEPT],
+    "Input ahead of what a command has read": [agent._INPUT_AHEAD_BYTES],
+    "Steps of a stack": [requests.STEPS_MAX, requests.STEP_VALUES_MAX, requests.STEP_DEPTH_MAX],
+    "What a step yields": [values.YIELD_MAX_BYTES, values.YIELD_DEPTH_MAX],
+    "A vm step": [
+        *(longest(qemu.GuestSettings, key) for key in ("ports", "ssh_keys", "user_data")),
+        qemu._DISK_MAX_BYTES,
+    ],
+    "A stack file": [stack_file.FILE_MAX_BYTES, stack_file.DEPTH_MAX, stack_file.EXPANDED_MAX],
+    "A TOML file": [toml_file.FILE_MAX_BYTES, toml_file.DEPTH_MAX],
+    "Hosts in sublet.toml": [settings.HOSTS_MAX, host.LISTED_MAX],
+    "One host there": [host._CPUS_MAX, host._GPUS_MAX, host._RATIO_MAX],
+    "A batch script": [script.SIZE_MAX_BYTES],
+    "A file of SSH keys or user data": [guests._TEXT_MAX_BYTES],
+    "A webhook's secret": [receivers._SECRET_MAX_BYTES],
+    "An image": [DEFAULTS.images.max_size, intake.SILENCE_MAX_S],
+    "A qcow2": [image_formats._DISK_MAX_BYTES, image_formats._TABLE_MAX_BYTES],
+    "An image's URL": [longest(FetchRequest, "url"), fetching.REDIRECTS_MAX],
+    "A trace, unpacked": [source.SIZE_MAX, source.LINES_MAX],
+    "Growth of a gzipped file that is no pipe": [source.GROWTH_MAX, source._GROWTH_FREE],
+    "A line, except in XML": [source.LINE_MAX],
+    "Title lines": [source.TITLE_ROWS_MAX],
+    "A time in a trace": [workload.TIME_MAX_MS],
+    "CPUs of a lone host": [workload.CPUS_MAX],
+    "Nodes of a lease or a site": [workload.NODES_MAX, lwf_nodes.PARTS_MAX],
+    "XML": [elements.DEPTH_MAX, elements.ELEMENTS_MAX, elements.GAP_MAX],
+    "A dump of sacct": [
+        sacct_rows.COLUMNS_MAX,
+        sacct_rows.UNMATCHED_LINES_MAX,
+        sacct_rows.STRAY_SEPARATORS_MAX,
+    ],
+    "Bookings that --book adds": [bookings.BOOKINGS_MAX],
+    "Combinations of policies": [setups.SETUPS_MAX],
+    "A request's path and headers": [listening.HEAD_MAX_BYTES, listening.HEAD_PATIENCE_S],
+    "A request's body": [requests.BODY_MAX_BYTES],
+    "Keys of an object in it, such as an environment": [requests.KEYS_MAX],
+    "A page of leases or events": [leases.PAGE_MAX],
+    "Ended leases in a timeline": [timeline.ENDED_MAX],
+    "A message on an agent's link": [listening.MESSAGE_MAX_BYTES],
+    "Tokens of a user": [roll.TOKENS_MAX],
+    "Images of a user": [images.IMAGES_MAX],
+    "Requests without a good token, from one address": [
+        guard.FAILURES_PER_SECOND,
+        guard.FAILURES_PER_SECOND * throttle.BURST_S,
+    ],
+    "Requests": [DEFAULTS.limits.requests_per_second, throttle.BURST_S],
+    "Open requests, such as those that wait or follow": [DEFAULTS.limits.requests_at_once],
+    "Live leases, with each occurrence that a new series books": [DEFAULTS.limits.live_leases],
+}
+
+
+def numbers_in(cell):
+    without_statuses = cell.replace("429 in place of 401", "")
+    found = re.findall(r"([0-9]+(?:,[0-9]{3})*)(?: ([KMGT]iB|years))?", without_statuses)
+    return [int(number.replace(",", "")) * UNITS[unit] for number, unit in found]
+
+
+def test_the_table_of_limits_is_true():
+    rows = Page(ROOT / "docs/input.md").rows("Limits")
+
+    assert {what: numbers_in(limit) for what, limit in rows if limit} == IN_THE_CODE
