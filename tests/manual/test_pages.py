@@ -6,7 +6,7 @@ import click
 import pytest
 
 from sublet.cli.main import sublet
-from sublet.protocol.views import LeaseView
+from sublet.protocol.views.leases import LeaseView
 from tests.manual.pages import PAGES, ROOT, Page
 
 REFERENCE = Page(ROOT / "docs/reference.md")

@@ -17,15 +17,16 @@ from pydantic import ValidationError
 from sublet.model.errors import Unavailable
 from sublet.model.events import SUBLET, Event, Topic
 from sublet.protocol.events import event_view
-from sublet.server import notices, receivers
-from sublet.server.notices import NoticesTable, deliver
+from sublet.server.notices import delivery, receivers
+from sublet.server.notices.delivery import deliver
+from sublet.server.notices.settings import NoticesTable
 from tests.pools import is_alive, until, wait_for
 
 
 @pytest.fixture(autouse=True)
 def _hurried(monkeypatch):
-    monkeypatch.setattr(notices, "RETRY_DELAYS_S", (0.01, 0.02))
-    monkeypatch.setattr(notices, "SETTLING_DELAY_S", 0.02)
+    monkeypatch.setattr(delivery, "RETRY_DELAYS_S", (0.01, 0.02))
+    monkeypatch.setattr(delivery, "SETTLING_DELAY_S", 0.02)
 
 
 def event(number, topic=Topic.STARTED, text="It has started.", **fields):
@@ -245,8 +246,8 @@ def test_losing_the_lead_kills_the_command_and_leaves_its_notice_to_the_next_lea
 
 def test_a_hanging_webhook_does_not_hold_up_the_command(hook, tmp_path):
     def scenario():
-        until(lambda: len(lines(tmp_path / "told")) == 30 and len(hook.posts) >= notices.SENDING_MAX)
-        assert (len(hook.posts), leader.cursors) == (notices.SENDING_MAX, [])
+        until(lambda: len(lines(tmp_path / "told")) == 30 and len(hook.posts) >= delivery.SENDING_MAX)
+        assert (len(hook.posts), leader.cursors) == (delivery.SENDING_MAX, [])
         hook.released.set()
         until(lambda: leader.cursors[-1:] == [30])
 
@@ -263,13 +264,13 @@ def test_only_so_many_events_are_held_in_memory(tmp_path, monkeypatch):
         (tmp_path / "go").touch()
         until(lambda: leader.cursors[-1:] == [20])
 
-    monkeypatch.setattr(notices, "WAITING_MAX", 5)
+    monkeypatch.setattr(delivery, "WAITING_MAX", 5)
     leader = Leader(map(event, range(1, 21)), command=shell(tmp_path, f"echo >> told; {wait_for('go')}"))
     leader.lead_while(scenario)
 
 
 def test_a_thousand_starts_arrive_in_order_for_each_lease_and_take_few_writes(hook, monkeypatch):
-    monkeypatch.setattr(notices, "SETTLING_DELAY_S", 0.5)
+    monkeypatch.setattr(delivery, "SETTLING_DELAY_S", 0.5)
     leader = Leader((event(number, lease=number % 100) for number in range(1, 1001)), webhook=hook.url).run()
     by_lease = sorted(hook.ids, key=lambda number: number % 100)
     assert by_lease == sorted(range(1, 1001), key=lambda number: number % 100)
@@ -282,13 +283,13 @@ def test_events_that_need_no_notice_cost_no_write_until_many_have_piled_up(hook)
     def scenario():
         until(lambda: leader.read == len(leader.events))
         assert leader.cursors == []
-        leader.events.append(event(notices.PASSED_OVER_MAX, Topic.SUBMITTED))
+        leader.events.append(event(delivery.PASSED_OVER_MAX, Topic.SUBMITTED))
         until(lambda: leader.cursors)
 
-    quiet = (event(number, Topic.SUBMITTED) for number in range(1, notices.PASSED_OVER_MAX))
+    quiet = (event(number, Topic.SUBMITTED) for number in range(1, delivery.PASSED_OVER_MAX))
     leader = Leader(quiet, webhook=hook.url)
     leader.lead_while(scenario)
-    assert (leader.cursors, hook.posts) == ([notices.PASSED_OVER_MAX], [])
+    assert (leader.cursors, hook.posts) == ([delivery.PASSED_OVER_MAX], [])
 
 
 def test_the_failure_to_tell_of_a_failure_is_the_last(hook):

@@ -23,7 +23,7 @@ from sublet.model.units import SECOND, counted
 from sublet.protocol.home import Home
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views.leases import LeaseView
 
 _COUNT = 'for n in 1 2 3 4 5 6 7 8 9 10; do echo "step $n of 10, in process $$"; sleep 0.5; done'
 _MEASURE = 'for n in 1 2 3; do echo "measuring, alone on CPUs $SUBLET_CPUS"; sleep 0.7; done'

@@ -9,7 +9,7 @@ from sublet.model.units import counted
 from sublet.protocol.facts import charge, if_in_the_way, shape, term
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views.leases import LeaseView
 
 _NAMED_MAX = 4
 

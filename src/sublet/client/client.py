@@ -19,29 +19,13 @@ from sublet.protocol.home import Home
 
 if TYPE_CHECKING:
     from sublet.client.image_file import ImageFile, Progress
-    from sublet.protocol.timeline import TimelineView
-    from sublet.protocol.views import (
-        ConfigView,
-        DrainView,
-        EventView,
-        ExecView,
-        FeedView,
-        HostView,
-        ImageView,
-        InvitationView,
-        IssuedFeedView,
-        IssuedView,
-        LeaseView,
-        MoveView,
-        OutputEvent,
-        RevisionView,
-        ServerView,
-        SignInView,
-        Slot,
-        TokenView,
-        UserView,
-        WhyView,
-    )
+    from sublet.protocol.views.errors import Slot
+    from sublet.protocol.views.hosts import DrainView, HostView, InvitationView
+    from sublet.protocol.views.images import ImageView
+    from sublet.protocol.views.leases import ExecView, LeaseView, MoveView, OutputEvent, RevisionView, WhyView
+    from sublet.protocol.views.people import IssuedFeedView, IssuedView, SignInView, TokenView, UserView
+    from sublet.protocol.views.pool import ConfigView, EventView, FeedView, ServerView
+    from sublet.protocol.views.timeline import TimelineView
 
 Body = Mapping[str, object]
 

@@ -17,7 +17,7 @@ from sublet.model.errors import BadInput, quoted
 from sublet.model.images import DIGEST, IMAGE_NAME
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import ImageView
+    from sublet.protocol.views.images import ImageView
 
 Meter = Callable[[str], AbstractContextManager[Progress]]
 """Shows how far the image of that name has come."""

@@ -8,7 +8,7 @@ from sublet.client.patience import NEVER, Deadline
 
 if TYPE_CHECKING:
     from sublet.client.client import Client
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views.leases import LeaseView
 
 OVER = ("done", "failed", "expired", "cancelled")
 GONE_WRONG = ("stuck", "failed", "expired", "cancelled")

@@ -13,7 +13,7 @@ from sublet.client.client import Client
 from sublet.model.errors import Forbidden, SubletError, WrongState
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView, OutputEvent
+    from sublet.protocol.views.leases import LeaseView, OutputEvent
 
 INPUT_CHUNK_BYTES = 1 << 20
 _EVENTS_AHEAD = 64

@@ -16,7 +16,7 @@ from sublet.model.errors import (
 from sublet.model.times import parse_stamp, stamp
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import ErrorView, Slot
+    from sublet.protocol.views.errors import ErrorView, Slot
 
 _STATUS: dict[type[SubletError], int] = {
     NotFound: 404,

@@ -2,7 +2,7 @@
 
 from sublet.model.events import Event
 from sublet.model.times import stamp
-from sublet.protocol.views import EventView
+from sublet.protocol.views.pool import EventView
 
 
 def event_view(event: Event, *, in_detail: bool = True) -> EventView:

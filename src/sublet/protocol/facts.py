@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sublet.model.units import counted, format_amount, format_duration, format_size
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView, NodeView, PartsView, PartView, StepView
+    from sublet.protocol.views.leases import LeaseView, NodeView, PartsView, PartView, StepView
 
 _OUTPUTS_SHOWN = 100
 _ACCELERATORS = {

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from sublet.model.units import HOUR
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views.leases import LeaseView
 
 
 def usage_totals(leases: Sequence[LeaseView], scopes: Sequence[str]) -> list[dict[str, Any]]:

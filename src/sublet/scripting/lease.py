@@ -17,7 +17,7 @@ from sublet.scripting.records import Logs, Move, Output, Part, Why, instant, mov
 from sublet.scripting.running import Command, Result
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import ExecView, LeaseView
+    from sublet.protocol.views.leases import ExecView, LeaseView
 
 
 class Lease:

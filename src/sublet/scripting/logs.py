@@ -14,7 +14,7 @@ from sublet.model.errors import Unavailable
 from sublet.scripting.records import Logs, Output
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import OutputEvent
+    from sublet.protocol.views.leases import OutputEvent
 
 
 def so_far(client: Client, lease: int, steps: Iterable[str]) -> Logs:

@@ -29,7 +29,7 @@ from sublet.scripting.running import Command, Result
 from sublet.scripting.work import Work
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views.leases import LeaseView
 
 
 def connect(server: str | None = None, *, token: str | None = None, fingerprint: str | None = None) -> Pool:

@@ -8,7 +8,10 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import EventView, HostView, ImageView, MoveView, WhyView
+    from sublet.protocol.views.hosts import HostView
+    from sublet.protocol.views.images import ImageView
+    from sublet.protocol.views.leases import MoveView, WhyView
+    from sublet.protocol.views.pool import EventView
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ from sublet.model.errors import BadInput, WrongState
 from sublet.scripting.keywords import Folder
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views.leases import LeaseView
 
 Command = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

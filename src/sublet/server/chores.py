@@ -11,7 +11,8 @@ from sublet.model.events import Event
 from sublet.model.units import DAY, HOUR, SECOND
 from sublet.server.control.events import Administer, Remark
 from sublet.server.images.intake import Intake
-from sublet.server.notices import NoticesTable, deliver
+from sublet.server.notices.delivery import deliver
+from sublet.server.notices.settings import NoticesTable
 from sublet.server.writer import Writer
 
 log = logging.getLogger(__name__)

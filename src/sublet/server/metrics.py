@@ -14,7 +14,7 @@ from sublet.model.events import Topic
 from sublet.model.lease import State
 from sublet.model.records import Changes
 from sublet.model.units import SECOND
-from sublet.protocol.views import HostState
+from sublet.protocol.views.hosts import HostState
 from sublet.server.control.host_views import host_states, used_in_all
 from sublet.server.control.pool import Pool
 

@@ -31,7 +31,7 @@ from sublet.planner.policies import named
 from sublet.protocol.home import Home
 from sublet.server.control.rules import Defaults, Rules
 from sublet.server.images.urls import Url, parse_prefix
-from sublet.server.notices import NoticesTable
+from sublet.server.notices.settings import NoticesTable
 from sublet.stack.contract import Image, Site
 from sublet.stack.core.declaration import NAME, Catalogue
 from sublet.steps import installed_types

@@ -11,7 +11,7 @@ from sublet.model.stack import Input, Role, Status, Step
 from sublet.net.waiting import first_of
 from sublet.planner.explain import listed
 from sublet.protocol.link import Output
-from sublet.protocol.views import OutputEvent
+from sublet.protocol.views.leases import OutputEvent
 from sublet.server.control.stack_calls import known_step
 from sublet.server.writer import Stopping, Writer
 

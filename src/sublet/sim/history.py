@@ -7,7 +7,8 @@ from sublet.model.lease import OnPreempt
 from sublet.model.shape import Counters, Part, Shape, counters_of
 from sublet.model.term import Kind, Term
 from sublet.model.times import parse_stamp
-from sublet.protocol.views import HostView, LeaseView, PartsView
+from sublet.protocol.views.hosts import HostView
+from sublet.protocol.views.leases import LeaseView, PartsView
 from sublet.sim.trace import Job, Trace
 
 

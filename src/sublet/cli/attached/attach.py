@@ -19,7 +19,7 @@ from sublet.model.errors import WrongState
 
 if TYPE_CHECKING:
     from sublet.cli.attached.terminal import Terminal
-    from sublet.protocol.views import LeaseView, OutputEvent
+    from sublet.protocol.views.leases import LeaseView, OutputEvent
 
 _IN_THE_BACKGROUND_S = 0.2
 

@@ -23,7 +23,7 @@ from sublet.protocol.facts import running_guests
 
 if TYPE_CHECKING:
     from sublet.cli.attached.terminal import Terminal
-    from sublet.protocol.views import LeaseView, OutputEvent
+    from sublet.protocol.views.leases import LeaseView, OutputEvent
 
 _LEAVE = b"\x1d"
 _RECALLED_LINES, _RECALLED_BYTES = 20, 4096

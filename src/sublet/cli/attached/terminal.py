@@ -18,7 +18,7 @@ from sublet.client import Client
 from sublet.model.errors import SubletError
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import OutputEvent
+    from sublet.protocol.views.leases import OutputEvent
 
 _ROWS, _COLUMNS = 24, 80
 

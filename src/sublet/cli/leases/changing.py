@@ -13,7 +13,7 @@ from sublet.model.units import counted
 from sublet.protocol import facts
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views.leases import LeaseView
 
 
 def _report(lease: LeaseView) -> None:

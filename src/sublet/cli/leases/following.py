@@ -13,7 +13,7 @@ from sublet.client import Client
 from sublet.protocol.facts import step_detail
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views.leases import LeaseView
 
 
 def follow(client: Client, lease: LeaseView, until: Callable[[LeaseView], bool]) -> LeaseView:

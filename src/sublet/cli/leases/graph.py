@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from sublet.protocol.facts import needs_in_order, step_detail
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views.leases import LeaseView
 
 # Past this many lines side by side, naming each step's needs is easier to read.
 _LANES_MAX = 8

@@ -17,7 +17,7 @@ from sublet.client.keys import take_shape, with_kind
 
 if TYPE_CHECKING:
     from sublet.cli.attached.terminal import Terminal
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views.leases import LeaseView
 
 _COMMAND_LAST = {"allow_interspersed_args": False}
 

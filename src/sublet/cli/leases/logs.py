@@ -14,7 +14,7 @@ from sublet.client.streams import logged_steps, together
 from sublet.protocol.facts import hosts_of
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView, OutputEvent
+    from sublet.protocol.views.leases import LeaseView, OutputEvent
 
 
 @click.command()

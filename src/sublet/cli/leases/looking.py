@@ -12,7 +12,7 @@ from sublet.cli.leases import graph
 from sublet.protocol.facts import facts
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views.leases import LeaseView
 
 
 @click.command()

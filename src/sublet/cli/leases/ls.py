@@ -15,7 +15,7 @@ from sublet.model.units import format_duration
 from sublet.protocol.facts import hosts_of
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView
+    from sublet.protocol.views.leases import LeaseView
 
 
 @click.command()

@@ -13,7 +13,7 @@ from sublet.client import Client, outcomes
 from sublet.model.errors import BadInput, WrongState, quoted
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import LeaseView, MoveView
+    from sublet.protocol.views.leases import LeaseView, MoveView
 
 
 @click.command()

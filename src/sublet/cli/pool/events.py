@@ -11,7 +11,7 @@ import click
 from sublet.cli import options, output
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import EventView
+    from sublet.protocol.views.pool import EventView
 
 _LAST = 50
 

@@ -11,7 +11,7 @@ from sublet.cli.options import DURATION, HOST, NAME, TIME
 from sublet.model.errors import BadInput
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import DrainView
+    from sublet.protocol.views.hosts import DrainView
 
 _name_argument = click.argument("name", type=HOST)
 

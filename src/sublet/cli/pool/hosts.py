@@ -10,7 +10,7 @@ from sublet.cli import options, output
 from sublet.model.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import CellView, HostView
+    from sublet.protocol.views.hosts import CellView, HostView
 
 _MARKS = {"dedicated": "D", "shared": "s", "free": "."}
 _CORES_A_GROUP = 8

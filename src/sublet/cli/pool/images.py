@@ -15,7 +15,7 @@ from sublet.client.images import add, parse_checksum, parse_name, stem
 from sublet.model.units import format_size
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import ImageView
+    from sublet.protocol.views.images import ImageView
 
 _NAME = options.Parsed("name", parse_name)
 

@@ -15,7 +15,7 @@ from sublet.model.errors import BadInput, NotFound
 from sublet.model.text import printable
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import IssuedView, UserView
+    from sublet.protocol.views.people import IssuedView, UserView
 
 _name_argument = click.argument("name", type=NAME)
 

@@ -17,7 +17,8 @@ from sublet.model.units import counted
 from sublet.protocol.usage import usage_totals
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import HostView, LeaseView
+    from sublet.protocol.views.hosts import HostView
+    from sublet.protocol.views.leases import LeaseView
 
 _STANDARD_OUTPUT = Path("-")
 _SCOPES = ("user", "project")

@@ -11,7 +11,7 @@ from sublet.client.addresses import NoServer
 from sublet.protocol.errors import error_view
 
 if TYPE_CHECKING:
-    from sublet.protocol.views import ServerView
+    from sublet.protocol.views.pool import ServerView
 
 
 @click.group()

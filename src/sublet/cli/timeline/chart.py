@@ -17,7 +17,7 @@ from sublet.model.times import local_time
 
 if TYPE_CHECKING:
     from sublet.model.plan import Interval
-    from sublet.protocol.timeline import Span, TimelineHost, TimelineLease, TimelineView
+    from sublet.protocol.views.timeline import Span, TimelineHost, TimelineLease, TimelineView
 
 _WIDTH_MIN = 40
 

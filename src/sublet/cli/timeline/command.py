@@ -18,7 +18,7 @@ from sublet.model.units import DAY, MINUTE
 
 if TYPE_CHECKING:
     from sublet.model.plan import Interval
-    from sublet.protocol.timeline import TimelineLease, TimelineView
+    from sublet.protocol.views.timeline import TimelineLease, TimelineView
 
 _LANES = 6
 _FITTED_MIN_MS = 10 * MINUTE

@@ -12,7 +12,7 @@ from sublet.model.errors import BadInput, SubletError, Unavailable
 from sublet.model.units import format_size
 from sublet.protocol.errors import error_view, status_of
 from sublet.protocol.requests import BODY_MAX_BYTES
-from sublet.protocol.views import ErrorView
+from sublet.protocol.views.errors import ErrorView
 from sublet.server.api import (
     events,
     feeds,

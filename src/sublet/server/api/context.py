@@ -19,7 +19,7 @@ from sublet.model.records import Key
 from sublet.net.addresses import Address
 from sublet.net.listening import own_account
 from sublet.protocol.home import Home
-from sublet.protocol.views import LeaseView, WhyView
+from sublet.protocol.views.leases import LeaseView, WhyView
 from sublet.server.control.events import (
     Administer,
     Call,

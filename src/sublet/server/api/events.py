@@ -9,7 +9,7 @@ from fastapi.responses import StreamingResponse
 
 from sublet.model.events import Event
 from sublet.protocol.events import event_view
-from sublet.protocol.views import EventView
+from sublet.protocol.views.pool import EventView
 from sublet.server.api.context import Context, Json, Server
 from sublet.server.api.leases import PAGE_MAX
 from sublet.server.api.waiting import stream

@@ -10,7 +10,8 @@ from sublet.model.clock import now_ms
 from sublet.model.errors import Forbidden, Refused
 from sublet.model.people import Bearer, Token, digest_of
 from sublet.protocol.administration import FeedRequest
-from sublet.protocol.views import FeedView, IssuedFeedView
+from sublet.protocol.views.people import IssuedFeedView
+from sublet.protocol.views.pool import FeedView
 from sublet.server.api.context import Json, Server, ThisService
 from sublet.server.api.people import checked_validity, token_view
 from sublet.server.api.sessions import site_of

@@ -15,7 +15,7 @@ from sublet.net.listening import send_error
 from sublet.protocol import wire
 from sublet.protocol.administration import DrainRequest, InviteRequest, JoinRequest
 from sublet.protocol.requests import Time
-from sublet.protocol.views import DrainView, HostView, InvitationView, JoinedView
+from sublet.protocol.views.hosts import DrainView, HostView, InvitationView, JoinedView
 from sublet.server.api.context import AsAdmin, IdempotencyKey, Json, Principal, Server, Service, ThisService
 from sublet.server.api.people import checked_validity
 from sublet.server.conduits.carrying import carry

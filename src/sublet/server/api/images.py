@@ -12,7 +12,7 @@ from sublet.model.images import ImageRecord
 from sublet.model.times import stamp
 from sublet.protocol.administration import Digest, FetchRequest, ImageName, ImageSource, KnownImageRequest
 from sublet.protocol.errors import error_view, status_of
-from sublet.protocol.views import FetchEvent, ImageView
+from sublet.protocol.views.images import FetchEvent, ImageView
 from sublet.server.api.context import Context, Json, Server
 from sublet.server.api.waiting import stream
 from sublet.server.control.events import RemoveImage

@@ -19,7 +19,7 @@ from sublet.protocol.requests import (
     MoveRequest,
     PauseRequest,
 )
-from sublet.protocol.views import LeaseView, MoveView, WhyView
+from sublet.protocol.views.leases import LeaseView, MoveView, WhyView
 from sublet.server.api.context import AsKeeper, Context, IdempotencyKey, Json, Server
 from sublet.server.api.waiting import while_connected
 from sublet.server.control.events import Resume, Submit

@@ -10,7 +10,7 @@ from sublet.model.people import Bearer, Token, User, digest_of
 from sublet.model.times import stamp
 from sublet.model.units import format_duration
 from sublet.protocol.administration import TokenRequest, UserName, UserRequest
-from sublet.protocol.views import IssuedView, TokenView, UserView
+from sublet.protocol.views.people import IssuedView, TokenView, UserView
 from sublet.server.api.context import AsAdmin, Context, Json, Server, is_founder
 from sublet.server.control.events import RemoveUser, Revoke, SetUser
 from sublet.server.identity import new_secret

@@ -11,7 +11,8 @@ from sublet.model.errors import SubletError
 from sublet.model.times import stamp
 from sublet.protocol.errors import slot
 from sublet.protocol.requests import WhenRequest
-from sublet.protocol.views import ConfigView, ServerView, Slot
+from sublet.protocol.views.errors import Slot
+from sublet.protocol.views.pool import ConfigView, ServerView
 from sublet.server.api.context import AsAdmin, Json, Person, Server, ThisService
 from sublet.server.control import submitting
 from sublet.server.control.events import Administer, Remark

@@ -14,7 +14,7 @@ from sublet.model.people import Bearer, Token, digest_of
 from sublet.model.times import stamp
 from sublet.model.units import DAY, MINUTE, SECOND
 from sublet.net.listening import peer_uid
-from sublet.protocol.views import SessionView, SignInView
+from sublet.protocol.views.people import SessionView, SignInView
 from sublet.server.api.context import Json, Server, ThisService
 from sublet.server.control.events import Administer, Revoke, SignIn
 from sublet.server.identity import new_secret

@@ -7,7 +7,7 @@ from fastapi.responses import StreamingResponse
 
 from sublet.model.errors import WrongState
 from sublet.protocol.requests import ReviseRequest
-from sublet.protocol.views import LeaseView, OutputEvent, RevisionView
+from sublet.protocol.views.leases import LeaseView, OutputEvent, RevisionView
 from sublet.server.api.context import AsKeeper, AsOwner, IdempotencyKey, Json, Server
 from sublet.server.api.waiting import stream
 from sublet.server.control.events import Recover

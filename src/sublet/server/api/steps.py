@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 from sublet.model.errors import SubletError
 from sublet.model.stack import Terminal
 from sublet.protocol.requests import CommandRequest, SignalRequest, StopRequest, TerminalRequest
-from sublet.protocol.views import ExecView, OutputEvent
+from sublet.protocol.views.leases import ExecView, OutputEvent
 from sublet.server import streams
 from sublet.server.api.context import AsKeeper, AsOwner, Context, IdempotencyKey, Json
 from sublet.server.api.leases import until_started

@@ -9,7 +9,7 @@ from fastapi.responses import StreamingResponse
 
 from sublet.protocol.events import event_view
 from sublet.protocol.facts import facts, needs_in_order, step_detail
-from sublet.protocol.views import LeaseView, StepRow, StoryView
+from sublet.protocol.views.leases import LeaseView, StepRow, StoryView
 from sublet.server.api.context import Context, Server
 from sublet.server.api.waiting import stream
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from sublet.model.errors import BadInput
-from sublet.protocol.timeline import TimelineView
+from sublet.protocol.views.timeline import TimelineView
 from sublet.server.api.context import Json, Server
 from sublet.server.control.timeline import Timeline, host_rows
 

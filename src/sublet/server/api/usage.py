@@ -10,7 +10,7 @@ from sublet.model.errors import NotFound
 from sublet.model.times import stamp
 from sublet.model.units import DAY, MINUTE
 from sublet.protocol.usage import usage_totals
-from sublet.protocol.views import UsageView
+from sublet.protocol.views.pool import UsageView
 from sublet.server.api.context import Json, Server
 from sublet.server.control.usage_views import load_view
 

@@ -14,7 +14,7 @@ from sublet.planner.capacity.timeline import NEVER
 from sublet.planner.explain import listed
 from sublet.protocol.administration import DrainRequest
 from sublet.protocol.requests import LeaseRequest, ShapeRequest
-from sublet.protocol.views import EffectView, Fate
+from sublet.protocol.views.hosts import EffectView, Fate
 from sublet.server.control import cargo, chronicle, migrations, roll, rules, saves, submitting
 from sublet.server.control.driving import drive, fail
 from sublet.server.control.endings import begun_ending

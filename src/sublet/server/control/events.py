@@ -23,7 +23,7 @@ from sublet.protocol.requests import (
     ReviseRequest,
     SignalRequest,
 )
-from sublet.protocol.views import EffectView
+from sublet.protocol.views.hosts import EffectView
 
 
 class Resume:

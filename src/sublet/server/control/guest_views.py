@@ -2,7 +2,7 @@
 
 from sublet.model.lease import Cause, Lease
 from sublet.model.times import stamp
-from sublet.protocol.views import MigrationView, SaveView
+from sublet.protocol.views.leases import MigrationView, SaveView
 from sublet.server.control.pool import Pool
 
 

@@ -11,7 +11,8 @@ from sublet.model.lease import Grant, Lease
 from sublet.model.place import Place, Slice
 from sublet.model.shape import GPU, Part
 from sublet.model.times import stamp
-from sublet.protocol.views import CellView, CoreView, HostState, HostView, InventoryView, PartView
+from sublet.protocol.views.hosts import CellView, CoreView, HostState, HostView, InventoryView
+from sublet.protocol.views.leases import PartView
 from sublet.server.control.pool import Pool
 from sublet.server.control.presence import describe_skew
 

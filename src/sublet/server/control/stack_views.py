@@ -2,7 +2,7 @@
 
 from sublet.model.lease import Lease
 from sublet.model.stack import Action, Role, Step
-from sublet.protocol.views import MoveView, NodeView, StackView, StepView
+from sublet.protocol.views.leases import MoveView, NodeView, StackView, StepView
 from sublet.stack.core.reading import StepState, runs_to_completion, state_of
 from sublet.stack.core.revising import Move
 

@@ -7,7 +7,7 @@ from sublet.model.host import Host
 from sublet.model.lease import Lease
 from sublet.model.plan import Interval, Plan
 from sublet.model.shape import Part
-from sublet.protocol.timeline import Span, SpanKind, TimelineHost, TimelineLease
+from sublet.protocol.views.timeline import Span, SpanKind, TimelineHost, TimelineLease
 from sublet.server.control.host_views import host_states
 from sublet.server.control.pool import Pool
 

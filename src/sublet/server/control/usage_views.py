@@ -6,7 +6,7 @@ from sublet.drawing import Load, TimeAxis
 from sublet.model.lease import Lease
 from sublet.model.shape import Part
 from sublet.model.term import Kind
-from sublet.protocol.views import LoadView
+from sublet.protocol.views.pool import LoadView
 
 
 def load_view(

@@ -12,15 +12,8 @@ from sublet.planner import Forecast
 from sublet.planner.explain import listed
 from sublet.planner.outlook import FORECAST_DEPTH
 from sublet.protocol.errors import slot
-from sublet.protocol.views import (
-    Certainty,
-    LeaseView,
-    PartsView,
-    ShapeView,
-    Slot,
-    StackView,
-    WhyView,
-)
+from sublet.protocol.views.errors import Slot
+from sublet.protocol.views.leases import Certainty, LeaseView, PartsView, ShapeView, StackView, WhyView
 from sublet.server.control import guest_views, idleness, loan_views, saves
 from sublet.server.control.endings import errors_of, is_lone_command
 from sublet.server.control.gathering import lost_holders

@@ -1,4 +1,4 @@
-"""Telling people of events, through a site's command or webhook: which, in what order, and how often."""
+"""Which events are sent, in what order, and how often a notice is tried."""
 
 import asyncio
 import logging
@@ -6,17 +6,12 @@ import os
 import ssl
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
-from typing import Annotated, Self
-from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, PlainSerializer, field_validator, model_validator
-
-from sublet.model.errors import BadInput, SubletError, quoted, suggestion
+from sublet.model.errors import SubletError
 from sublet.model.events import Event, Topic
-from sublet.model.fields import Duration, Table, Text, read_by
-from sublet.model.units import MINUTE, SECOND, format_duration
-from sublet.server.receivers import Command, Receiver, Webhook
+from sublet.model.units import SECOND, format_duration
+from sublet.server.notices.receivers import Command, Receiver, Webhook
+from sublet.server.notices.settings import NoticesTable
 
 log = logging.getLogger(__name__)
 
@@ -28,57 +23,6 @@ WAITING_MAX = 10_000
 """Events in memory. Any more wait in the store."""
 PASSED_OVER_MAX = 1000
 """So many events that need no notice are worth a write, to spare the next leader reading them."""
-
-_USUAL_TOPICS = [Topic.STARTED, Topic.ENDING_SOON, Topic.AT_RISK, Topic.REPAIRED, Topic.FAILED, Topic.IDLE]
-
-
-def _topic(name: str) -> Topic:
-    try:
-        return Topic(name)
-    except ValueError:
-        raise BadInput(f"{quoted(name)} is not a topic. {suggestion(name, list(Topic))}") from None
-
-
-def _web_address(text: str) -> str:
-    """No complaint repeats it, since it may hold a secret."""
-    if not (text.isascii() and text.isprintable()) or " " in text:
-        raise ValueError("Write spaces and whatever is not ASCII with percent signs, as in %20.")
-    try:
-        url = urlsplit(text)
-        is_whole = url.scheme in ("http", "https") and (url.hostname or "").encode("idna") and url.port != 0
-    except ValueError:
-        is_whole = False
-    if not is_whole:
-        raise ValueError("It must be a URL such as https://HOST/PATH or http://HOST:PORT/PATH.")
-    return text
-
-
-class NoticesTable(Table):
-    command: list[Text] | None = None
-    webhook: Annotated[str, AfterValidator(_web_address)] | None = None
-    secret_file: Path | None = None
-    """Holds the key that signs what the webhook gets."""
-    topics: list[Annotated[Topic, read_by(_topic), PlainSerializer(str, return_type=str)]] = _USUAL_TOPICS
-    ending_soon: Duration = 10 * MINUTE
-    timeout: Duration = 10 * SECOND
-    """Of one attempt."""
-
-    @property
-    def is_on(self) -> bool:
-        return bool(self.topics and (self.command or self.webhook))
-
-    @field_validator("command", mode="before")
-    @classmethod
-    def _names_a_program(cls, written: object) -> object:
-        if written is not None and not (isinstance(written, list) and written and written[0]):
-            raise ValueError('It must be a program and its arguments, such as ["/usr/local/bin/tell", "-q"].')
-        return written
-
-    @model_validator(mode="after")
-    def _signs_for_a_webhook(self) -> Self:
-        if self.secret_file and not (self.webhook and self.secret_file.is_absolute()):
-            raise ValueError("secret_file must be an absolute path, and needs a webhook to sign for.")
-        return self
 
 
 async def deliver(

@@ -4,7 +4,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-from sublet.protocol.views import HostState
+from sublet.protocol.views.hosts import HostState
 
 SpanKind = Literal["run", "frozen", "save", "restore", "stage"]
 Span = tuple[SpanKind, str, int, int, float]

@@ -1,0 +1,1 @@
+"""The bodies of API answers. Times are RFC 3339 in UTC, also inside messages."""

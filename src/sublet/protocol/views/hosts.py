@@ -1,0 +1,101 @@
+"""A host with its cells and cores, and what joining or draining one comes to."""
+
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+Fate = Literal["moves", "finishes", "is requeued", "is saved", "migrates", "loses"]
+HostState = Literal["up", "unknown", "lost", "skewed", "draining", "drained"]
+
+
+class Amounts(TypedDict):
+    cpus: int
+    memory_bytes: int
+    gpus: int
+
+
+class InventoryView(TypedDict):
+    vcpu_capacity: int
+    vcpu_free: int
+    vcpu_max_unit: int
+    vcpu_reserved: int
+    pcpu_free: int
+
+
+class CoreView(TypedDict):
+    cpus: str
+    state: Literal["dedicated", "shared", "free"]
+    lease: int | None
+
+
+class CellView(TypedDict):
+    """Cells of one node show the same memory."""
+
+    node: int | None
+    set: str
+    cpus: str
+    threads_per_core: int
+    slowness: int
+    ratio: float
+    isolates: bool
+    memory_bytes: int
+    huge_pages: dict[str, int]
+    cores: list[CoreView]
+    inventory: InventoryView
+
+
+class GpuModelView(TypedDict):
+    model: str
+    node: int | None
+    count: int
+
+
+class HostView(Amounts):
+    name: str
+    state: HostState
+    reason: str | None
+    """Why it is not up."""
+    clock_skew_ms: int | None
+    trouble: str | None
+    """The last fault that its agent met."""
+    shared_folders: list[str]
+    runs_vms: bool
+    cores: int
+    labels: dict[str, str]
+    counters: dict[str, int]
+    used: Amounts
+    dedicated_cpus: str
+    leases: list[int]
+    gpu_models: list[GpuModelView]
+    cells: list[CellView]
+    inventory: InventoryView
+
+
+class InvitationView(TypedDict):
+    command: str
+    name: str | None
+    token: str
+    servers: list[str]
+    fingerprint: str
+    expires: str
+
+
+class JoinedView(TypedDict):
+    name: str
+
+
+class EffectView(TypedDict):
+    """What a drain does to one lease."""
+
+    lease: int
+    name: str | None
+    owner: str
+    fate: Fate
+    detail: str
+
+
+class DrainView(TypedDict):
+    host: str
+    window: int | None
+    """The lease that holds the window, once it is booked."""
+    effects: list[EffectView]

@@ -1,0 +1,196 @@
+"""A lease, its stack and its output."""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from sublet.protocol.views.errors import Slot
+from sublet.protocol.views.pool import EventView
+
+Certainty = Literal["guaranteed", "estimated", "actual"]
+
+
+class PartView(TypedDict):
+    """Its host once it is placed, and its CPUs and GPUs once it has started."""
+
+    host: str | None
+    cpus: str | None
+    gpus: list[int]
+    dedicated_cpus: str | None
+    charged_cpus: int | None
+    nodes: list[int]
+    page_bytes: int | None
+    is_isolated: bool | None
+
+
+class PartsView(TypedDict):
+    cpus: int
+    dedicated: bool
+    memory_bytes: int
+    gpus: int
+    counters: dict[str, int]
+    parts: int
+    dedicated_cpus: int
+    huge_bytes: int
+    gpu_model: str | None
+
+
+class ShapeView(PartsView):
+    also: list[PartsView]
+    pack: bool
+
+
+class StepView(TypedDict):
+    state: str
+    exit_code: NotRequired[int]
+    was_stopped: NotRequired[bool]
+    outputs: NotRequired[dict[str, object]]
+    error: NotRequired[str]
+
+
+class NodeView(TypedDict):
+    name: str
+    type: str
+    needs: list[str]
+    role: str
+    action: str | None
+    attempt: int
+
+
+class StackView(TypedDict):
+    graph: list[NodeView]
+    is_busy: bool
+    is_changing: bool
+    change_error: str | None
+
+
+class SaveView(TypedDict):
+    host: str
+    size_bytes: int
+
+
+class MigrationView(TypedDict):
+    to: str
+    since: str
+
+
+class LeaseView(TypedDict):
+    id: int
+    name: str | None
+    owner: str
+    kind: str
+    state: str
+    start: str | None
+    end: str | None
+    parts: list[PartView]
+    exit_code: int | None
+    reason: str | None
+    steps: dict[str, StepView]
+    stack: StackView
+    start_is: Certainty | None
+    submitted: str
+    started: str | None
+    pauses: list[Slot]
+    attempt: int
+    shape: ShapeView
+    limits_memory: bool
+    duration_ms: int
+    open_ended: bool
+    grace_ms: int
+    on_preempt: str
+    command: list[str] | None
+    worked_ms: int
+    least_ms: int | None
+    not_before: str | None
+    deadline: str | None
+    series: int | None
+    every: str | None
+    within: int | None
+    after: list[int]
+    project: str | None
+    priority: int
+    price: float
+    is_maintenance: bool
+    if_idle: str | None
+    """sublet if its owner lends it, or what the site does if it is never used: lend or release."""
+    is_lent: bool
+    borrows_from: list[int]
+    held_ms: int
+    """Like `worked_ms`, but over all its attempts."""
+    used_ms: int
+    """The part of that in which its owner had something running in it."""
+    lent_ms: int
+    risk: str | None
+    """Why its promise may not be kept."""
+    left_out: dict[str, str]
+    """The hosts on which it cannot run, each with the cause."""
+    save: SaveView | None
+    """Where its guest lies while it is saved."""
+    migration: MigrationView | None
+    migration_error: str | None
+    """Why its guest stayed where it was, if the latest migration failed."""
+    is_private: bool
+    """It is someone else's, so its command, steps, reason and exit code are left out."""
+
+
+class MoveView(TypedDict):
+    step: str
+    action: Literal["keep", "add", "update", "replace", "remove"]
+    why: str
+    old_first: bool
+
+
+class RevisionView(TypedDict):
+    plan: list[MoveView]
+    lease: LeaseView
+
+
+class ExecView(TypedDict):
+    step: str
+    lease: LeaseView
+
+
+class WhyView(TypedDict):
+    id: int
+    state: str
+    reason: str
+    start: str | None
+    start_is: Certainty | None
+    blockers: list[int]
+
+
+class StepRow(TypedDict):
+    name: str
+    type: str
+    role: str
+    state: str
+    needs: list[str]
+    detail: str
+
+
+class StoryView(TypedDict):
+    """All that a lease's page shows."""
+
+    lease: LeaseView
+    why: WhyView
+    facts: list[tuple[str, str]]
+    """Labels with their values, as `sublet show` prints them."""
+    steps: list[StepRow]
+    """Each after those that it needs."""
+    events: list[EventView]
+    """The latest."""
+    is_over: bool
+
+
+class OutputEvent(TypedDict, total=False):
+    """One line of an output stream: some output in base64, or the lease as it now stands, or the end."""
+
+    stream: Literal["stdout", "stderr"]
+    data: str
+    host: str
+    offset: str
+    """How far each of the lease's hosts has been read."""
+    missing: list[str]
+    """Hosts that do not answer, and whose output is left out. The `data` says so too."""
+    lease: LeaseView
+    end: Literal["over", "stopping"]

@@ -1,0 +1,65 @@
+"""The server and its settings, and the pool's events, usage and calendar."""
+
+from typing_extensions import TypedDict
+
+
+class ConfigView(TypedDict):
+    file: str
+    is_current: bool
+    settings: dict[str, object]
+
+
+class ServerView(TypedDict):
+    pid: int
+    version: str
+    home: str
+    started: str
+    is_shared: bool
+    is_leader: bool
+    epoch: int
+    leader: str | None
+    servers: list[str]
+    fingerprint: str | None
+    problem: str | None
+    """Why it cannot serve just now. The role and the epoch are then the last that it knew."""
+    user: str
+    """Who is asking."""
+    is_admin: bool
+
+
+class EventView(TypedDict):
+    id: int
+    at: str
+    author: str
+    topic: str
+    text: str
+    lease: int | None
+    host: str | None
+    owner: str | None
+    detail: str | None
+
+
+class LoadView(TypedDict):
+    """The mean amount held in each of the equal columns into which the period is cut."""
+
+    capacity: int
+    bookings: list[float]
+    queued: list[float]
+
+
+class UsageView(TypedDict):
+    start: str
+    now: str
+    end: str
+    cpus: LoadView
+    gpus: LoadView
+    users: list[dict[str, str | float | None]]
+    """As `sublet usage` gives them, for the leases that ran in the period. Empty for a single host."""
+    projects: list[dict[str, str | float | None]]
+    is_cut: bool
+    """More leases ended in the period than one answer covers, so the earliest are left out."""
+
+
+class FeedView(TypedDict):
+    text: str
+    """In iCalendar."""

@@ -1,0 +1,1 @@
+"""Telling people of events, through a site's command or webhook."""
