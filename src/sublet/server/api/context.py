@@ -103,6 +103,8 @@ class Principal:
 
 @dataclass(frozen=True, slots=True)
 class Context:
+    """One request to the leader: who makes it, and what they may see and do."""
+
     service: Service
     writer: Writer
     caller: Principal
@@ -196,7 +198,7 @@ async def _as_admin(request: Request) -> Context:
     return context
 
 
-async def _as_keeper(request: Request, lease: int) -> Context:
+async def _as_owner_or_admin(request: Request, lease: int) -> Context:
     context = await _context(request)
     if not context.caller.is_admin:
         await _check_owner(context, lease, "its owner or an admin")
@@ -217,11 +219,10 @@ async def _check_owner(context: Context, lease: int, who: str) -> None:
 
 ThisService = Annotated[Service, Depends(_service)]
 Person = Annotated[Principal, Depends(_person)]
-Server = Annotated[Context, Depends(_context)]
-"""For any person."""
+AsAnyone = Annotated[Context, Depends(_context)]
+"""For any person whom the server knows."""
 AsAdmin = Annotated[Context, Depends(_as_admin)]
-AsKeeper = Annotated[Context, Depends(_as_keeper)]
-"""For a lease's owner, or an admin."""
+AsOwnerOrAdmin = Annotated[Context, Depends(_as_owner_or_admin)]
 AsOwner = Annotated[Context, Depends(_as_owner)]
 """For its owner alone, since what it leads to runs under their account."""
 IdempotencyKey = Annotated[

@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from sublet.model.events import Event
 from sublet.protocol.events import event_view
 from sublet.protocol.views.pool import EventView
-from sublet.server.api.context import Context, Json, Server
+from sublet.server.api.context import AsAnyone, Context, Json
 from sublet.server.api.leases import PAGE_MAX
 from sublet.server.api.waiting import stream
 from sublet.server.writer import ANY_CHANGE
@@ -24,7 +24,7 @@ _Host = Annotated[str | None, Query(max_length=128)]
 
 @router.get("", response_model=list[EventView])
 async def list_events(
-    server: Server,
+    context: AsAnyone,
     after: _After = 0,
     limit: Annotated[int, Query(ge=1, le=PAGE_MAX)] = PAGE_MAX,
     lease: _Lease = None,
@@ -33,32 +33,34 @@ async def list_events(
 ) -> Json:
     """A page of events, by id."""
     page = await asyncio.to_thread(
-        server.writer.store.events, after, limit, lease=lease, host=host, latest=latest
+        context.writer.store.events, after, limit, lease=lease, host=host, latest=latest
     )
-    return Json([_seen(server, event) for event in page])
+    return Json([_seen(context, event) for event in page])
 
 
 @router.get("/follow", response_class=Response, responses={200: {"model": EventView}})
 async def follow_events(
-    server: Server, after: _After = 0, lease: _Lease = None, host: _Host = None
+    context: AsAnyone, after: _After = 0, lease: _Lease = None, host: _Host = None
 ) -> StreamingResponse:
     """Each as it happens, as lines of JSON."""
-    return stream(server, (_seen(server, event) async for event in server.writer.events(after, lease, host)))
+    return stream(
+        context, (_seen(context, event) async for event in context.writer.events(after, lease, host))
+    )
 
 
 @router.get("/changes", response_class=Response)
-async def follow_changes(server: Server) -> StreamingResponse:
+async def follow_changes(context: AsAnyone) -> StreamingResponse:
     """A line `{}` at once, after each event, and after each change to a lease that makes none."""
-    return stream(server, _changes(server))
+    return stream(context, _changes(context))
 
 
-async def _changes(server: Context) -> AsyncIterator[object]:
-    with server.writer.watching(ANY_CHANGE) as changed:
-        while not server.writer.is_stopping:
+async def _changes(context: Context) -> AsyncIterator[object]:
+    with context.writer.watching(ANY_CHANGE) as changed:
+        while not context.writer.is_stopping:
             yield {}
             await changed.wait()
             changed.clear()
 
 
-def _seen(server: Context, event: Event) -> EventView:
-    return event_view(event, in_detail=server.caller.may_see(event.owner))
+def _seen(context: Context, event: Event) -> EventView:
+    return event_view(event, in_detail=context.caller.may_see(event.owner))

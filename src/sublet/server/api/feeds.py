@@ -12,7 +12,7 @@ from sublet.model.people import Bearer, Token, digest_of
 from sublet.protocol.administration import FeedRequest
 from sublet.protocol.views.people import IssuedFeedView
 from sublet.protocol.views.pool import FeedView
-from sublet.server.api.context import Json, Server, ThisService
+from sublet.server.api.context import AsAnyone, Json, ThisService
 from sublet.server.api.people import checked_validity, token_view
 from sublet.server.api.sessions import site_of
 from sublet.server.feeds import feed
@@ -34,9 +34,9 @@ def feed_secret(request: HTTPConnection) -> str | None:
 
 
 @router.post("/feed/links", response_model=IssuedFeedView, status_code=201)
-async def issue_feed_link(server: Server, asked: FeedRequest) -> Json:
+async def issue_feed_link(context: AsAnyone, asked: FeedRequest) -> Json:
     """It is listed and revoked as a token is, and one made with a token does not outlast that."""
-    caller, service, secret, now = server.caller, server.service, new_secret(), now_ms()
+    caller, service, secret, now = context.caller, context.service, new_secret(), now_ms()
     if not (service.office.standing.leader or service.settings.server.http):
         raise Refused(
             "A link needs an address that lasts, and this server has only its socket. Set http = "
@@ -45,7 +45,7 @@ async def issue_feed_link(server: Server, asked: FeedRequest) -> Json:
             code="no_address",
         )
     if asked.valid_ms:
-        expires_ms: int | None = caller.at_most(now + checked_validity(server, asked.valid_ms))
+        expires_ms: int | None = caller.at_most(now + checked_validity(context, asked.valid_ms))
     else:
         expires_ms = caller.token.expires_ms if caller.token else None
     token = Token(
@@ -57,17 +57,17 @@ async def issue_feed_link(server: Server, asked: FeedRequest) -> Json:
         asked.label or "",
         is_for_pool=asked.pool,
     )
-    await server.administer(token)
-    view: IssuedFeedView = {**token_view(token), "url": f"{site_of(server)}{_PATH}?key={secret}"}
+    await context.administer(token)
+    view: IssuedFeedView = {**token_view(token), "url": f"{site_of(context)}{_PATH}?key={secret}"}
     return Json(view, status_code=201)
 
 
 @router.get("/feed", response_model=FeedView)
 async def read_feed(
-    server: Server, pool: Annotated[bool, Query(description="Everyone's bookings.")] = False
+    context: AsAnyone, pool: Annotated[bool, Query(description="Everyone's bookings.")] = False
 ) -> Json:
     """The caller's bookings, and maintenance."""
-    view: FeedView = {"text": await _feed(server.writer, None if pool else server.caller.name)}
+    view: FeedView = {"text": await _feed(context.writer, None if pool else context.caller.name)}
     return Json(view)
 
 

@@ -16,7 +16,7 @@ from sublet.protocol import wire
 from sublet.protocol.administration import DrainRequest, InviteRequest, JoinRequest
 from sublet.protocol.requests import Time
 from sublet.protocol.views.hosts import DrainView, HostView, InvitationView, JoinedView
-from sublet.server.api.context import AsAdmin, IdempotencyKey, Json, Principal, Server, Service, ThisService
+from sublet.server.api.context import AsAdmin, AsAnyone, IdempotencyKey, Json, Principal, Service, ThisService
 from sublet.server.api.people import checked_validity
 from sublet.server.conduits.carrying import carry
 from sublet.server.control import rules
@@ -30,17 +30,17 @@ router = APIRouter(tags=["hosts"])
 
 
 @router.get("/hosts", response_model=list[HostView])
-async def hosts(server: Server, at: Annotated[Time | None, Query()] = None) -> Json:
+async def hosts(context: AsAnyone, at: Annotated[Time | None, Query()] = None) -> Json:
     """As they are, or as they are planned for a later time."""
-    async with server.writer.reading() as controller:
+    async with context.writer.reading() as controller:
         pool = controller.pool
         return Json(host_views(pool, None if at is None else rules.start_of(parse_exact_time(at), pool.now)))
 
 
 @router.post("/hosts", response_model=InvitationView, status_code=201)
-async def invite(server: AsAdmin, asked: InviteRequest) -> Json:
+async def invite(context: AsAdmin, asked: InviteRequest) -> Json:
     """A token with which one machine can join."""
-    service, secret, now = server.service, new_secret(), now_ms()
+    service, secret, now = context.service, new_secret(), now_ms()
     if service.fingerprint is None:
         raise WrongState(
             "This server does not listen on a network, so no machine could reach it. Start a pool as root, "
@@ -48,15 +48,15 @@ async def invite(server: AsAdmin, asked: InviteRequest) -> Json:
             f"{service.home.settings} and restart this server with `sublet server stop`."
         )
     _check_is_not_the_servers(service, asked.name)
-    expires_ms = now + checked_validity(server, asked.valid_ms or _INVITATION_MS)
-    await server.administer(
+    expires_ms = now + checked_validity(context, asked.valid_ms or _INVITATION_MS)
+    await context.administer(
         Token(
             digest_of(secret),
             Bearer.JOINER,
             asked.name or "",
             now,
             expires_ms,
-            server.caller.name,
+            context.caller.name,
             is_trusted=asked.socket,
         )
     )
@@ -93,27 +93,27 @@ async def join(service: ThisService, request: Request, asked: JoinRequest) -> Js
 
 @router.post("/hosts/{host}/drain", response_model=DrainView)
 async def drain(
-    server: AsAdmin, host: str, asked: DrainRequest, idempotency_key: IdempotencyKey = None
+    context: AsAdmin, host: str, asked: DrainRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
     """Keep new work off it from now on, or all work for a window. Its bookings move where they can."""
-    key = None if asked.dry_run else server.key(idempotency_key, "drain", host, asked)
-    return _effects(host, await server.administer(Drain(host, asked), key))
+    key = None if asked.dry_run else context.key(idempotency_key, "drain", host, asked)
+    return _effects(host, await context.administer(Drain(host, asked), key))
 
 
 @router.post("/hosts/{host}/undrain", response_model=HostView)
-async def undrain(server: AsAdmin, host: str) -> Json:
+async def undrain(context: AsAdmin, host: str) -> Json:
     """It also ends a window that has begun."""
-    await server.administer(Undrain(host))
-    async with server.writer.reading() as controller:
+    await context.administer(Undrain(host))
+    async with context.writer.reading() as controller:
         return Json(next((each for each in host_views(controller.pool) if each["name"] == host), None))
 
 
 @router.delete("/hosts/{host}", response_model=DrainView)
-async def remove(server: AsAdmin, host: str, force: bool = False) -> Json:
+async def remove(context: AsAdmin, host: str, force: bool = False) -> Json:
     """Revoke its credential and forget it. Without `force`, only if no lease loses by that."""
-    _check_is_not_the_servers(server.service, host)
-    done = await server.administer(RemoveHost(host, force))
-    server.service.office.switchboard.drop_revoked()
+    _check_is_not_the_servers(context.service, host)
+    done = await context.administer(RemoveHost(host, force))
+    context.service.office.switchboard.drop_revoked()
     return _effects(host, done)
 
 

@@ -13,7 +13,7 @@ from sublet.model.times import stamp
 from sublet.protocol.administration import Digest, FetchRequest, ImageName, ImageSource, KnownImageRequest
 from sublet.protocol.errors import error_view, status_of
 from sublet.protocol.views.images import FetchEvent, ImageView
-from sublet.server.api.context import Context, Json, Server
+from sublet.server.api.context import AsAnyone, Context, Json
 from sublet.server.api.waiting import stream
 from sublet.server.control.events import RemoveImage
 from sublet.server.images.intake import Addition
@@ -33,29 +33,29 @@ def is_an_upload(method: str, path: str) -> bool:
 
 
 @router.get("", response_model=list[ImageView])
-async def list_images(server: Server) -> Json:
+async def list_images(context: AsAnyone) -> Json:
     """The caller's own and the public ones. An admin sees them all."""
-    async with server.writer.reading() as controller:
+    async with context.writer.reading() as controller:
         images = sorted(controller.pool.images.values(), key=lambda each: each.name)
     return Json(
-        [_view(server, each) for each in images if each.is_public or server.caller.may_see(each.owner)]
+        [_view(context, each) for each in images if each.is_public or context.caller.may_see(each.owner)]
     )
 
 
 @router.post("", response_model=ImageView, status_code=201)
-async def add_known_image(server: Server, asked: KnownImageRequest) -> Json:
+async def add_known_image(context: AsAnyone, asked: KnownImageRequest) -> Json:
     """Name content that the caller can use already. `content_needed` says that an upload would be taken."""
     addition = Addition(
-        asked.name, server.caller.name, asked.is_public, asked.source, asked.digest, asked.size_bytes
+        asked.name, context.caller.name, asked.is_public, asked.source, asked.digest, asked.size_bytes
     )
-    if image := await server.service.office.intake.add_known(server.writer, addition):
-        return Json(_view(server, image), status_code=201)
+    if image := await context.service.office.intake.add_known(context.writer, addition):
+        return Json(_view(context, image), status_code=201)
     raise Refused(f"Send the content to PUT /v1/images/{asked.name}.", code="content_needed")
 
 
 @router.put("/{name}", response_model=ImageView, status_code=201, openapi_extra={"requestBody": _FILE})
 async def upload_image(
-    server: Server,
+    context: AsAnyone,
     request: Request,
     name: _Name,
     digest: Annotated[Digest | None, Query(description="The content is refused if it has another.")] = None,
@@ -66,26 +66,26 @@ async def upload_image(
 
     async def chunks() -> AsyncIterator[bytes]:
         async for chunk in request.stream():
-            if not server.is_still_welcome:
+            if not context.is_still_welcome:
                 raise Forbidden("Your token or your rights changed during the upload.")
             yield chunk
 
     size_bytes = int(request.headers["content-length"]) if "content-length" in request.headers else None
-    addition = Addition(name, server.caller.name, is_public, source, digest, size_bytes)
-    image = await server.service.office.intake.upload(server.writer, addition, chunks())
-    return Json(_view(server, image), status_code=201)
+    addition = Addition(name, context.caller.name, is_public, source, digest, size_bytes)
+    image = await context.service.office.intake.upload(context.writer, addition, chunks())
+    return Json(_view(context, image), status_code=201)
 
 
 @router.post("/fetch", response_class=Response, responses={200: {"model": FetchEvent}})
-async def fetch_image(server: Server, asked: FetchRequest) -> StreamingResponse:
+async def fetch_image(context: AsAnyone, asked: FetchRequest) -> StreamingResponse:
     """Have the server fetch a URL, for as long as the caller reads these lines of JSON."""
-    server.service.office.intake.check_url(url := parse_url(asked.url))
+    context.service.office.intake.check_url(url := parse_url(asked.url))
     addition = Addition(
-        asked.name, server.caller.name, asked.is_public, str(url.without_query), asked.digest, None
+        asked.name, context.caller.name, asked.is_public, str(url.without_query), asked.digest, None
     )
 
     async def events() -> AsyncIterator[FetchEvent]:
-        fetching = asyncio.create_task(_fetch(server, addition, url))
+        fetching = asyncio.create_task(_fetch(context, addition, url))
         try:
             while not (await asyncio.wait([fetching], timeout=_PROGRESS_EVERY_S))[0]:
                 yield {"received_bytes": addition.received_bytes, "size_bytes": addition.size_bytes}
@@ -93,30 +93,30 @@ async def fetch_image(server: Server, asked: FetchRequest) -> StreamingResponse:
             fetching.cancel()
         yield fetching.result()
 
-    return stream(server, events())
+    return stream(context, events())
 
 
-async def _fetch(server: Context, addition: Addition, url: Url) -> FetchEvent:
-    intake, writer = server.service.office.intake, server.writer
+async def _fetch(context: Context, addition: Addition, url: Url) -> FetchEvent:
+    intake, writer = context.service.office.intake, context.writer
     try:
         image = await intake.add_known(writer, addition) or await intake.fetch(writer, addition, url)
     except SubletError as error:
         if isinstance(error, Unavailable) and writer.is_stopping:
             raise
         return {"error": error_view(error)["error"], "status": status_of(error)}
-    return {"image": _view(server, image)}
+    return {"image": _view(context, image)}
 
 
 @router.delete("/{name}", response_model=ImageView)
-async def remove_image(server: Server, name: _Name) -> Json:
+async def remove_image(context: AsAnyone, name: _Name) -> Json:
     """It is refused while a lease needs content that has no other name."""
-    edit = RemoveImage(name, server.caller.is_admin)
+    edit = RemoveImage(name, context.caller.is_admin)
     return Json(
-        _view(server, await server.service.office.intake.remove(server.writer, edit, server.caller.name))
+        _view(context, await context.service.office.intake.remove(context.writer, edit, context.caller.name))
     )
 
 
-def _view(server: Context, image: ImageRecord) -> ImageView:
+def _view(context: Context, image: ImageRecord) -> ImageView:
     return {
         "name": image.name,
         "owner": image.owner,
@@ -127,5 +127,5 @@ def _view(server: Context, image: ImageRecord) -> ImageView:
         "added": stamp(image.added_ms),
         "is_public": image.is_public,
         "is_damaged": image.is_damaged,
-        "source": (image.source or None) if server.caller.may_see(image.owner) else None,
+        "source": (image.source or None) if context.caller.may_see(image.owner) else None,
     }

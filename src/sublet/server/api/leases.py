@@ -20,7 +20,7 @@ from sublet.protocol.requests import (
     PauseRequest,
 )
 from sublet.protocol.views.leases import LeaseView, MoveView, WhyView
-from sublet.server.api.context import AsKeeper, Context, IdempotencyKey, Json, Server
+from sublet.server.api.context import AsAnyone, AsOwnerOrAdmin, Context, IdempotencyKey, Json
 from sublet.server.api.waiting import while_connected
 from sublet.server.control.events import Resume, Submit
 from sublet.server.control.stack_views import move_views
@@ -35,27 +35,29 @@ router = APIRouter(prefix="/leases", tags=["leases"])
 
 
 @router.post("", response_model=LeaseView, status_code=201)
-async def submit(server: Server, asked: LeaseRequest, idempotency_key: IdempotencyKey = None) -> Json:
+async def submit(context: AsAnyone, asked: LeaseRequest, idempotency_key: IdempotencyKey = None) -> Json:
     """Queue a lease, or book it. A refusal lists slots that would be accepted."""
-    done = await server.call(await _submission(server, asked, server.key(idempotency_key, "submit", asked)))
-    return Json(await server.show(done.lease), status_code=201)
+    done = await context.call(
+        await _submission(context, asked, context.key(idempotency_key, "submit", asked))
+    )
+    return Json(await context.show(done.lease), status_code=201)
 
 
-async def _submission(server: Context, asked: LeaseRequest, key: Key | None = None) -> Submit:
-    server.check_project(asked.project)
+async def _submission(context: Context, asked: LeaseRequest, key: Key | None = None) -> Submit:
+    context.check_project(asked.project)
     if asked.maintenance:
-        server.caller.require_admin("book maintenance")
+        context.caller.require_admin("book maintenance")
     if asked.priority > 0:
-        server.caller.require_admin("raise a priority")
+        context.caller.require_admin("raise a priority")
     caller = asked.command or asked.stack
-    return Submit(asked, server.caller.name, key, await server.whence(caller.folder if caller else ""))
+    return Submit(asked, context.caller.name, key, await context.whence(caller.folder if caller else ""))
 
 
 @router.post("/check", response_model=list[MoveView])
-async def check(server: Server, asked: LeaseRequest) -> Json:
+async def check(context: AsAnyone, asked: LeaseRequest) -> Json:
     """The steps that a lease would bring up, in order, or the error that submitting it would get."""
-    submission = await _submission(server, asked)
-    async with server.writer.reading() as controller:
+    submission = await _submission(context, asked)
+    async with context.writer.reading() as controller:
         pool = controller.pool
         lease = await asyncio.to_thread(try_out, pool, submission)
     specs = {step.id: step.spec for step in lease.stack.steps}
@@ -64,7 +66,7 @@ async def check(server: Server, asked: LeaseRequest) -> Json:
 
 @router.get("", response_model=list[LeaseView])
 async def list_leases(
-    server: Server,
+    context: AsAnyone,
     ended: Annotated[bool, Query(description="Whether to include leases that are over.")] = False,
     after: Annotated[int, Query(ge=0, lt=2**63, description="The last id of the previous page.")] = 0,
     limit: Annotated[int, Query(ge=1, le=PAGE_MAX)] = PAGE_MAX,
@@ -72,58 +74,58 @@ async def list_leases(
     host: Annotated[str | None, Query(max_length=128, description="Only the live ones placed there.")] = None,
 ) -> Json:
     """A page of leases, by id."""
-    async with server.writer.reading() as controller:
+    async with context.writer.reading() as controller:
         live = controller.pool.leases
         if series is not None:
             live = {lease.id: lease for lease in live.values() if lease.series == series}
         if host is not None:
             live = {lease.id: lease for lease in live.values() if lease.plan and host in lease.plan.hosts}
         if ended and series is None and host is None:
-            leases = await server.writer.history(after, limit)
+            leases = await context.writer.history(after, limit)
         else:
             leases = [live[lease] for lease in sorted(lease for lease in live if lease > after)[:limit]]
-        return Json([server.seen(server.writer.views(controller), lease) for lease in leases])
+        return Json([context.seen(context.writer.views(controller), lease) for lease in leases])
 
 
 @router.get("/{lease}", response_model=LeaseView)
-async def show(server: Server, lease: int) -> Json:
-    return Json(await server.show(lease))
+async def show(context: AsAnyone, lease: int) -> Json:
+    return Json(await context.show(lease))
 
 
 @router.get("/{lease}/why", response_model=WhyView)
-async def why(server: Server, lease: int) -> Json:
+async def why(context: AsAnyone, lease: int) -> Json:
     """Why the lease is in its state, and what comes next."""
-    return Json(await server.writer.show(lease, server.why))
+    return Json(await context.writer.show(lease, context.why))
 
 
 @router.get("/{lease}/wait", response_model=LeaseView)
-async def wait(server: Server, request: Request, lease: int) -> Json:
+async def wait(context: AsAnyone, request: Request, lease: int) -> Json:
     """Answers when the lease is over."""
-    await while_connected(request, server.writer.until(lease, lambda each: each.state.is_final))
-    if not server.is_still_welcome:
+    await while_connected(request, context.writer.until(lease, lambda each: each.state.is_final))
+    if not context.is_still_welcome:
         raise Forbidden("Your token or your rights changed while you waited. Ask again.")
-    return await show(server, lease)
+    return await show(context, lease)
 
 
 @router.post("/{lease}/cancel", response_model=LeaseView)
-async def cancel(server: AsKeeper, lease: int, asked: CancelRequest | None = None) -> Json:
+async def cancel(context: AsOwnerOrAdmin, lease: int, asked: CancelRequest | None = None) -> Json:
     """Most work stops at once. Work that uses its grace period is still `ending` in the answer."""
     try:
-        await server.change(lease, asked or CancelRequest())
+        await context.change(lease, asked or CancelRequest())
     except WrongState:
-        if (await server.writer.lease(lease)).state is not State.CANCELLED:
+        if (await context.writer.lease(lease)).state is not State.CANCELLED:
             raise
-    await briefly(server, lease, lambda each: each.state is not State.ENDING, _ENDING_PATIENCE_S)
-    return await show(server, lease)
+    await briefly(context, lease, lambda each: each.state is not State.ENDING, _ENDING_PATIENCE_S)
+    return await show(context, lease)
 
 
 @router.post("/{lease}/extend", response_model=LeaseView)
 async def extend(
-    server: AsKeeper, lease: int, asked: ExtendRequest, idempotency_key: IdempotencyKey = None
+    context: AsOwnerOrAdmin, lease: int, asked: ExtendRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
     """Make the lease longer or shorter. A running lease's host has the change before this answers."""
-    await server.change(lease, asked, server.key(idempotency_key, "extend", lease, asked))
-    view = await server.show(lease)
+    await context.change(lease, asked, context.key(idempotency_key, "extend", lease, asked))
+    view = await context.show(lease)
     if view["state"] in (State.ENDING, State.EXPIRED):
         raise WrongState(f"It is too late: lease {lease} began to end before its host had the change.")
     return Json(view)
@@ -131,52 +133,54 @@ async def extend(
 
 @router.post("/{lease}/move", response_model=LeaseView)
 async def move(
-    server: AsKeeper, lease: int, asked: MoveRequest, idempotency_key: IdempotencyKey = None
+    context: AsOwnerOrAdmin, lease: int, asked: MoveRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
-    await server.change(lease, asked, server.key(idempotency_key, "move", lease, asked))
-    return await show(server, lease)
+    await context.change(lease, asked, context.key(idempotency_key, "move", lease, asked))
+    return await show(context, lease)
 
 
 @router.post("/{lease}/migrate", response_model=LeaseView)
 async def migrate(
-    server: AsKeeper, lease: int, asked: MigrateRequest, idempotency_key: IdempotencyKey = None
+    context: AsOwnerOrAdmin, lease: int, asked: MigrateRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
     """Begin to move a running guest to another host. The lease has a `migration` until that is decided."""
 
     def has_settled(each: Lease) -> bool:
         return each.state is not State.STARTING and not (each.migration and each.migration.is_decided)
 
-    await briefly(server, lease, has_settled, _STARTING_PATIENCE_S)
-    await server.change(lease, asked, server.key(idempotency_key, "migrate", lease, asked))
-    return await show(server, lease)
+    await briefly(context, lease, has_settled, _STARTING_PATIENCE_S)
+    await context.change(lease, asked, context.key(idempotency_key, "migrate", lease, asked))
+    return await show(context, lease)
 
 
 @router.post("/{lease}/pause", response_model=LeaseView)
 async def pause(
-    server: AsKeeper, lease: int, asked: PauseRequest, idempotency_key: IdempotencyKey = None
+    context: AsOwnerOrAdmin, lease: int, asked: PauseRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
-    await until_started(server, lease)
-    await server.change(lease, asked, server.key(idempotency_key, "pause", lease, asked))
-    return await show(server, lease)
+    await until_started(context, lease)
+    await context.change(lease, asked, context.key(idempotency_key, "pause", lease, asked))
+    return await show(context, lease)
 
 
 @router.post("/{lease}/resume", response_model=LeaseView)
-async def resume(server: AsKeeper, lease: int) -> Json:
+async def resume(context: AsOwnerOrAdmin, lease: int) -> Json:
     """End the owner's pause. If its cores are in use, the lease resumes as soon as they are free."""
-    await server.change(lease, Resume())
-    return await show(server, lease)
+    await context.change(lease, Resume())
+    return await show(context, lease)
 
 
-async def until_started(server: Context, lease: int) -> None:
+async def until_started(context: Context, lease: int) -> None:
     """A call that follows a submission at once should not fail for the moment that a start takes."""
 
     def has_started(each: Lease) -> bool:
         return each.state is not State.STARTING or (each.started_ms is not None and each.guest is None)
 
-    await briefly(server, lease, has_started, _STARTING_PATIENCE_S)
+    await briefly(context, lease, has_started, _STARTING_PATIENCE_S)
 
 
-async def briefly(server: Context, lease: int, condition: Callable[[Lease], bool], patience_s: float) -> None:
+async def briefly(
+    context: Context, lease: int, condition: Callable[[Lease], bool], patience_s: float
+) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(patience_s):
-            await server.writer.until(lease, lambda each: condition(each) or server.writer.is_stopping)
+            await context.writer.until(lease, lambda each: condition(each) or context.writer.is_stopping)

@@ -11,7 +11,7 @@ from sublet.model.times import stamp
 from sublet.model.units import format_duration
 from sublet.protocol.administration import TokenRequest, UserName, UserRequest
 from sublet.protocol.views.people import IssuedView, TokenView, UserView
-from sublet.server.api.context import AsAdmin, Context, Json, Server, is_founder
+from sublet.server.api.context import AsAdmin, AsAnyone, Context, Json, is_founder
 from sublet.server.control.events import RemoveUser, Revoke, SetUser
 from sublet.server.identity import new_secret
 
@@ -21,36 +21,36 @@ _Name = Annotated[UserName, Path()]
 
 
 @router.get("/users", response_model=list[UserView])
-async def users(server: Server) -> Json:
+async def users(context: AsAnyone) -> Json:
     """Those that an admin has added or removed."""
-    return Json([_user_view(user) for _, user in sorted(server.writer.users.items())])
+    return Json([_user_view(user) for _, user in sorted(context.writer.users.items())])
 
 
 @router.put("/users/{name}", response_model=UserView)
-async def set_user(server: AsAdmin, name: _Name, asked: UserRequest) -> Json:
-    await server.administer(SetUser(name, asked))
-    return Json(_user_view(server.writer.users[name]))
+async def set_user(context: AsAdmin, name: _Name, asked: UserRequest) -> Json:
+    await context.administer(SetUser(name, asked))
+    return Json(_user_view(context.writer.users[name]))
 
 
 @router.delete("/users/{name}", response_model=UserView)
-async def remove_user(server: AsAdmin, name: _Name) -> Json:
+async def remove_user(context: AsAdmin, name: _Name) -> Json:
     """Revoke their tokens, and keep them out. Their leases are left as they are."""
     if is_founder(name):
         raise Refused(f"{name} runs the server, and so cannot be kept out of it.", code="wrong_state")
-    await server.administer(RemoveUser(name))
-    return Json(_user_view(server.writer.users[name]))
+    await context.administer(RemoveUser(name))
+    return Json(_user_view(context.writer.users[name]))
 
 
 @router.get("/tokens", response_model=list[TokenView])
-async def tokens(server: Server) -> Json:
+async def tokens(context: AsAnyone) -> Json:
     """The caller's own. An admin sees everyone's, and the invitations that are open."""
-    return Json([token_view(token) for token in sorted(_visible(server), key=lambda each: each.issued_ms)])
+    return Json([token_view(token) for token in sorted(_visible(context), key=lambda each: each.issued_ms)])
 
 
 @router.post("/tokens", response_model=IssuedView, status_code=201)
-async def issue_token(server: Server, asked: TokenRequest) -> Json:
+async def issue_token(context: AsAnyone, asked: TokenRequest) -> Json:
     """It gives no more rights than its maker has now, and one made with a token does not outlast that."""
-    caller, service, secret, now = server.caller, server.service, new_secret(), now_ms()
+    caller, service, secret, now = context.caller, context.service, new_secret(), now_ms()
     name, people = asked.user or caller.name, service.settings.people
     if name != caller.name:
         caller.require_admin("make a token for someone else")
@@ -59,12 +59,12 @@ async def issue_token(server: Server, asked: TokenRequest) -> Json:
         if is_founder(name) and not is_founder(caller.name):
             raise Forbidden(f"{name} runs the server, and so must make their own tokens.")
     expires_ms = now + checked_validity(
-        server, asked.valid_ms or min(people.token_time, people.max_token_time)
+        context, asked.valid_ms or min(people.token_time, people.max_token_time)
     )
     if name == caller.name:
         expires_ms = caller.at_most(expires_ms)
     token = Token(digest_of(secret), Bearer.USER, name, now, expires_ms, asked.label or "", caller.is_trusted)
-    await server.administer(token)
+    await context.administer(token)
     servers = list(service.office.standing.servers)
     if not servers and service.settings.server.http:
         servers = [f"http://{service.settings.server.http}"]
@@ -78,16 +78,16 @@ async def issue_token(server: Server, asked: TokenRequest) -> Json:
 
 
 @router.delete("/tokens/{token}", response_model=TokenView)
-async def revoke_token(server: Server, token: str) -> Json:
-    found = next((each for each in _visible(server) if each.id == token), None)
+async def revoke_token(context: AsAnyone, token: str) -> Json:
+    found = next((each for each in _visible(context) if each.id == token), None)
     if found is None:
         raise NotFound(f"You have no token with the id {quoted(token, 12)}. `sublet token ls` lists them.")
-    await server.administer(Revoke(found.digest))
+    await context.administer(Revoke(found.digest))
     return Json(token_view(found))
 
 
-def checked_validity(server: Context, valid_ms: int) -> int:
-    most_ms = server.service.settings.people.max_token_time
+def checked_validity(context: Context, valid_ms: int) -> int:
+    most_ms = context.service.settings.people.max_token_time
     if valid_ms > most_ms:
         raise BadInput(
             f"A token is valid for at most {format_duration(most_ms)}, which is people.max_token_time.",
@@ -96,11 +96,11 @@ def checked_validity(server: Context, valid_ms: int) -> int:
     return valid_ms
 
 
-def _visible(server: Context) -> list[Token]:
-    now, caller = now_ms(), server.caller
+def _visible(context: Context) -> list[Token]:
+    now, caller = now_ms(), context.caller
     valid = (
         each
-        for each in server.writer.tokens.values()
+        for each in context.writer.tokens.values()
         if each.is_valid(now) and each.bearer is not Bearer.HOST
     )
     return [each for each in valid if caller.may_see(None if each.bearer is Bearer.JOINER else each.name)]

@@ -13,7 +13,7 @@ from sublet.protocol.errors import slot
 from sublet.protocol.requests import WhenRequest
 from sublet.protocol.views.errors import Slot
 from sublet.protocol.views.pool import ConfigView, ServerView
-from sublet.server.api.context import AsAdmin, Json, Person, Server, ThisService
+from sublet.server.api.context import AsAdmin, AsAnyone, Json, Person, ThisService
 from sublet.server.control import submitting
 from sublet.server.control.events import Administer, Remark
 from sublet.server.settings import read_settings
@@ -24,20 +24,20 @@ router = APIRouter(tags=["pool"])
 
 
 @router.post("/when", response_model=list[Slot])
-async def when(server: Server, asked: WhenRequest) -> Json:
+async def when(context: AsAnyone, asked: WhenRequest) -> Json:
     """The earliest slots at which a booking would be accepted."""
-    server.check_project(asked.project)
-    whence = await server.whence()
-    async with server.writer.reading() as controller:
-        slots = await asyncio.to_thread(submitting.when, controller.pool, asked, server.caller.name, whence)
+    context.check_project(asked.project)
+    whence = await context.whence()
+    async with context.writer.reading() as controller:
+        slots = await asyncio.to_thread(submitting.when, controller.pool, asked, context.caller.name, whence)
     return Json([slot(*each) for each in slots])
 
 
 @router.get("/config", response_model=ConfigView)
-def config(server: AsAdmin) -> Json:
+def config(context: AsAdmin) -> Json:
     """The settings in force. A file that has been edited since, and is now invalid, is an error."""
-    file, settings = server.service.home.settings, server.service.settings
-    is_current = read_settings(file).with_options(server.service.options).in_force() == settings.in_force()
+    file, settings = context.service.home.settings, context.service.settings
+    is_current = read_settings(file).with_options(context.service.options).in_force() == settings.in_force()
     return Json({"file": str(file), "is_current": is_current, "settings": settings.in_force()})
 
 

@@ -15,7 +15,7 @@ from sublet.model.times import stamp
 from sublet.model.units import DAY, MINUTE, SECOND
 from sublet.net.listening import peer_uid
 from sublet.protocol.views.people import SessionView, SignInView
-from sublet.server.api.context import Json, Server, ThisService
+from sublet.server.api.context import AsAnyone, Context, Json, ThisService
 from sublet.server.control.events import Administer, Revoke, SignIn
 from sublet.server.identity import new_secret
 
@@ -29,13 +29,13 @@ router = APIRouter(prefix="/sessions", tags=["sessions"])
 
 
 @router.post("/links", response_model=SignInView, status_code=201)
-async def issue_sign_in_link(server: Server) -> Json:
+async def issue_sign_in_link(context: AsAnyone) -> Json:
     """Its session gives no more rights than the caller has now, and does not outlast the caller's token."""
-    caller, secret, now = server.caller, new_secret(), now_ms()
-    site = site_of(server)
-    ends_ms = caller.at_most(now + min(SESSION_MS, server.service.settings.people.max_token_time))
+    caller, secret, now = context.caller, new_secret(), now_ms()
+    site = site_of(context)
+    ends_ms = caller.at_most(now + min(SESSION_MS, context.service.settings.people.max_token_time))
     expires_ms = min(now + LINK_MS, ends_ms)
-    await server.administer(
+    await context.administer(
         Token(
             digest_of(secret),
             Bearer.BROWSER,
@@ -51,9 +51,9 @@ async def issue_sign_in_link(server: Server) -> Json:
     return Json(view, status_code=201)
 
 
-def site_of(server: Server) -> str:
+def site_of(context: Context) -> str:
     """Where the caller's browser reaches this server."""
-    request, service = server.request, server.service
+    request, service = context.request, context.service
     is_on_the_socket = peer_uid(request.scope) is not None
     if not is_on_the_socket and request.url.scheme == "http":
         return f"http://{request.url.netloc}"
@@ -86,10 +86,10 @@ async def sign_in(service: ThisService, request: Request) -> Json:
 
 
 @router.delete("/current")
-async def sign_out(server: Server, request: Request) -> Json:
-    if server.caller.token is None or session_secret(request) is None:
+async def sign_out(context: AsAnyone, request: Request) -> Json:
+    if context.caller.token is None or session_secret(request) is None:
         raise BadInput("This request is not part of a browser's session.", code="no_session")
-    await server.administer(Revoke(server.caller.token.digest))
+    await context.administer(Revoke(context.caller.token.digest))
     answer = Json({})
     answer.delete_cookie(_cookie_name(request), _COOKIE_PATH)
     return answer

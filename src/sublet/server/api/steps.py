@@ -14,7 +14,7 @@ from sublet.model.stack import Terminal
 from sublet.protocol.requests import CommandRequest, SignalRequest, StopRequest, TerminalRequest
 from sublet.protocol.views.leases import ExecView, OutputEvent
 from sublet.server import streams
-from sublet.server.api.context import AsKeeper, AsOwner, Context, IdempotencyKey, Json
+from sublet.server.api.context import AsOwner, AsOwnerOrAdmin, Context, IdempotencyKey, Json
 from sublet.server.api.leases import until_started
 from sublet.server.api.waiting import stream, while_connected
 from sublet.server.control.events import CloseInput, ResizeTerminal, SignalStep, StopStep
@@ -27,29 +27,29 @@ Offset = Annotated[int, Query(ge=0, lt=2**62)]
 
 @router.post("", response_model=ExecView, status_code=201)
 async def add_step(
-    server: AsOwner, lease: int, asked: CommandRequest, idempotency_key: IdempotencyKey = None
+    context: AsOwner, lease: int, asked: CommandRequest, idempotency_key: IdempotencyKey = None
 ) -> Json:
     """Run a command inside a running lease, on its first part."""
-    await until_started(server, lease)
-    done = await server.change(lease, asked, server.key(idempotency_key, "exec", lease, asked))
-    return Json({"step": done.step, "lease": await server.show(lease)}, status_code=201)
+    await until_started(context, lease)
+    done = await context.change(lease, asked, context.key(idempotency_key, "exec", lease, asked))
+    return Json({"step": done.step, "lease": await context.show(lease)}, status_code=201)
 
 
 @router.post("/{step}/signal", status_code=204)
-async def signal_step(server: AsOwner, lease: int, step: str, asked: SignalRequest) -> None:
+async def signal_step(context: AsOwner, lease: int, step: str, asked: SignalRequest) -> None:
     """Say that an attempt at a step is ready, or has failed. A signal for any other attempt is refused."""
-    await server.change(lease, SignalStep(step, asked))
+    await context.change(lease, SignalStep(step, asked))
 
 
 @router.post("/{step}/stop", status_code=204)
-async def stop_step(server: AsKeeper, lease: int, step: str, asked: StopRequest) -> None:
+async def stop_step(context: AsOwnerOrAdmin, lease: int, step: str, asked: StopRequest) -> None:
     """Send a Unix signal to the step's processes."""
-    await server.change(lease, StopStep(step, int(signal.Signals[f"SIG{asked.signal}"])))
+    await context.change(lease, StopStep(step, int(signal.Signals[f"SIG{asked.signal}"])))
 
 
 @router.put("/{step}/input", status_code=204)
 async def write_input(
-    server: AsOwner,
+    context: AsOwner,
     request: Request,
     lease: int,
     step: str,
@@ -58,23 +58,23 @@ async def write_input(
 ) -> None:
     """Add to the step's standard input. This waits while the step is far behind, and is safe to repeat."""
 
-    await while_connected(request, streams.write_input(server.writer, lease, step, offset, data))
+    await while_connected(request, streams.write_input(context.writer, lease, step, offset, data))
 
 
 @router.put("/{step}/terminal", status_code=204)
-async def resize_terminal(server: AsOwner, lease: int, step: str, asked: TerminalRequest) -> None:
-    await server.change(lease, ResizeTerminal(step, Terminal(asked.rows, asked.columns)))
+async def resize_terminal(context: AsOwner, lease: int, step: str, asked: TerminalRequest) -> None:
+    await context.change(lease, ResizeTerminal(step, Terminal(asked.rows, asked.columns)))
 
 
 @router.delete("/{step}/input", status_code=204)
-async def close_input(server: AsOwner, lease: int, step: str) -> None:
+async def close_input(context: AsOwner, lease: int, step: str) -> None:
     """The step has all of its input."""
-    await server.change(lease, CloseInput(step))
+    await context.change(lease, CloseInput(step))
 
 
 @router.get("/{step}/output", response_class=Response, responses={200: {"model": OutputEvent}})
 async def read_output(
-    server: AsKeeper,
+    context: AsOwnerOrAdmin,
     lease: int,
     step: str,
     offset: Annotated[str, Query(pattern=r"^[0-9]{1,18}(,[0-9]{1,18})*$")] = "0",
@@ -82,12 +82,12 @@ async def read_output(
     attach: Annotated[bool, Query(description="Close the step's input if this client is lost.")] = False,
 ) -> StreamingResponse:
     """The step's output, as lines of JSON. After a break, ask again from the last `offset`."""
-    known_step(found := await server.writer.lease(lease), step)
+    known_step(found := await context.writer.lease(lease), step)
 
     async def events() -> AsyncIterator[OutputEvent]:
-        is_lost = attach and server.caller.name == found.request.owner
+        is_lost = attach and context.caller.name == found.request.owner
         try:
-            async for event in streams.read_output(server.writer, lease, step, offset, follow=follow):
+            async for event in streams.read_output(context.writer, lease, step, offset, follow=follow):
                 is_lost = is_lost and "end" not in event
                 yield event
         except SubletError:
@@ -95,15 +95,15 @@ async def read_output(
             raise
         finally:
             if is_lost:
-                _in_the_background.add(task := asyncio.create_task(_close_quietly(server, lease, step)))
+                _in_the_background.add(task := asyncio.create_task(_close_quietly(context, lease, step)))
                 task.add_done_callback(_in_the_background.discard)
 
-    return stream(server, events())
+    return stream(context, events())
 
 
 _in_the_background: set[asyncio.Task[None]] = set()
 
 
-async def _close_quietly(server: Context, lease: int, step: str) -> None:
+async def _close_quietly(context: Context, lease: int, step: str) -> None:
     with suppress(SubletError):
-        await close_input(server, lease, step)
+        await close_input(context, lease, step)

@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from sublet.protocol.events import event_view
 from sublet.protocol.facts import facts, needs_in_order, step_detail
 from sublet.protocol.views.leases import LeaseView, StepRow, StoryView
-from sublet.server.api.context import Context, Server
+from sublet.server.api.context import AsAnyone, Context
 from sublet.server.api.waiting import stream
 
 _EVENTS_MAX = 200
@@ -23,9 +23,9 @@ router = APIRouter(prefix="/leases/{lease}", tags=["leases"])
 
 
 @router.get("/story", response_class=Response, responses={200: {"model": StoryView}})
-async def follow_story(server: Server, lease: int) -> StreamingResponse:
+async def follow_story(context: AsAnyone, lease: int) -> StreamingResponse:
     """All about a lease, as lines of JSON until it is over. Why it waits changes with other leases too."""
-    writer = server.writer
+    writer = context.writer
     await writer.lease(lease)
 
     async def stories() -> AsyncIterator[StoryView]:
@@ -33,7 +33,7 @@ async def follow_story(server: Server, lease: int) -> StreamingResponse:
             while not writer.is_stopping:
                 changed.clear()
                 began_s = time.thread_time()
-                story = await _story(server, lease)
+                story = await _story(context, lease)
                 rest_s = max(_GAP_S, _REST_TO_WORK * (time.thread_time() - began_s))
                 yield story
                 if story["is_over"]:
@@ -41,14 +41,14 @@ async def follow_story(server: Server, lease: int) -> StreamingResponse:
                 await asyncio.sleep(min(rest_s, _GAP_MAX_S))
                 await changed.wait()
 
-    return stream(server, stories())
+    return stream(context, stories())
 
 
-async def _story(server: Context, lease: int) -> StoryView:
-    view, why, is_over = await server.writer.show(
-        lease, lambda views, each: (server.seen(views, each), server.why(views, each), each.state.is_final)
+async def _story(context: Context, lease: int) -> StoryView:
+    view, why, is_over = await context.writer.show(
+        lease, lambda views, each: (context.seen(views, each), context.why(views, each), each.state.is_final)
     )
-    events = await asyncio.to_thread(server.writer.store.events, 0, _EVENTS_MAX, lease=lease, latest=True)
+    events = await asyncio.to_thread(context.writer.store.events, 0, _EVENTS_MAX, lease=lease, latest=True)
     return {
         "lease": view,
         "why": why,

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 
 from sublet.model.errors import BadInput
 from sublet.protocol.views.timeline import TimelineView
-from sublet.server.api.context import Json, Server
+from sublet.server.api.context import AsAnyone, Json
 from sublet.server.control.timeline import Timeline, host_rows
 
 ENDED_MAX = 2000
@@ -18,17 +18,17 @@ _Instant = Annotated[int, Query(ge=0, lt=2**63, description="Milliseconds since 
 
 
 @router.get("/timeline", response_model=TimelineView)
-async def timeline(server: Server, start_ms: _Instant, end_ms: _Instant) -> Json:
+async def timeline(context: AsAnyone, start_ms: _Instant, end_ms: _Instant) -> Json:
     """The hosts, the leases that have them at some time between two instants, and the queue."""
     if end_ms <= start_ms:
         raise BadInput("end_ms must be after start_ms.", field=["end_ms"])
-    async with server.writer.reading() as controller:
-        pool, views = controller.pool, server.writer.views(controller)
+    async with context.writer.reading() as controller:
+        pool, views = controller.pool, context.writer.views(controller)
         now_ms, hosts, drawn = pool.now, host_rows(pool), Timeline(pool.hosts, (start_ms, end_ms))
         live = {lease.id: (lease, views.plan(lease)) for lease in pool.leases.values()}
 
     def answer() -> Json:
-        ended = server.writer.store.ended_leases(start_ms, end_ms, ENDED_MAX + 1)
+        ended = context.writer.store.ended_leases(start_ms, end_ms, ENDED_MAX + 1)
         planned = live | {lease.id: (lease, lease.plan) for lease in ended[:ENDED_MAX]}
         view: TimelineView = {
             "now_ms": now_ms,

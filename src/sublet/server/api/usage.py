@@ -11,7 +11,7 @@ from sublet.model.times import stamp
 from sublet.model.units import DAY, MINUTE
 from sublet.protocol.usage import usage_totals
 from sublet.protocol.views.pool import UsageView
-from sublet.server.api.context import Json, Server
+from sublet.server.api.context import AsAnyone, Json
 from sublet.server.control.usage_views import load_view
 
 ENDED_MAX = 20_000
@@ -23,13 +23,13 @@ router = APIRouter(tags=["pool"])
 
 @router.get("/usage", response_model=UsageView)
 async def usage(
-    server: Server,
+    context: AsAnyone,
     back_ms: Annotated[int, Query(ge=MINUTE, le=366 * DAY)] = DAY,
     host: Annotated[str | None, Query(max_length=128)] = None,
 ) -> Json:
     """What was held over so long a time, and what is planned for a third as long."""
-    async with server.writer.reading() as controller:
-        pool, views = controller.pool, server.writer.views(controller)
+    async with context.writer.reading() as controller:
+        pool, views = controller.pool, context.writer.views(controller)
         hosts = [each for each in pool.hosts if host in (None, each.name)]
         if host is not None and not hosts:
             raise NotFound(f"There is no host {host}.")
@@ -39,7 +39,7 @@ async def usage(
     axis = TimeAxis(now - back_ms, back_ms * columns // _COLUMNS_BACK, columns)
 
     def count() -> UsageView:
-        ended = server.writer.store.ended_leases(axis.start_ms, now, ENDED_MAX + 1)
+        ended = context.writer.store.ended_leases(axis.start_ms, now, ENDED_MAX + 1)
         past = [each for each in ended[:ENDED_MAX] if each.id not in live]
         leases, shown = [*live.values(), *past], [] if host else [*begun, *map(views.lease, past)]
         return {

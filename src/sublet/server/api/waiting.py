@@ -29,12 +29,12 @@ async def _disconnected(request: Request) -> None:
         pass
 
 
-def stream(server: Context, values: AsyncIterator[object]) -> StreamingResponse:
+def stream(context: Context, values: AsyncIterator[object]) -> StreamingResponse:
     """Lines of JSON, with blank ones as heartbeats. At an error it breaks off, so its client asks again."""
-    return StreamingResponse(_lines(server, values), media_type=LINES)
+    return StreamingResponse(_lines(context, values), media_type=LINES)
 
 
-async def _lines(server: Context, values: AsyncIterator[object]) -> AsyncGenerator[bytes]:
+async def _lines(context: Context, values: AsyncIterator[object]) -> AsyncGenerator[bytes]:
     lines = asyncio.Queue[bytes | None](maxsize=1)
 
     async def produce() -> None:
@@ -45,7 +45,7 @@ async def _lines(server: Context, values: AsyncIterator[object]) -> AsyncGenerat
 
     producing = asyncio.create_task(produce())
     try:
-        while (line := await _next(lines)) is not None and server.is_still_welcome:
+        while (line := await _next(lines)) is not None and context.is_still_welcome:
             yield line
             if producing.done():
                 producing.result()
