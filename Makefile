@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 60
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test soak fuzz interface samples lint clean
+.PHONY: demo test soak fuzz interface samples bench lint clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/sublet demo
@@ -29,6 +29,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed
+	$(BIN)/python -m benchmarks $(ROWS) $(BENCH_ARGS)
 
 clean:
 	rm -rf $(VENV) build dist .hypothesis .*_cache

@@ -1,6 +1,6 @@
 """What many hosts cost an idle server, and how soon it orders many bookings that are due at one instant.
 
-    python benchmarks/fleet.py [--hosts 500] [--bookings 1000] [--idle 60]
+    python -m benchmarks.fleet [--hosts 500] [--bookings 1000] [--idle 60]
 
 The server is real, with its default settings and no host of its own. The agents share this process. Each
 joins, and has the real connection over TLS and the real host logic, but its programs do nothing. The peer is
@@ -15,12 +15,11 @@ import multiprocessing
 import os
 import resource
 import socket
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -30,6 +29,7 @@ import psutil
 import uvloop
 from websockets.asyncio.server import ServerConnection, serve
 
+from benchmarks.servers import SUBLET, cpu_s, environment_for, running
 from sublet.client import Client
 from sublet.host.logic import events
 from sublet.host.logic.machine import Gpu, Machine
@@ -144,10 +144,6 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def cpu_s(server: psutil.Process) -> float:
-    return sum(server.cpu_times()[:2])
-
-
 async def idle_percent(server: psutil.Process, idle_ms: int) -> float:
     before_s, began_s = cpu_s(server), time.monotonic()
     await asyncio.sleep(idle_ms / SECOND)
@@ -175,18 +171,9 @@ async def connected(agents: list[Agent], memberships: Iterable[Membership]) -> A
         await asyncio.wait(tasks)
 
 
-@contextmanager
-def real_server(home: Home, port: int) -> Iterator[psutil.Process]:
+def real_server(home: Home, port: int) -> AbstractContextManager[psutil.Process]:
     options = ("--listen", f"https://127.0.0.1:{port}", "--no-agent")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SUBLET_")}
-    with subprocess.Popen(
-        [sys.executable, "-m", "sublet", "server", "run", *options],
-        env=environment | {"SUBLET_HOME": str(home.folder)},
-    ) as server:
-        try:
-            yield psutil.Process(server.pid)
-        finally:
-            server.kill()
+    return running([SUBLET, "server", "run", *options], env=environment_for(home))
 
 
 def joined(client: Client, folder: Path, name: str) -> Membership:

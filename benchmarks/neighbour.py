@@ -1,19 +1,16 @@
 """The spread of a fixed computation's run time beside noisy neighbours, on shared and on dedicated CPUs.
 
-    python benchmarks/neighbour.py [--runs 60]
+    python -m benchmarks.neighbour [--runs 60]
 
 The neighbours are four shared leases on a host with a ratio of 4, each as wide as leaves a core free, that
 spin together in bursts of random length. It needs two cores, and the peer is the same machine left idle.
 """
 
 import argparse
-import json
-import os
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from statistics import mean, median, stdev
+
+from benchmarks.servers import personal_pool
 
 COMPUTATION = """
 import sys, time
@@ -43,35 +40,20 @@ def main() -> None:
     parser.add_argument("--runs", default="60")
     runs = parser.parse_args().runs
 
-    with tempfile.TemporaryDirectory() as home:
-        Path(home, "sublet.toml").write_text("[host]\nratio = 4")
+    with personal_pool("[host]\nratio = 4") as pool:
 
-        def sublet(*arguments: object) -> str:
-            command = [sys.executable, "-m", "sublet", *map(str, arguments)]
-            environment = os.environ | {"SUBLET_HOME": home}
-            return subprocess.check_output(
-                command, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True
-            )
+        def start(program: str, *options: object) -> int:
+            return pool.sublet("run", "-d", *options, "--", sys.executable, "-c", program, runs)["id"]
 
         def timed(*options: str) -> list[float]:
-            return [
-                float(each)
-                for each in sublet("run", *options, "--", sys.executable, "-c", COMPUTATION, runs).split()
-            ]
+            pool.client.wait(lease := start(COMPUTATION, *options))
+            return list(map(float, pool.sublet("logs", lease)["stdout"].split()))
 
-        try:
-            host = json.loads(sublet("hosts", "--json"))[0]
-            results = {"idle machine": timed()}
-            width = host["cpus"] - host["cells"][0]["threads_per_core"]
-            noise = [
-                sublet("run", "-d", "-c", width, "--", sys.executable, "-c", NOISE).strip() for _ in range(4)
-            ]
-            try:
-                results |= {"shared": timed(), "dedicated": timed("--dedicated")}
-            finally:
-                sublet("cancel", *noise)
-        finally:
-            sublet("server", "stop")
+        host = pool.client.hosts()[0]
+        results = {"idle machine": timed()}
+        for _ in range(4):
+            start(NOISE, "-c", host["cpus"] - host["cells"][0]["threads_per_core"])
+        results |= {"shared": timed(), "dedicated": timed("--dedicated")}
 
     idle = median(results["idle machine"])
     print(f"{'':14}{'median ms':>10}{'worst ms':>10}{'deviation':>11}{'median / idle':>15}")

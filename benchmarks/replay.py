@@ -1,6 +1,6 @@
 """Replays SWF traces beside a reference simulator, and compares every start time and the CPU time.
 
-    python benchmarks/replay.py REFERENCE.py TRACE... [--policy easy ...]
+    python -m benchmarks.replay REFERENCE.py TRACE... [--policy easy ...]
 
 The reference is run as `REFERENCE.py TRACE POLICY --starts FILE`, with a policy from POLICIES, and writes
 a job's id and start on each line of FILE. CPU time is that of the whole process, best of three, without
@@ -8,12 +8,20 @@ the files.
 """
 
 import argparse
+import gzip
 import json
-import resource
+import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.figures import Figure, Missing
+from benchmarks.servers import SUBLET
+from sublet.model.units import GIB, MIB
 
 POLICIES = {
     "off": ("--backfill=off", "fcfs"),
@@ -22,34 +30,133 @@ POLICIES = {
     "smallest": ("--order=smallest", "easy-saf-24"),
 }
 RUNS = 3
+TARGET_SPEEDUP, TARGET_RATIO, TARGET_BYTES = 2, 3, GIB
 
 
-def cpu_seconds(command: list[str]) -> float:
-    def used() -> float:
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return usage.ru_utime + usage.ru_stime
-
-    before = used()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return used() - before
+class Cost(NamedTuple):
+    cpu_s: float
+    peak_bytes: int
+    printed: str
 
 
-def differing_starts(ours: list[str], theirs: list[str]) -> tuple[int, int]:
-    with tempfile.TemporaryDirectory() as folder:
+def cost_of(*command: object) -> Cost:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
+        printed = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), process.args)
+    return Cost(usage.ru_utime + usage.ru_stime, 1024 * usage.ru_maxrss, printed)
+
+
+class Comparison(NamedTuple):
+    jobs: int
+    differing: int
+    ours: Cost
+    theirs: Cost
+
+
+def compare_starts(ours: list[str], theirs: list[str]) -> Comparison:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
         schedule, starts = Path(folder, "schedule"), Path(folder, "starts")
-        cpu_seconds([*ours, "--schedule", str(schedule)])
-        cpu_seconds([*theirs, "--starts", str(starts)])
+        peer = threads.submit(cost_of, *theirs, "--starts", starts)
+        costs = cost_of(*ours, "--schedule", schedule), peer.result()
         found = {
             row["id"]: row["spans"][0]["start"] for row in map(json.loads, schedule.read_text().splitlines())
         }
         wanted = {job: int(start) for job, start in map(str.split, starts.read_text().splitlines())}
-    return len(wanted), sum(found.get(job) != wanted.get(job) for job in found | wanted)
+    return Comparison(len(wanted), sum(found.get(job) != wanted.get(job) for job in found | wanted), *costs)
+
+
+def best_cpu_s(ours: list[str], theirs: list[str]) -> tuple[float, float]:
+    times = [(cost_of(*ours).cpu_s, cost_of(*theirs).cpu_s) for _ in range(RUNS)]
+    return min(mine for mine, _ in times), min(peer for _, peer in times)
 
 
 def timed(ours: list[str], theirs: list[str]) -> str:
-    times = [(cpu_seconds(ours), cpu_seconds(theirs)) for _ in range(RUNS)]
-    mine, peer = map(min, zip(*times, strict=True))
+    mine, peer = best_cpu_s(ours, theirs)
     return f"{mine:10.2f}{peer:8.2f}{mine / peer:7.1f}"
+
+
+def _trace(folder: Path, name: str) -> Path:
+    if found := sorted(folder.glob(f"{name}*.swf.gz")):
+        return found[0]
+    raise Missing(
+        f"{folder} has no {name}*.swf.gz. Fetch that log from the Parallel Workloads Archive "
+        "(www.cs.huji.ac.il/labs/parallel/workload), or name its folder with --traces."
+    )
+
+
+def beside_reference(traces: Path, reference: Path) -> Iterator[Figure]:
+    """Once, side by side, each writing its starts."""
+    trace = str(_trace(traces, "RICC"))
+    if not reference.is_file():
+        raise Missing(
+            f"There is no reference simulator at {reference}. Name one with --reference. Any will do that "
+            "has the interface that `python -m benchmarks.replay --help` gives."
+        )
+    jobs, differing, ours, theirs = compare_starts(
+        [SUBLET, "simulate", trace], [sys.executable, str(reference), trace, "easy"]
+    )
+    yield Figure(
+        f"RICC under `easy`, starts of {jobs:,} jobs",
+        f"{differing} differ",
+        "Reference",
+        "None",
+        not differing,
+    )
+    yield Figure(
+        "Its CPU time",
+        f"{ours.cpu_s:.0f} s, {ours.cpu_s / theirs.cpu_s:.2f} times the peer's",
+        f"Reference: {theirs.cpu_s:.0f} s",
+        f"Within {TARGET_RATIO} times",
+        ours.cpu_s <= TARGET_RATIO * theirs.cpu_s,
+    )
+    yield Figure(
+        "Its peak memory",
+        f"{ours.peak_bytes / MIB:.0f} MiB",
+        f"Reference: {theirs.peak_bytes / MIB:.0f} MiB",
+        f"Under {TARGET_BYTES // GIB} GiB",
+        ours.peak_bytes < TARGET_BYTES,
+    )
+
+
+def beside_accasim(traces: Path, venv: Path) -> Iterator[Figure]:
+    """Its EASY differs in details, so the starts are not compared."""
+    trace, python = _trace(traces, "KTH-SP2"), venv / "bin/python"
+    if not any(venv.glob("lib/*/site-packages/accasim")):
+        raise Missing(
+            f"{venv} has no AccaSim. Use `python3 -m venv {venv} && {venv}/bin/pip install accasim==1.1.3`."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        plain = Path(folder, "trace.swf")
+        cpus = _write_for_accasim(trace, plain)
+        ours = [SUBLET, "--json", "simulate", str(trace)]
+        theirs = [str(python), str(Path(__file__).with_name("accasim_replay.py")), str(plain), cpus]
+        jobs, peer_jobs = (
+            json.loads(cost_of(*ours).printed)["leases"],
+            int(cost_of(*theirs).printed.split()[-1]),
+        )
+        assert jobs == peer_jobs, f"Sublet ran {jobs} jobs, and AccaSim {peer_jobs}."
+        ours_s, theirs_s = best_cpu_s(ours, theirs)
+    yield Figure(
+        f"KTH-SP2 under `easy`, CPU time for {jobs:,} jobs",
+        f"{ours_s:.2f} s, {theirs_s / ours_s:.1f} times as fast",
+        f"AccaSim: {theirs_s:.2f} s",
+        f"{TARGET_SPEEDUP} times as fast",
+        theirs_s >= TARGET_SPEEDUP * ours_s,
+    )
+
+
+def _write_for_accasim(trace: Path, plain: Path) -> str:
+    """The jobs that ran, with a memory of 1, since it refuses an unknown one. Returns the number of CPUs."""
+    lines = gzip.decompress(trace.read_bytes()).decode("latin-1").splitlines()
+    jobs = [line.split() for line in lines if line.strip() and not line.lstrip().startswith(";")]
+    plain.write_text(
+        "".join(
+            " ".join([*job[:6], "1", *job[7:9], "1", *job[10:]]) + "\n" for job in jobs if int(job[3]) > 0
+        )
+    )
+    return next(line.split()[2] for line in lines if "MaxProcs:" in line)
 
 
 def main() -> int:
@@ -65,13 +172,13 @@ def main() -> int:
     for trace in options.traces:
         for policy in options.policy:
             option, its_name = POLICIES[policy]
-            ours = [sys.executable, "-m", "sublet", "simulate", trace, option]
+            ours = [SUBLET, "simulate", trace, option]
             theirs = [sys.executable, options.reference, trace, its_name]
-            jobs, differing = differing_starts(ours, theirs)
+            jobs, differing, *_ = compare_starts(ours, theirs)
             print(f"{Path(trace).name:26}{policy:14}{jobs:8}{differing:8}{timed(ours, theirs)}")
             differences += differing
     if options.beside:
-        ours = [sys.executable, "-m", "sublet", "simulate", options.beside]
+        ours = [SUBLET, "simulate", options.beside]
         theirs = [sys.executable, options.reference, options.traces[0], "easy"]
         print(f"{Path(options.beside).name:56}{timed(ours, theirs)}")
     return int(differences > 0)

@@ -1,80 +1,69 @@
 """How late a booking's command starts when it must first freeze a job that keeps every core busy.
 
-    python benchmarks/start_lateness.py [--starts 20] [--fallback]
-
 The peer is the least that any launcher could do: sleep until the instant, then start the same command,
 against the same load. Lateness is the command's own reading of the clock, less the promised start.
 """
 
-import argparse
-import json
-import os
+import binascii
+import math
 import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from statistics import median
-from typing import Any
 
-from sublet.model.times import parse_stamp
+from benchmarks.figures import Figure
+from benchmarks.servers import personal_pool
+from sublet.client import Client
+from sublet.model.clock import now_ms
+from sublet.model.stack import MAIN
+from sublet.model.times import parse_stamp, stamp
+from sublet.model.units import MINUTE
 
-TARGET_MS = 250
+TARGET_MS = 50
+NOTICE_MS = 500
 CLOCK = ["date", "+%s%N"]
 
 
-def sublet(*arguments: object) -> Any:
-    command = [sys.executable, "-m", "sublet", "--json", *map(str, arguments)]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+def booked_lateness_ms(client: Client, job: int, cpus: int) -> float:
+    next(each for each in client.watch(job) if each["state"] == "running")
+    term = {"kind": "at", "at": stamp(now_ms() + NOTICE_MS), "duration_ms": MINUTE}
+    lease = client.submit(term | {"shape": {"cpus": cpus, "dedicated": True}, "command": {"argv": CLOCK}})
+    pauses = [each["start"] for each in client.lease(job)["pauses"]]
+    assert lease["start"] in pauses, "The booking paused nothing."
+    events = client.output(lease["id"], MAIN, follow=True)
+    printed = b"".join(binascii.a2b_base64(each["data"]) for each in events if "data" in each)
+    return int(printed) / 1e6 - parse_stamp(lease["start"])
 
 
-@contextmanager
-def busy_pool(*, fallback: bool) -> Iterator[int]:
-    with tempfile.TemporaryDirectory() as home:
-        os.environ["SUBLET_HOME"] = home
-        os.environ.pop("SUBLET_SERVER", None)
-        Path(home, "sublet.toml").write_text('[host]\nconfinement = "fallback"' if fallback else "")
-        cpus = sublet("hosts")[0]["cpus"]
-        spin = f"for n in $(seq {cpus}); do while :; do :; done & done; wait"
-        job = sublet("run", "-d", "-c", cpus, "--", "sh", "-c", spin)["id"]
-        try:
-            yield cpus
-        finally:
-            sublet("cancel", job)
-            while sublet("ls"):
-                time.sleep(0.1)
-            sublet("server", "stop")
-
-
-def booked_lateness_ms(cpus: int) -> float:
-    lease = sublet("book", "--at", "+3s", "-t", "2s", "--dedicated", "-c", cpus, "--", *CLOCK)
-    sublet("wait", lease["id"])
-    return int(sublet("logs", lease["id"])["stdout"]) / 1e6 - parse_stamp(lease["start"])
-
-
-def bare_lateness_ms() -> float:
-    due_ns = time.time_ns() + 200_000_000
+def bare_lateness_ms(client: Client, job: int) -> float:
+    next(each for each in client.watch(job) if each["state"] == "running")
+    due_ns = time.time_ns() + 50_000_000
     time.sleep((due_ns - time.time_ns()) / 1e9)
-    return (int(subprocess.run(CLOCK, capture_output=True, check=True).stdout) - due_ns) / 1e6
+    return (int(subprocess.check_output(CLOCK)) - due_ns) / 1e6
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--starts", type=int, default=20)
-    parser.add_argument("--fallback", action="store_true", help="confine without cgroups")
-    options = parser.parse_args()
+def p99(values: Sequence[float]) -> float:
+    return sorted(values)[math.ceil(0.99 * len(values)) - 1]
 
-    with busy_pool(fallback=options.fallback) as cpus:
-        print(f"{options.starts} starts on {cpus} CPUs, freezing by {sublet('doctor')['enforces']['freeze']}")
-        pairs = [(booked_lateness_ms(cpus), bare_lateness_ms()) for _ in range(options.starts)]
+
+def _spread(values_ms: Sequence[float]) -> str:
+    return f"{p99(values_ms):.1f} ms (median {median(values_ms):.1f}, worst {max(values_ms):.1f})"
+
+
+def figures(starts: int, *, fallback: bool) -> Iterator[Figure]:
+    with personal_pool('[host]\nconfinement = "fallback"' if fallback else "") as pool:
+        client, freezer = pool.client, pool.sublet("doctor")["enforces"]["freeze"]
+        cpus = client.hosts()[0]["cpus"]
+        spin = f"for n in $(seq {cpus}); do while :; do :; done & done; wait"
+        job = pool.sublet("run", "-d", "-c", cpus, "--", "sh", "-c", spin)["id"]
+        pairs = [
+            (booked_lateness_ms(client, job, cpus), bare_lateness_ms(client, job)) for _ in range(starts)
+        ]
     booked, bare = zip(*pairs, strict=True)
-    for name, figures in (("Sublet", booked), ("sleep, then start", bare)):
-        print(f"{name:18} median {median(figures):6.1f} ms   worst {max(figures):6.1f} ms")
-    print(f"ratio of medians {median(booked) / median(bare):.1f}; the target is a worst of {TARGET_MS} ms")
-    return int(max(booked) > TARGET_MS)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    yield Figure(
+        f"Start lateness, p99 of {starts}, freezing by {freezer}",
+        _spread(booked),
+        f"Sleep, then start: {_spread(bare)}",
+        f"Under {TARGET_MS} ms",
+        p99(booked) < TARGET_MS,
+    )

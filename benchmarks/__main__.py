@@ -1,0 +1,82 @@
+"""Measures Sublet against each of its targets, beside a peer. docs/figures.md has the methods.
+
+The exit code is 1 if a target does not hold or could not be measured.
+"""
+
+import argparse
+import compileall
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import sublet
+from benchmarks import footprint, replay, start_lateness, throughput
+from benchmarks.figures import Figure, Missing, table
+
+
+def big_pool(part: str, measure: str, target: str) -> Iterator[Figure]:
+    """It has a process of its own, since it raises limits and holds a thousand agents."""
+    code = subprocess.call([sys.executable, "-m", "benchmarks.big_pool", "--only", part])
+    yield Figure(measure, "As printed above", "An empty pool", target, code == 0)
+
+
+ROWS: dict[str, Callable[[argparse.Namespace], Iterable[Figure]]] = {
+    "starts": lambda options: start_lateness.figures(options.starts, fallback=options.fallback),
+    "jobs": lambda _: throughput.trivial_jobs(),
+    "submissions": lambda _: throughput.submissions(),
+    "calendars": lambda _: big_pool(
+        "calendars", "`when` and `book` on 1,000 hosts", "50 ms, 1 GiB, 10 s; with history, twice the peer's"
+    ),
+    "queue": lambda _: big_pool("queue", "`run` behind 10,000 queued", "Within twice the peer's"),
+    "ls": lambda _: footprint.listing(),
+    "idle": lambda _: footprint.idle_server(),
+    "kth": lambda options: replay.beside_accasim(options.traces, options.accasim),
+    "ricc": lambda options: replay.beside_reference(options.traces, options.reference),
+}
+
+
+def _row(name: str) -> str:
+    if name not in ROWS:
+        raise argparse.ArgumentTypeError(f"there is no row {name}. Choose from {', '.join(ROWS)}.")
+    return name
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("rows", nargs="*", type=_row, default=list(ROWS), help=f"any of {', '.join(ROWS)} (all)")
+    add_path = partial(add, type=lambda text: Path(text).absolute())
+    add_path("--traces", default="build/traces", metavar="FOLDER", help="has KTH-SP2 and RICC (%(default)s)")
+    add_path("--reference", default="build/reference.py", metavar="FILE", help="see replay.py (%(default)s)")
+    add_path("--accasim", default="build/accasim", metavar="VENV", help="has AccaSim (%(default)s)")
+    add("--starts", type=int, default=200, metavar="N", help="how many bookings start (%(default)s)")
+    add("--fallback", action="store_true", help="start them without cgroups")
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = _options()
+    # Installing does this, as it has for the peers, but an editable install leaves it out.
+    compileall.compile_dir(Path(sublet.__file__).parent, quiet=1)
+    figures: list[Figure] = []
+    lacks: list[str] = []
+    for name in options.rows:
+        print(f"{name}, at a load of {os.getloadavg()[0]:.1f} on {os.cpu_count()} CPUs", flush=True)
+        began_s = time.monotonic()
+        try:
+            for figure in ROWS[name](options):
+                figures.append(figure)
+                print("  " + " | ".join(figure.cells), flush=True)
+        except Missing as missing:
+            lacks.append(f"Not measured, in {name}: {missing}")
+        print(f"  took {time.monotonic() - began_s:.0f} s")
+    print("", table(figures), *lacks, sep="\n")
+    return int(bool(lacks) or not all(each.holds for each in figures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,78 @@
+"""A real server that lasts for one measurement."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from sublet.client import Client
+from sublet.protocol.home import Home
+
+SUBLET = str(Path(sys.executable).with_name("sublet"))
+
+
+def environment_for(home: Home) -> dict[str, str]:
+    others = {name: value for name, value in os.environ.items() if not name.startswith("SUBLET_")}
+    return others | {"SUBLET_HOME": str(home.folder)}
+
+
+def cpu_s(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
+
+
+@contextmanager
+def running(command: list[str], **how: Any) -> Iterator[psutil.Process]:
+    """It is killed at the end."""
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, **how) as process:
+        try:
+            yield psutil.Process(process.pid)
+        finally:
+            process.kill()
+
+
+class PersonalPool:
+    """As for a user, the first request starts its server."""
+
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self.client = Client(home)
+
+    @property
+    def server(self) -> psutil.Process:
+        return psutil.Process(self.client.server(start=True)["pid"])
+
+    def sublet(self, *arguments: object) -> Any:
+        command = [SUBLET, "--json", *map(str, arguments)]
+        printed = subprocess.check_output(
+            command, env=environment_for(self.home), stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        return json.loads(printed)
+
+    def close(self) -> None:
+        """Workloads would outlive the server, so whatever has begun is cancelled until nothing has."""
+        if not self.home.socket.exists():
+            return
+        while begun := [each["id"] for each in self.client.leases() if each["state"] != "queued"]:
+            self.client.drain(self.client.hosts()[0]["name"], {})
+            self.sublet("cancel", *begun)
+            time.sleep(0.1)
+        self.client.stop_server()
+
+
+@contextmanager
+def personal_pool(settings: str = "") -> Iterator[PersonalPool]:
+    with tempfile.TemporaryDirectory() as folder:
+        pool = PersonalPool(Home(Path(folder)))
+        pool.home.settings.write_text(settings)
+        try:
+            yield pool
+        finally:
+            pool.close()
