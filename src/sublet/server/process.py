@@ -1,6 +1,7 @@
 """A server's life: taking its home, adopting its work, serving, and stopping."""
 
 import asyncio
+import gc
 import logging
 import os
 import secrets
@@ -37,6 +38,10 @@ from sublet.store.store import Store
 
 log = logging.getLogger(__name__)
 
+# A round's requests make thousands of objects that die with it. A look for garbage any sooner finds them
+# alive, and counts them towards a look at the whole pool.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
 
 def serve(
     home: Home, on_ready: Callable[[], None], *, force: bool = False, options: Mapping[str, object] = {}
@@ -48,6 +53,8 @@ def serve(
         )
     settings = read_settings(home.settings).with_options(options)
     start_logging(settings.log)
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with occupying(home, is_shared=settings.server.is_shared):
         try:
             uvloop.run(_serve(home, settings, options, on_ready, force=force))

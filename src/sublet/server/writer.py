@@ -117,6 +117,8 @@ class Writer:
         while not (self.is_stopping and not self._calls):
             await self._work.wait()
             await self.round()
+            # Those who were answered read their leases now, and not after another commit.
+            await asyncio.sleep(0)
         self._alarm.set(None)
 
     def stop(self) -> None:
