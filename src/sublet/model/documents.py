@@ -15,17 +15,20 @@ def _from_text(kind: Callable[[object], object], written: object) -> object:
     return kind(written)
 
 
-class Codec(Generic[Value]):
+def as_json(value: object) -> str:
     """Such bytes are lone surrogates in a text, which only the standard library's slower JSON takes."""
+    with suppress(UnicodeError):
+        return msgspec.json.encode(value, enc_hook=str).decode("ascii")
+    return json.dumps(msgspec.to_builtins(value, enc_hook=str), separators=(",", ":"))
 
+
+class Codec(Generic[Value]):
     def __init__(self, kind: type[Value]) -> None:
         self._kind = kind
         self._decoder = msgspec.json.Decoder(kind, dec_hook=_from_text)
 
     def dump(self, value: Value) -> str:
-        with suppress(UnicodeError):
-            return msgspec.json.encode(value, enc_hook=str).decode("ascii")
-        return json.dumps(msgspec.to_builtins(value, enc_hook=str), separators=(",", ":"))
+        return as_json(value)
 
     def load(self, text: str) -> Value:
         """Raises ValueError for what is not such a value."""

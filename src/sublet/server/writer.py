@@ -36,6 +36,9 @@ _RETRY_MS = SECOND
 _HOST_PATIENCE_S = 3.0
 _GREETING_PATIENCE_S = 1.0
 _EVENTS_AT_ONCE = 1000
+# In these turns of the loop, answers are sent, and the requests that have come meanwhile are read and become
+# calls. So no answer waits for a second commit, and the next round is a full one.
+_TURNS_BETWEEN_ROUNDS = 4
 
 _Shown = TypeVar("_Shown")
 
@@ -117,8 +120,8 @@ class Writer:
         while not (self.is_stopping and not self._calls):
             await self._work.wait()
             await self.round()
-            # Those who were answered read their leases now, and not after another commit.
-            await asyncio.sleep(0)
+            for _ in range(_TURNS_BETWEEN_ROUNDS):
+                await asyncio.sleep(0)
         self._alarm.set(None)
 
     def stop(self) -> None:

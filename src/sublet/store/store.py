@@ -1,6 +1,7 @@
 """The store, on either database. Any thread may use it, and only the leader may write."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -31,7 +32,10 @@ _LEASE, _HOST, _SERIES = Codec(Lease), Codec(HostRecord), Codec(Series)
 _USER, _TOKEN, _EVENT, _IMAGE = Codec(User), Codec(Token), Codec(Event), Codec(ImageRecord)
 _ID_MAX = 2**63 - 1
 _FENCE = sa.update(schema.leader).filter_by(epoch=sa.bindparam("own")).values(epoch=schema.leader.c.epoch)
-_FIND_RECEIPT = sa.select(schema.receipts).filter_by(owner=sa.bindparam("owner"), key=sa.bindparam("key"))
+_FIND_RECEIPTS = sa.select(schema.receipts).where(
+    schema.receipts.c.owner == sa.bindparam("owner"),
+    schema.receipts.c.key.in_(sa.bindparam("keys", expanding=True)),
+)
 _EXPIRE_RECEIPTS = sa.delete(schema.receipts).where(schema.receipts.c.issued_ms < sa.bindparam("before_ms"))
 
 
@@ -146,14 +150,19 @@ class Store:
 
     def receipts(self, keys: Sequence[Key]) -> list[Receipt]:
         """Those that exist for these keys, whatever request they were issued for."""
+        texts: defaultdict[str, list[str]] = defaultdict(list)
+        for key in keys:
+            texts[key.owner].append(key.text)
         with self.database.reading() as connection:
-            rows = [
-                connection.execute(_FIND_RECEIPT, {"owner": k.owner, "key": k.text}).first() for k in keys
-            ]
+            found = {
+                (row.owner, row.key): row
+                for owner, own in texts.items()
+                for row in connection.execute(_FIND_RECEIPTS, {"owner": owner, "keys": own})
+            }
         return [
             Receipt(Key(row.owner, row.key, row.fingerprint), row.lease_id, row.step, row.issued_ms)
-            for row in rows
-            if row is not None
+            for key in keys
+            if (row := found.get((key.owner, key.text)))
         ]
 
     def token(self, digest: str) -> Token | None:

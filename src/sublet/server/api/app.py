@@ -53,6 +53,7 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
         responses={"4XX": {"model": ErrorView}, "5XX": {"model": ErrorView}},
         generate_unique_id_function=lambda route: route.name,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.service = service
     for routes in (

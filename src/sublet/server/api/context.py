@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from pydantic.main import IncEx
 
 from sublet.model.clock import now_ms
+from sublet.model.documents import as_json
 from sublet.model.errors import Forbidden
 from sublet.model.lease import Lease
 from sublet.model.people import Bearer, Token
@@ -123,11 +124,13 @@ class Context:
         return not user.is_removed and (user.is_admin or not caller.is_admin)
 
     def key(self, text: str | None, *request: object) -> Key | None:
-        """A shell's environment differs from one retry to the next, so it is no part of the fingerprint."""
+        """The fingerprint omits environments, which vary by retry, and defaults, which vary by release."""
         if text is None:
             return None
         parts = [
-            each.model_dump(exclude=_ENVIRONMENTS) if isinstance(each, BaseModel) else each
+            each.model_dump(exclude=_ENVIRONMENTS, exclude_defaults=True)
+            if isinstance(each, BaseModel)
+            else each
             for each in request
         ]
         return Key(
@@ -239,4 +242,4 @@ class Json(JSONResponse):
     """Escapes all but ASCII, so that arguments and paths that are not UTF-8 get through."""
 
     def render(self, content: object) -> bytes:
-        return json.dumps(content, separators=(",", ":")).encode()
+        return as_json(content).encode()

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from sublet.model.shape import Shape
 from sublet.model.stack import MAIN, Caller, Conduct, Input, Role, Spec, Stack, Step, Terminal
 from sublet.protocol.requests import CallerRequest, CommandRequest, LeaseRequest
 from sublet.server.control.guests import FindImage, with_digests
+from sublet.stack.contract import StepType
 from sublet.stack.core.checking import check
 from sublet.stack.core.declaration import Catalogue, fault
 
@@ -46,9 +48,17 @@ def check_shares(stack: Stack, shape: Shape) -> None:
 
 
 def _command_step(catalogue: Catalogue, name: str, asked: CommandRequest, **more: object) -> Step:
-    spec = check({name: {"type": "command", "run": asked.argv, "verbatim": True, **more}}, catalogue)[name]
+    checked = _any_command(catalogue.types["command"], **more)  # type: ignore[arg-type]
+    spec = replace(checked, name=name, settings=checked.settings | {"run": list(asked.argv)})
     terminal = Terminal(asked.terminal.rows, asked.terminal.columns) if asked.terminal else None
     return Step(name, spec, input=Input.OPEN if asked.input else Input.NONE, terminal=terminal)
+
+
+@cache
+def _any_command(kind: type[StepType], **more: object) -> Spec:
+    """Checked once for all. A request's own words are valid already, and are taken as they are."""
+    declared = {"type": "command", "run": ["true"], "verbatim": True, **more}
+    return check({MAIN: declared}, Catalogue({"command": kind}))[MAIN]
 
 
 def _caller(asked: CallerRequest) -> Caller:

@@ -101,7 +101,9 @@ def _with_plan(pool: Pool, lease: Lease) -> Lease:
     if not lease.has_claims:
         return lease
     planner = pool.planner
-    lease = replace(lease, plan=planner.plan(lease.id), loan=planner.loan(lease.id))
+    plan, loan = planner.plan(lease.id), planner.loan(lease.id)
+    if plan is not lease.plan or loan is not lease.loan:
+        lease = replace(lease, plan=plan, loan=loan)
     if lease.term.least_ms is None or lease.plan is None:
         return lease
     granted = lease.with_term(planner.request(lease.id).term)

@@ -30,7 +30,8 @@ def _take(pool: Pool, lease: Lease, asked: LeaseRequest) -> int:
     if asked.every is not None:
         series.begin(pool, lease, asked)
         return lease.id
-    lease = replace(lease, after=gates.still_to_succeed(pool, asked.after))
+    if asked.after:
+        lease = replace(lease, after=gates.still_to_succeed(pool, asked.after))
     if not gates.is_open(pool, lease):
         lease = replace(lease, has_claims=False, price=pool.planner.try_out(lease.request))
     else:
