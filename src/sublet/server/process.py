@@ -53,7 +53,6 @@ def serve(
         )
     settings = read_settings(home.settings).with_options(options)
     start_logging(settings.log)
-    gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with occupying(home, is_shared=settings.server.is_shared):
         try:
