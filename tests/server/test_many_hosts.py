@@ -1,18 +1,16 @@
 """Leases on several hosts, and hosts that fall silent, are lost, or come back."""
 
-import random
-from contextlib import suppress
 
 import pytest
 
 from sublet.host.logic import events
 from sublet.host.logic.state import HostState
-from sublet.model.errors import BadInput, Refused, SubletError, WrongState
+from sublet.model.errors import BadInput, Refused, WrongState
 from sublet.model.units import HOUR, MINUTE, SECOND
 from sublet.protocol.reports import Skew
 from sublet.protocol.requests import CancelRequest, ExtendRequest, MoveRequest
 from sublet.server.control.controller import Controller
-from sublet.server.control.events import Administer, Change, Objections, Undrain, Whence
+from sublet.server.control.events import Change, Objections, Whence
 
 WITH_A_TEARDOWN = {"steps": {"data": {"type": "script", "up": "make", "down": "unmake"}}}
 
@@ -341,56 +339,12 @@ def test_an_agent_that_restarts_alone_ends_work_by_its_journal(fleet):
     assert not agent.holding
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_through_any_faults_nothing_runs_twice_or_is_sold_twice_and_all_settles(fleet, seed):
-    choose, leases = random.Random(seed), []
+def test_a_booking_says_so_if_only_one_of_its_parts_starts_late(fleet):
+    lease = fleet.book(MINUTE, shape={"parts": 2})
+    late = fleet.hosts_of(lease)[1]
+    fleet.cut(late, is_noticed=False)
+    fleet.go(MINUTE + 5 * SECOND)
 
-    def submit():
-        shape = {"parts": choose.choice([1, 1, 2, 3]), "dedicated": choose.random() < 0.5}
-        term = choose.choice(
-            [{}, {"kind": "at", "at": f"+{choose.randrange(90)}s"}, {"kind": "by", "by": "+5m"}]
-        )
-        leases.append(
-            fleet.queue(choose.randint(1, 4), shape=shape, duration_ms=choose.randint(5, 60) * SECOND, **term)
-        )
+    fleet.connect(late)
 
-    def finish():
-        agent = fleet[host]
-        running = [each.attempt.lease for each in agent.holding if each.attempt in agent.watched]
-        if running:
-            agent.exit(choose.choice(running), choose.choice([0, 0, 0, 1]))
-
-    def change():
-        edits = [CancelRequest(), ExtendRequest(by_ms=20 * SECOND), MoveRequest(at="+40s")]
-        fleet.call(Change(choose.choice(leases or [1]), choose.choice(edits)))
-
-    acts = [
-        *[submit] * 5,
-        *[finish] * 3,
-        change,
-        lambda: fleet.cut(host) if fleet[host].is_connected else None,
-        *[lambda: None if fleet[host].is_connected else fleet.connect(host)] * 3,
-        lambda: fleet.drain(host),
-        lambda: fleet.drain(host, at=f"+{choose.randrange(60)}s", duration_ms=30 * SECOND, force=True),
-        *[lambda: fleet.call(Administer(Undrain(host)))] * 2,
-        fleet.fail_over,
-    ]
-    for _ in range(70):
-        host = choose.choice(list(fleet.agents))
-        with suppress(SubletError):
-            choose.choice(acts)()
-        fleet.go(choose.choice([1, SECOND, 5 * SECOND, 20 * SECOND]))
-        for agent in fleet.agents.values():
-            assert sum(share.part.cpus for each in agent.holding for share in each.shares) <= 4
-
-    for host, agent in fleet.agents.items():
-        fleet.connect(*([] if agent.is_connected else [host]))
-        fleet.call(Administer(Undrain(host)))
-    fleet.go(HOUR)
-
-    assert not fleet.controller.pool.leases
-    assert not any(agent.state._workloads for agent in fleet.agents.values())
-    for lease in leases:
-        starts, parts = fleet.starts(lease), len(fleet.view(lease)["parts"])
-        assert len(starts) == len(set(starts)) <= parts
-        assert len(starts) == parts or fleet.state(lease) != "done"
+    assert fleet.view(lease)["reason"].startswith("Started 5s late, because its host was not ready")

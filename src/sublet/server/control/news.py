@@ -142,7 +142,7 @@ def _hear_progress(pool: Pool, host: str, progress: Progress) -> None:
     earlier, heard[host] = heard.get(host), progress
     if any(result.error is not None for result in progress.results):
         pool.stale_hosts.update(lease.holders)
-    if lease.started_ms is None and progress.started_ms is not None:
+    if progress.started_ms is not None:
         lease = _started(pool, lease, progress.started_ms)
     current = [each for name, each in heard.items() if not pool.is_lost(name)]
     lease = replace(
@@ -191,13 +191,16 @@ def _grants(lease: Lease, host: str, progress: Progress) -> tuple[Grant, ...]:
 
 
 def _started(pool: Pool, lease: Lease, started_ms: int) -> Lease:
+    """It starts with its first part, and its owner is told if any part is late."""
     promise, reason = lease.term.start_ms, lease.reason
     if promise is not None and started_ms - promise > DRIFT_MAX_MS and reason is None:
         cause = "the server was not running" if pool.up_since_ms > promise else "its host was not ready"
         cause = "a stranger was on its GPUs" if lease.notice else cause
         late = format_duration(started_ms - promise)
         reason = f"Started {late} late, because {cause}, and has what is left of its term."
-    return replace(lease, started_ms=started_ms, reason=reason)
+    return replace(
+        lease, started_ms=started_ms if lease.started_ms is None else lease.started_ms, reason=reason
+    )
 
 
 def _without_drift(pool: Pool, lease: Lease, progress: Progress) -> Lease:
