@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 60
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test soak fuzz interface samples bench lint clean
+.PHONY: demo test faults soak fuzz interface samples bench lint clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/sublet demo
@@ -23,6 +23,9 @@ interface: $(VENV)/.installed-dev
 
 samples: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.formats
+
+faults: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.faults $(if $(SEED),--seed $(SEED),--first $(or $(FIRST),0) --count $(or $(COUNT),1000))
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -25,8 +25,12 @@ class Agent:
             for act in self.state.handle(waiting.pop(0), self.rig.now):
                 self.acts.append(act)
                 waiting += self._answers(act)
-        if (report := self.state.report(self.rig.now)) and self.is_connected:
-            self.rig.heard.append(report)
+        if report := self.state.report(self.rig.now):
+            self.send(report)
+
+    def send(self, news):
+        if self.is_connected:
+            self.rig.heard.append(news)
 
     def hello(self):
         return [self.state.hello(self.rig.now)]

@@ -91,7 +91,7 @@ class GuestAgent(Agent):
         return Stock(self.name, tuple(sorted(self.images)), tuple(sorted(self.saves)), **news)
 
     def tell_stock(self, **news):
-        self.rig.heard += [self._stock(**news)] if self.is_connected else []
+        self.send(self._stock(**news))
         return []
 
     def _tell_of_arrival(self):

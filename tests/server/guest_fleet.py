@@ -12,21 +12,16 @@ from tests.server.guest_agent import GuestAgent, Memory
 IMAGE_BYTES = 100 * MIB
 
 
-class GuestFleet(Fleet):
-    agent_type = GuestAgent
-    memory_bytes = GIB
+def image_record(name, now, size_bytes=IMAGE_BYTES, owner="lab1", **more):
+    digest = f"sha256:{name.encode().hex():0>64}"
+    return ImageRecord(name, owner, digest, size_bytes, "raw", size_bytes, now, **more)
 
-    def __init__(self, folder, host=None, **settings):
+
+class Lineage:
+    """Where each guest of a pool has run, and from which memory."""
+
+    def __init__(self):
         self.corrupt, self.sent, self.latest, self.boots, self.homes = set(), {}, {}, Counter(), {}
-        host = {"runs_vms": True, "disk_bytes": 100 * GIB, **(host or {})}
-        super().__init__(folder, host=host, **settings)
-        self.digest = self.add_image("linux")
-
-    def step(self, *calls):
-        answers = super().step(*calls)
-        while any(agent.do_chores() for agent in self.agents.values()):
-            super().step()
-        return answers
 
     def note_boot(self, lease):
         self.boots[lease] += 1
@@ -52,11 +47,27 @@ class GuestFleet(Fleet):
     def saved_on(self, lease):
         return [name for name, agent in self.agents.items() if any(e.lease == lease for e in agent.saves)]
 
+
+class GuestFleet(Fleet, Lineage):
+    agent_type = GuestAgent
+    memory_bytes = GIB
+
+    def __init__(self, folder, host=None, **settings):
+        Lineage.__init__(self)
+        host = {"runs_vms": True, "disk_bytes": 100 * GIB, **(host or {})}
+        super().__init__(folder, host=host, **settings)
+        self.digest = self.add_image("linux")
+
+    def step(self, *calls):
+        answers = super().step(*calls)
+        while any(agent.do_chores() for agent in self.agents.values()):
+            super().step()
+        return answers
+
     def add_image(self, name, size_bytes=IMAGE_BYTES, owner="lab1"):
-        digest = f"sha256:{name.encode().hex():0>64}"
-        record = ImageRecord(name, owner, digest, size_bytes, "raw", size_bytes, self.now)
+        record = image_record(name, self.now, size_bytes, owner)
         self.call(Administer(record, author=owner))
-        return digest
+        return record.digest
 
     def vm(self, cpus=4, *, memory_bytes=GIB, image="linux", shape=None, **more):
         steps = {"vm": {"type": "vm", "image": image, "main": True}}

@@ -4,9 +4,7 @@ from collections import defaultdict
 
 from sublet.host.logic.events import Tick
 from sublet.model.cpuset import parse_cpus
-from sublet.model.documents import Codec
 from sublet.model.errors import SubletError
-from sublet.model.lease import Lease
 from sublet.model.records import Snapshot
 from sublet.model.stack import Action
 from sublet.model.units import HOUR
@@ -18,8 +16,7 @@ from sublet.server.control.host_views import host_views
 from sublet.server.control.views import Views
 from sublet.server.settings import Settings
 from tests.server.agent import Agent
-
-LEASE = Codec(Lease)
+from tests.server.memory_store import MemoryStore
 
 
 class Rig:
@@ -29,7 +26,8 @@ class Rig:
 
     def __init__(self, *machines, now=0, **settings):
         self.now, self.rules = now, Settings.model_validate(settings).rules
-        self.leases, self.events, self.commits = {}, [], 0
+        self.stored, self.commits = MemoryStore(), 0
+        self.leases, self.events = self.stored.leases, self.stored.events
         self.heard, self.performed, self.cued = [], defaultdict(list), []
         self.on_change = lambda: None
         self.agents = {each.host.name: self.agent_type(self, each) for each in machines}
@@ -56,14 +54,11 @@ class Rig:
         return outcome.answers
 
     def commit(self, changes):
-        self.leases |= {lease.id: lease for lease in changes.leases}
-        self.events += changes.events
+        self.stored.commit(changes)
         self.commits += bool(changes.leases)
 
     def snapshot(self):
-        pool = self.controller.pool
-        live = tuple(LEASE.load(LEASE.dump(each)) for each in self.leases.values() if not each.state.is_final)
-        return Snapshot(live, tuple(pool.records.values()), pool.last_id, tuple(pool.series.values()))
+        return self.stored.snapshot()
 
     def go(self, by_ms):
         self.go_to(self.now + by_ms)

@@ -6,7 +6,9 @@ import pytest
 
 from sublet.host.logic.events import Freeze, Signal
 from sublet.host.logic.machine import Gpu
+from sublet.model.documents import Codec
 from sublet.model.errors import BadInput, WrongState
+from sublet.model.lease import Lease
 from sublet.model.place import GpuKind
 from sublet.model.times import stamp
 from sublet.model.units import DAY, GIB, HOUR, MINUTE, SECOND
@@ -15,7 +17,6 @@ from sublet.protocol.usage import usage_totals
 from sublet.server.control.events import Change
 from tests.host.sysfs import laid_out, machine_files
 from tests.server.lending_rig import LendingRig
-from tests.server.rig import LEASE
 
 GRACE = 20 * SECOND
 
@@ -266,10 +267,10 @@ def test_neither_a_lender_nor_a_borrower_of_its_memory_can_be_paused(rig):
 def test_a_lease_that_was_stored_without_a_rule_loads_and_is_never_released(machine):
     rig = LendingRig(machine, pool={"no_show": "10m", "on_no_show": "release"})
     booking = rig.book(4)
-    stored = json.loads(LEASE.dump(rig.leases[booking]))
+    stored = json.loads(Codec(Lease).dump(rig.leases[booking]))
     for name in ("idle_rule", "idleness", "loan", "worked_before_ms"):
         del stored[name]
-    rig.leases[booking] = LEASE.load(json.dumps(stored))
+    rig.leases[booking] = Codec(Lease).load(json.dumps(stored))
 
     rig.fail_over()
     rig.go_to(30 * MINUTE)

@@ -1,0 +1,120 @@
+"""A machine's life: its agents dial, crash and adopt what they find, and it loses power and reboots."""
+
+from dataclasses import replace
+
+from sublet.host.logic import events, lifecycle
+from sublet.host.logic.state import HostState
+from sublet.host.remote.process import ALONE_AFTER_S
+from sublet.model.lease import Cause
+from sublet.model.units import SECOND
+from sublet.protocol.orders import Desired
+from tests.faults.agenda import Timer
+from tests.faults.line import Line
+from tests.faults.shell import Shell
+from tests.server.agent import WORKLOAD
+from tests.server.guest_agent import GuestAgent
+
+SAVE_MS = SECOND // 2
+"""Of a save or a restore that goes well."""
+_LAST_REVISION = 2**62
+
+
+class Host(GuestAgent, Shell):
+    def __init__(self, world, machine):
+        super().__init__(world, machine)
+        self.line, self.is_member = None, True
+        self.save_ms = self.restore_ms = SAVE_MS
+        self.cut_off_until_ms = 0
+        self._revival = Timer(world.agenda, self._start)
+        self._next_chore = Timer(world.agenda, lambda: None)
+        self.state = None
+        self._revival.set(0)
+
+    @property
+    def is_well(self):
+        """Whether it can carry out on time the orders that it has."""
+        is_slow = self.cannot or any(e.takes_ms > SAVE_MS for k, e in self.chores.items() if k[0] != "fetch")
+        has_orders = self.state is not None and self.desired.revision > 0
+        return has_orders and not is_slow and self.world.now > self.unclean_until_ms
+
+    # Its line
+
+    def greet(self):
+        self.is_connected = True
+        for news in (self.state.hello(self.clock.now), self._stock()):
+            self.send(news)
+
+    def send(self, news):
+        if self.is_connected:
+            self.line.report(news)
+
+    def hang_up(self, line):
+        if self.line is line:
+            self.line, self.is_connected = None, False
+            self.later(self.dice.randint(25, 50), self._dial)
+
+    def _dial(self):
+        server = self.world.server
+        if not server.is_up or self.world.now < self.cut_off_until_ms:
+            self.later(self.dice.randint(750, 1500), self._dial)
+        elif self.is_member:
+            self.line = Line(self.world, self)
+            server.accept(self.line)
+        else:
+            self.tell(Desired(_LAST_REVISION, ()))
+
+    # Its life
+
+    def crash(self, *, noticed_ms=0, away_ms=None):
+        self.world.note("agent", self.name, "crashes")
+        super().crash()
+        self.chores, self.ups, self.desired = {}, {}, Desired(0, ())
+        if self.line:
+            self.line.close(server_knows_ms=noticed_ms, agent_knows_ms=0, loses=self.dice.random() < 0.5)
+        self.line, self.is_connected = None, False
+        self._revival.set(away_ms or self.dice.choice([50, SECOND, 5 * SECOND, 45 * SECOND]))
+
+    def lose_power(self, away_ms, *, loses_journal):
+        """The journal is never synced, so it may be gone."""
+        self.world.note("power_cut", self.name, list(self.sandboxes), loses_journal)
+        self.crash(noticed_ms=self.world.silence_ms, away_ms=away_ms)
+        self.guests, self.fenced, self.boot_id = {}, frozenset(), f"boot after {self.world.now}"
+        for sandbox in self.sandboxes.values():
+            sandbox.lose_power()
+        if loses_journal:
+            self.journal, self.sandboxes = {}, {}
+
+    def _start(self):
+        self.world.note("agent", self.name, "starts")
+        pages = [WORKLOAD.load(WORKLOAD.dump(each)) for _, each in sorted(self.journal.items())]
+        self.state = HostState(self.machine, self.boot_id, map(self._adopted, pages))
+        self.later(int(ALONE_AFTER_S * SECOND), self.tell, events.CutOff())
+        self._dial()
+
+    def _adopted(self, workload):
+        sandbox = self.sandboxes[workload.attempt]
+        if sandbox.was_rebooted:
+            workload = replace(workload.killed_for(Cause.REBOOT, self.clock.now), released=True)
+        has_programs = any(each.is_leased for each in sandbox.programs.values())
+        return lifecycle.adopted(workload, has_programs=has_programs or workload.attempt in self.guests)
+
+    # Guests
+
+    def tell(self, *waiting):
+        if self.state:
+            super().tell(*waiting)
+
+    def _follow(self, desired):
+        if self.state:
+            super()._follow(desired)
+
+    def keep_up_with_chores(self):
+        while self.do_chores():
+            pass
+        due = [each.due_ms for each in self.chores.values() if each.due_ms]
+        self._next_chore.set(min(due) - self.world.now if due else None)
+
+    def _on_exit(self, sandbox, program):
+        if program.operation.spec.type == "vm":
+            self.guests.pop(sandbox.attempt, None)
+        super()._on_exit(sandbox, program)

@@ -1,0 +1,114 @@
+"""Owners and an admin. Like the real client, they repeat a call under its key until they have an answer."""
+
+import signal
+from itertools import count
+
+from sublet.model.errors import Unavailable
+from sublet.model.records import Key
+from sublet.model.units import SECOND
+from sublet.protocol import requests
+from sublet.protocol.administration import DrainRequest
+from sublet.server.control import events
+from tests.faults.requests import Requests
+from tests.faults.site import OWNERS
+
+ADMIN = "admin"
+
+
+class People:
+    def __init__(self, world):
+        self.repeats_until_ms = 0
+        self.unanswered = 0
+        self._world, self._dice, self._numbers = world, world.dice("people"), count(1)
+        self._requests = Requests(self._dice, [each.machine for each in world.agents.values()])
+
+    def act(self):
+        if self._dice.random() < 0.55 or not self._world.store.live:
+            self._submit()
+        else:
+            acts = [self._change, self._change, self._enter, self._repair, self._migrate, self._administer]
+            self._requests.pick("act", acts)()
+
+    def call(self, kind, author, *facts):
+        key = Key(author, str(next(self._numbers)), "")
+        call = kind(*facts, author, key) if kind is events.Submit else kind(*facts, key, author)
+        self._world.note("call", call)
+        self._send(call)
+        if self._world.now < self.repeats_until_ms:
+            self._world.agenda.after(self._dice.choice([0, 5, 3 * SECOND]), self._send, call)
+
+    def _send(self, call):
+        def hear(answer):
+            if isinstance(answer, Unavailable):
+                self._world.agenda.after(self._dice.randint(200, 2000), self._world.server.call, call, hear)
+            else:
+                self.unanswered -= 1
+                self._world.note("answer", call, answer)
+
+        self.unanswered += 1
+        self._world.server.call(call, hear)
+
+    def _submit(self):
+        owner, live = self._dice.choice(OWNERS), self._world.store.live
+        bookings = [each for each in live if each.term.is_fixed and not each.request.is_maintenance]
+        name = f"job-{next(self._numbers)}"
+        asked = self._requests.lease(name, [each.id for each in bookings], [each.id for each in live])
+        if asked.within and self._dice.random() < 0.9:
+            owner = self._world.store.leases[asked.within].request.owner
+        self.call(events.Submit, owner, asked)
+
+    def _edit(self, edit, suits):
+        """Mostly a lease that suits the edit, and sometimes any."""
+        live = self._world.store.live
+        suitable = list(filter(suits, live))
+        lease = self._dice.choice(suitable if suitable and self._dice.random() < 0.9 else live)
+        self.call(events.Change, lease.request.owner, lease.id, edit)
+
+    def _change(self):
+        dice = self._dice
+        edits = [
+            (requests.CancelRequest(force=dice.random() < 0.3), bool),
+            (requests.ExtendRequest(by_ms=dice.choice([5000, 30_000, -5000, "max"])), bool),
+            (requests.MoveRequest(at=dice.choice(["+2s", "+15s", "+1m"])), _is_to_come),
+            (requests.PauseRequest(for_ms=dice.choice([None, 3000])), _has_started),
+            (events.Resume(), lambda lease: lease.state == "paused"),
+        ]
+        self._edit(*dice.choice(edits))
+
+    def _enter(self):
+        command = requests.CommandRequest(**self._requests.command(10 * SECOND))
+        self._edit(command, lambda lease: _has_started(lease) and lease.term.is_fixed)
+
+    def _repair(self):
+        revision = requests.ReviseRequest(steps=self._requests.steps(20 * SECOND))
+        edits = [
+            (events.Recover(), lambda lease: lease.state == "stuck"),
+            (revision, lambda lease: len(lease.stack.steps) > 1),
+            (
+                events.StopStep("main", self._dice.choice([signal.SIGTERM, signal.SIGKILL]).value),
+                _has_started,
+            ),
+        ]
+        self._edit(*self._dice.choice(edits))
+
+    def _migrate(self):
+        self._edit(requests.MigrateRequest(), lambda lease: lease.guest and lease.state == "running")
+
+    def _administer(self):
+        dice, hosts = self._dice, sorted(self._world.store.hosts)
+        host, at = dice.choice(hosts), dice.choice([None, "+5s", "+40s"])
+        edits = [
+            events.Drain(host, DrainRequest()),
+            events.Drain(host, DrainRequest(at=at, duration_ms=20 * SECOND, force=dice.random() < 0.7)),
+            events.Drain(host, DrainRequest(at=at, duration_ms=20 * SECOND, dry_run=True)),
+            *[events.Undrain(host)] * 2,
+        ]
+        self.call(events.Administer, ADMIN, dice.choice(edits))
+
+
+def _has_started(lease):
+    return lease.started_ms is not None
+
+
+def _is_to_come(lease):
+    return lease.term.is_fixed and not _has_started(lease)

@@ -1,0 +1,139 @@
+"""One operation, done as `sublet.stack.performance` would, with imaginary programs. It dies with its agent.
+
+A command's words say how it behaves: `work MS CODE`, or `serve` for one that never ends by itself.
+A script takes a moment, unless the weather makes it fail or hang.
+"""
+
+import signal
+
+from sublet.host.logic import events
+from sublet.model.stack import Action, Exit, Result
+
+
+class Performance:
+    def __init__(self, host, sandbox, operation, is_resumed):
+        self.operation, self.steering, self.is_over = operation, operation.steering, False
+        self._host, self._sandbox, self._is_resumed = host, sandbox, is_resumed
+        self._is_cued = self._is_cancelling = False
+        self._awaited = self._then = None
+        if self.steering.is_called_off and not is_resumed:
+            self._finish(was_called_off=True, had_begun=False)
+        else:
+            self._after(host.dice.randint(0, 4), host.tell, events.Ready(sandbox.attempt, operation.id))
+
+    def cue(self):
+        self._is_cued, operation = True, self.operation
+        if self.is_over:
+            return
+        if operation.id.action is Action.WATCH:
+            self._watch()
+        elif operation.needs_cores and self._sandbox.is_killed and self._key not in self._sandbox.programs:
+            self._end("Its lease has ended.", had_begun=self._sandbox.was_rebooted)
+        elif operation.id.action is Action.UP and operation.spec.type == "command":
+            self._launch(self._command)
+            self._end(None)
+        elif operation.spec.settings.get(operation.id.action):
+            self._await([self._launch(self._script)], self._script_ended)
+            if operation.spec.timeout_ms:
+                self._after(operation.spec.timeout_ms, self._interrupt, "It timed out.")
+        else:
+            self._end(None)
+        self.steer(self.steering)
+
+    def steer(self, steering):
+        self.steering = steering
+        if self.is_over:
+            return
+        for program in self._own if steering.kill_with else ():
+            program.kill() if steering.kill_with == signal.SIGKILL else program.terminate()
+        if not steering.is_called_off or self._is_cancelling:
+            return
+        if self._is_cued:
+            self._is_cancelling = True
+            self._after(self.operation.grace_ms, self._interrupt, None)
+            for program in self._own if self.operation.builds else ():
+                program.terminate()
+        elif not self._is_resumed:
+            self._finish(was_called_off=True, had_begun=False)
+
+    def look(self):
+        """Some program has ended."""
+        if self._then and not self.is_over and all(each.exit for each in self._awaited):
+            then, self._then = self._then, None
+            then()
+
+    # Programs
+
+    @property
+    def _key(self):
+        return self.operation.id[:2]
+
+    @property
+    def _own(self):
+        return [self._sandbox.programs[self._key]] if self._key in self._sandbox.programs else []
+
+    def _launch(self, behaviour):
+        """One that an earlier agent started has simply gone on."""
+        if not self._own:
+            heeds_ms = self._host.dice.choice([1, 1, 200, None])
+            self._sandbox.launch(self._key, self.operation, *behaviour(), heeds_ms)
+            self._host.world.note("launch", self._host.name, self._sandbox, self.operation)
+        return self._own[0]
+
+    def _command(self):
+        _, *numbers = self.operation.spec.settings.get("run", ["serve"])
+        return map(int, numbers) if numbers else (None, 0)
+
+    def _script(self):
+        dice = self._host.dice
+        if self._host.world.now >= self._host.steps_fail_until_ms or dice.random() < 0.4:
+            return dice.choice([2, 50, 2000]), 0
+        return dice.choice([2, 2000, None if self.operation.spec.timeout_ms else 20_000]), 1
+
+    def _watch(self):
+        if self._sandbox.attempt in self._host.guests:
+            self._launch(self._command)
+        if self._own:
+            self._await(self._own, lambda: self._finish(error=self._failure(), exit=self._own[0].exit))
+        else:
+            self._finish(error="Its host has no record of it.", exit=Exit(self._host.clock.now, None))
+
+    def _failure(self):
+        code = self._own[0].exit.code
+        return None if code == 0 else f"It exited with code {code}."
+
+    # Ending
+
+    def _script_ended(self):
+        error = self._failure()
+        self._end(error, exit=self._own[0].exit if error else None)
+
+    def _end(self, error, **more):
+        """A step that comes down takes all its programs with it."""
+        if error or self.operation.id.action is not Action.DOWN:
+            is_called_off = bool(error) and self.steering.is_called_off
+            self._finish(error=error, was_called_off=is_called_off, **more)
+            return
+        programs = [each for each in self._sandbox.programs.values() if each.step == self.operation.id.step]
+        for program in programs:
+            program.terminate()
+            self._after(self.operation.grace_ms, program.kill)
+        self._await(programs, self._finish)
+
+    def _interrupt(self, error):
+        self._finish(error=error, was_called_off=error is None)
+        for program in self._own:
+            program.kill()
+
+    def _await(self, programs, then):
+        self._awaited, self._then = programs, then
+        self.look()
+
+    def _after(self, delay_ms, act, *arguments):
+        self._host.later(delay_ms, lambda: self.is_over or act(*arguments))
+
+    def _finish(self, **facts):
+        self.is_over = True
+        result = Result(self.operation.id, **facts)
+        self._host.world.note("result", self._host.name, self._sandbox, result)
+        self._host.later(0, self._host.tell, events.Finished(self._sandbox.attempt, result))

@@ -1,0 +1,79 @@
+"""Bugs to plant in the real code, each with the promise that the simulation must then find broken."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from sublet.host.logic import cores, isolation, lifecycle
+from sublet.model.stack import Status
+from sublet.planner import admission, booking
+from sublet.server.control import controller, driving, gathering, pool, risks
+from sublet.stack.core import attempts
+
+
+class Bug(NamedTuple):
+    promise: int
+    where: object
+    name: str
+    instead: Callable
+    """It is given the real function, and then that function's arguments."""
+    first_seed: int = 0
+    """The search begins here, which only saves time."""
+
+    def plant(self, monkeypatch):
+        real = getattr(self.where, self.name)
+        monkeypatch.setattr(
+            self.where, self.name, lambda *given, **named: self.instead(real, *given, **named)
+        )
+
+
+def _offers_too_early(real, *given):
+    return [(start - 1, end - 1) for start, end in real(*given)]
+
+
+def _forgets_receipts(real, *given):
+    return replace(real(*given), receipts=())
+
+
+def _repeats_orders(real, self):
+    for connection in self.connections.values():
+        connection.desired = None
+    return real(self)
+
+
+def _ends_instead_of_freezing(real, workload, assignment, now):
+    new = real(workload, assignment, now)
+    return new.killed_for("time", now) if new.is_frozen else new
+
+
+BUGS = {
+    "planner: an extension takes room that is not free": Bug(1, admission, "is_free", lambda *_: True, 22),
+    "planner: what a refusal offers is a moment too early": Bug(
+        5, booking, "earliest_slots", _offers_too_early
+    ),
+    "controller: a booking is sent after its start": Bug(
+        2, driving, "send_ms", lambda real, lease: real(lease) + 11_000 * lease.term.is_fixed
+    ),
+    "controller: nobody is told of a risk": Bug(
+        2, risks, "assessed", lambda real, *given: replace(real(*given), risk=None)
+    ),
+    "controller: receipts are not committed": Bug(4, pool.Pool, "take_changes", _forgets_receipts),
+    "controller: work runs under the agent's account": Bug(
+        6, gathering, "as_its_owner", lambda _real, _pool, _lease, operation: operation
+    ),
+    "controller: orders are sent again": Bug(7, controller.Controller, "_orders", _repeats_orders),
+    "engine: a step that was called off is not taken down": Bug(
+        4, attempts, "called_off", lambda real, *given: replace(real(*given), status=Status.NEW), 12
+    ),
+    "agent: it starts before a release is complete": Bug(1, cores, "has_room", lambda *_: True),
+    "agent: it ends work that it should freeze": Bug(
+        3, lifecycle, "by_the_clock", _ends_instead_of_freezing, 3
+    ),
+    "agent: it claims isolation that was refused": Bug(
+        6,
+        isolation,
+        "with_isolation",
+        lambda real, machine, workload, _fenced: real(machine, workload, machine.cpus),
+        5,
+    ),
+}

@@ -1,0 +1,118 @@
+"""No core, byte or GPU is held beyond its capacity: neither on any host now, nor in any committed plan."""
+
+from collections import Counter, defaultdict
+from fractions import Fraction
+from itertools import permutations
+from math import ceil
+
+from sublet.host.logic import events
+from sublet.model.cpuset import parse_cpus
+from sublet.model.host import slices_of
+from tests.faults.promises.promise import Promise
+
+
+class NothingIsSoldTwice(Promise):
+    number = 1
+
+    def __init__(self, world):
+        super().__init__(world)
+        self._changed = {}
+
+    # On hosts
+
+    def on_instruction(self, host, act):
+        if isinstance(act, events.Pin | events.Thaw):
+            self._changed[host] = self.world.agents[host]
+
+    def on_event(self):
+        while self._changed:
+            _, host = self._changed.popitem()
+            holders = [each for each in host.sandboxes.values() if each.grants]
+            bookings, rooms = {each.attempt.lease: each for each in holders}, defaultdict(list)
+            for sandbox in holders:
+                rooms[bookings.get(sandbox.within)].append(sandbox)
+            for booking, sandboxes in rooms.items():
+                self._are_apart(sandboxes, host)
+                self._fit_inside(sandboxes, booking) if booking else self._fit_on(sandboxes, host)
+
+    def _are_apart(self, sandboxes, host):
+        """What has been killed floats no more, but its own cores are dirty until it is cleared."""
+        running = [(each, grant) for each in sandboxes if each.has_cores for grant in each.grants]
+        for (one, its), (other, others) in permutations(running, 2):
+            used = parse_cpus(others.held) | parse_cpus("" if other.is_killed else others.cpus)
+            both = sorted(parse_cpus(its.held) & used)
+            self.require(not both, f"On {host.name}, {other.attempt} is on CPUs {both} of {one.attempt}.")
+        gpus = Counter(gpu for each in sandboxes for grant in each.grants for gpu in grant.gpus)
+        self.require(max(gpus.values(), default=1) == 1, f"On {host.name}, a GPU is held twice: {gpus}.")
+
+    def _fit_on(self, sandboxes, host):
+        held = [(s.part, s.place, each.has_cores) for each in sandboxes for s in each.shares]
+        excess = _excess(host.machine.host, held, has_counters=False)
+        self.require(
+            not excess, f"{[str(e.attempt) for e in sandboxes]} hold too much {excess} of {host.name}."
+        )
+        for sandbox in sandboxes:
+            for share, grant in zip(sandbox.shares, sandbox.grants, strict=True):
+                has_cpus = len(parse_cpus(grant.cpus)) >= share.part.cpus or not sandbox.has_cores
+                is_whole = has_cpus and len(grant.gpus) == share.part.gpus
+                self.require(is_whole, f"{sandbox.attempt} has {grant} for {share.part}.")
+
+    def _fit_inside(self, sandboxes, booking):
+        cpus = parse_cpus(",".join(f"{each.cpus},{each.held}".strip(",") for each in booking.grants))
+        for sandbox in (each for each in sandboxes if each.has_cores and not booking.is_killed):
+            is_inside = all(parse_cpus(each.cpus) <= cpus for each in sandbox.grants)
+            self.require(is_inside, f"{sandbox.attempt} runs outside {booking.attempt}, its booking.")
+        used = sum(share.part.memory_bytes for each in sandboxes for share in each.shares)
+        booked = sum(share.part.memory_bytes for share in booking.shares)
+        self.require(used <= booked, f"The work inside {booking.attempt} has more memory than that.")
+
+    # In plans
+
+    def on_commit(self, before, outcome):
+        if all((old := before[each.id]) and old.plan == each.plan for each in outcome.changes.leases):
+            return
+        now, stays = self.world.server.controller.pool.now, list(self._stays())
+        starts = {max(start, now) for _, stay in stays for start, _ in stay.runs_with_disk_work}
+        for instant in sorted(starts):
+            self._can_be_kept(
+                [each for each in stays if each[1].arrives_ms <= instant < each[1].leaves_ms], instant
+            )
+
+    def _stays(self):
+        """What a borrower has of a booking is counted as the booking's."""
+        for lease in self.store.live:
+            plan = lease.loan.fallback if lease.loan else lease.plan
+            if plan and lease.has_claims and lease.request.within is None:
+                yield from ((lease, stay) for stay in plan.stays)
+
+    def _can_be_kept(self, stays, instant):
+        held, licences = defaultdict(list), 0
+        for lease, stay in stays:
+            runs = lease.term.is_fixed or any(a <= instant < b for a, b in stay.runs_with_disk_work)
+            for part, place in zip(lease.request.shape.parts, stay.cells, strict=True):
+                held[place.host].append((part, place, runs))
+                licences += dict(part.counters).get("licence", 0)
+        who = f"At {instant - self.world.now:+} ms, the plans of {[lease.id for lease, _ in stays]}"
+        self.require(licences <= self.world.settings.counters["licence"], f"{who} need too many licences.")
+        for name, parts in held.items():
+            excess = _excess(self.world.agents[name].machine.host, parts, has_counters=True)
+            self.require(not excess, f"{who} need too much {excess} of {name}.")
+
+
+def _excess(host, held, *, has_counters):
+    """What these parts have too much of, if anything. Each comes with its place, and whether it runs."""
+    memory, counted, running = Counter(), Counter(), defaultdict(list)
+    for part, place, runs in held:
+        counted.update(dict(part.counters))
+        for each in slices_of(part, place):
+            memory[host.cell(each.cell).bank] += each.memory_bytes
+            running[each.cell] += [each] * runs
+    for cell in host.cells:
+        threads, shared = cell.threads_per_core, [each.shared for each in running[cell.name]]
+        dedicated = sum(ceil(each.dedicated / threads) for each in running[cell.name])
+        floating = max([sum(shared) / Fraction(*cell.ratio), *shared])
+        if dedicated + ceil(floating / threads) > cell.cores:
+            return f"CPU in cell {cell.name}"
+        if memory[cell.bank] > cell.memory_bytes:
+            return f"memory in node {cell.bank}"
+    return next((name for name, most in host.counters if has_counters and counted[name] > most), None)

@@ -1,0 +1,55 @@
+"""A change that was acknowledged has been committed, once, and no crash takes it back."""
+
+from sublet.model.lease import Cause
+from sublet.protocol.requests import CancelRequest
+from sublet.server.control.events import Change, Done, Submit
+from tests.faults.promises.promise import Promise
+
+
+class AcknowledgedChangesSurvive(Promise):
+    number = 4
+
+    def __init__(self, world):
+        super().__init__(world)
+        self._answers, self._cancelled, self._names = {}, set(), {}
+        self._has_committed = False
+
+    def on_answer(self, call, answer):
+        if not isinstance(answer, Done):
+            return
+        first = self._answers.setdefault(call.key, answer)
+        self.require((first.lease, first.step) == (answer.lease, answer.step), f"{call} was done twice.")
+        self.require(self.store.receipts([call.key]), f"{call} was acknowledged, and is not in the store.")
+        if isinstance(call, Submit):
+            stored = self.store.leases.get(answer.lease)
+            self.require(
+                stored and stored.request.name == call.request.name, f"Lease {answer.lease} is lost."
+            )
+        if isinstance(call, Change) and isinstance(call.edit, CancelRequest):
+            self._cancelled.add(call.lease)
+            self._stays_cancelled(self.store.leases[call.lease])
+
+    def on_commit(self, before, outcome):
+        self._has_committed = True
+        for lease in outcome.changes.leases:
+            old = before[lease.id]
+            self.require(not (old and old.state.is_final), f"Lease {lease.id} has changed after its end.")
+            if lease.id in self._cancelled:
+                self._stays_cancelled(lease)
+            if name := lease.request.name:
+                first = self._names.setdefault(name, lease.series or lease.id)
+                self.require(first == (lease.series or lease.id), f"{name} was taken twice.")
+
+    def _stays_cancelled(self, lease):
+        is_going = lease.ending and lease.ending.cause is Cause.CANCELLED
+        self.require(is_going or lease.state.is_final, f"Lease {lease.id} was cancelled, and goes on.")
+
+    def on_event(self):
+        """Whatever the controller goes by would still be there after a crash."""
+        server = self.world.server
+        if self._has_committed and server.is_between_rounds and server.is_prompt:
+            self._has_committed, pool = False, server.controller.pool
+            stored = {each.id: each for each in self.store.live}
+            unsaved = [n for n in stored | pool.leases if stored.get(n) != pool.leases.get(n)]
+            self.require(not unsaved, f"The controller and the store disagree on leases {unsaved}.")
+            self.require(pool.records == self.store.hosts, "The controller and the store disagree on hosts.")

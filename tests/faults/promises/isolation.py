@@ -1,0 +1,41 @@
+"""Sublet claims only the isolation that it enforces, and nobody acts as someone else."""
+
+from sublet.model.cpuset import parse_cpus
+from sublet.protocol.reports import Phase, Report
+from sublet.server.control.events import Submit
+from tests.faults.promises.promise import Promise
+
+
+class OnlyWhatIsEnforcedIsClaimed(Promise):
+    number = 6
+
+    def __init__(self, world):
+        super().__init__(world)
+        self._askers = {}
+
+    def on_call(self, call):
+        if isinstance(call, Submit):
+            self._askers[call.request.name] = call.owner
+
+    def on_report(self, line, news):
+        running = (e for e in (news.changed if isinstance(news, Report) else ()) if e.phase is Phase.RUNNING)
+        for progress in running:
+            for grant in progress.grants:
+                is_true = not grant.is_isolated or parse_cpus(grant.cpus) <= line.host.fenced
+                self.require(
+                    is_true, f"{progress.attempt} is said to be isolated on {line.host.name}, and is not."
+                )
+
+    def on_launch(self, _host, sandbox, operation):
+        caller, request = operation.caller, self.store.leases[sandbox.attempt.lease].request
+        self.require(caller.account == self._askers[request.name], f"{request} runs as {caller.account}.")
+        self.require("SUBLET_TOKEN" not in caller.environment, f"{request} is given a token.")
+        if booking := self.store.leases.get(request.within):
+            self.require(booking.request.owner == request.owner, f"{request} runs in another's booking.")
+
+    def on_commit(self, _before, outcome):
+        for lease in (each for each in outcome.changes.leases if each.state.is_final):
+            callers = filter(None, (lease.stack.caller, *(step.caller for step in lease.stack.steps)))
+            self.require(
+                not any(each.environment for each in callers), f"Lease {lease.id} keeps its secrets."
+            )

@@ -1,0 +1,71 @@
+"""Once the faults stop, every lease ends by itself and leaves nothing behind. That is part of promise 4."""
+
+from sublet.model.errors import SubletError
+from sublet.model.stack import Action
+from sublet.protocol.requests import LeaseRequest
+from sublet.server.control import submitting
+from sublet.server.control.events import Submit
+from tests.faults.people import ADMIN
+from tests.faults.promises.promise import Promise
+
+
+class NothingLeaks(Promise):
+    number = 4
+
+    def __init__(self, world):
+        super().__init__(world)
+        self._standing, self._given_up = {}, set()
+
+    def on_launch(self, host, sandbox, operation):
+        if operation.id.action is Action.UP and Action.DOWN in operation.spec.wiring.hooks:
+            self._standing[host, sandbox.attempt, operation.id.step] = None
+
+    def on_result(self, host, sandbox, result):
+        if result.id.action is Action.DOWN:
+            self._standing.pop((host, sandbox.attempt, result.id.step), None)
+
+    def on_commit(self, _before, outcome):
+        """A teardown is given up only by force, or with its host."""
+        lost = {
+            name
+            for name in self.world.agents
+            if name not in self.store.hosts or self.store.hosts[name].is_lost
+        }
+        self._given_up |= {
+            (host, each.id) for each in outcome.changes.leases for host in lost & {*each.sent_to}
+        }
+        self._given_up |= {(h, e.id) for e in outcome.changes.leases if e.stack.is_forced for h in e.sent_to}
+
+    def on_settled(self):
+        self.require(not self.world.people.unanswered, "A call was never answered.")
+        live = {each.id: each.state.value for each in self.store.live}
+        self.require(not live, f"These leases never end: {live}.")
+        for name, host in self.world.agents.items():
+            left = [
+                str(each)
+                for table in (host.sandboxes, host.journal, host.guests, host.saves)
+                for each in table
+            ]
+            self.require(not left, f"Host {name} still has something of {left}.")
+            self.require(not host.fenced, f"Host {name} still keeps the system off {sorted(host.fenced)}.")
+        for host, attempt, step in self._standing:
+            is_given_up = (host, attempt.lease) in self._given_up
+            self.require(is_given_up, f"Step {step} of {attempt} was never taken down on {host}.")
+        self._all_can_be_booked()
+        self._nothing_is_remembered()
+
+    def _all_can_be_booked(self):
+        pool = self.world.server.controller.pool
+        pool.at(self.world.now)
+        everything = LeaseRequest(kind="at", at="now", duration_ms=10 * 60_000, maintenance=True)
+        try:
+            submitting.try_out(pool, Submit(everything, ADMIN))
+        except SubletError as refusal:
+            self.require(False, f"The pool is empty, and yet: {refusal}")
+
+    def _nothing_is_remembered(self):
+        pool = self.world.server.controller.pool
+        for name in ("leases", "progress", "heard_elsewhere", "unsaved", "uneasy", "followers"):
+            self.require(not getattr(pool, name), f"The controller still has {name}: {getattr(pool, name)}.")
+        claims = [each for lease in self.store.leases for each in (lease, -lease) if each in pool.planner]
+        self.require(not claims, f"The planner still has {claims}.")

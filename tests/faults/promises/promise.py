@@ -1,0 +1,26 @@
+"""What the checkers share. A world calls a checker's `on_NAME` for each note of that name."""
+
+
+class Broken(AssertionError):
+    def __init__(self, promise, text):
+        super().__init__(f"Promise {promise.number} is broken. {text}")
+        self.number = promise.number
+
+
+class Promise:
+    number: int
+
+    def __init__(self, world):
+        self.world, self.store, self.troubles = world, world.store, world.troubles
+
+    def require(self, condition, text):
+        if not condition:
+            raise Broken(self, text)
+
+    def sandboxes_of(self, lease):
+        return [
+            (name, sandbox)
+            for name, host in self.world.agents.items()
+            for attempt, sandbox in host.sandboxes.items()
+            if attempt.lease == lease
+        ]

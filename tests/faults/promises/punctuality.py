@@ -1,0 +1,85 @@
+"""An accepted booking starts on time and keeps its deadline. If a fault prevents that, its owner is told."""
+
+from sublet.model.events import Topic
+from sublet.model.units import SECOND
+from sublet.server.control.schedule import SEND_AHEAD_MS
+from tests.faults.promises.promise import Promise
+from tests.faults.troubles import LATE_MS
+
+
+class BookingsStartOnTime(Promise):
+    number = 2
+
+    def __init__(self, world):
+        super().__init__(world)
+        self._late, self._warned = {}, set()
+
+    def on_commit(self, before, outcome):
+        self._warned |= {each.lease for each in outcome.changes.events if each.topic is Topic.AT_RISK}
+        for lease in outcome.changes.leases:
+            old, start_ms = before[lease.id], lease.term.start_ms
+            is_new = old is None or old.term.start_ms != start_ms
+            if start_ms is not None and is_new and not lease.request.is_maintenance:
+                self._late.pop(lease.id, None)
+                self.world.agenda.after(start_ms + LATE_MS - self.world.now, self._look, lease.id, start_ms)
+            if old and old.term.deadline_ms:
+                self._keeps_its_deadline(lease, old.term.deadline_ms)
+        for lease in self.store.live if outcome.changes.hosts or outcome.changes.leases else ():
+            self._is_told_of_a_closed_host(lease)
+
+    def _look(self, number, start_ms):
+        lease = self.store.leases[number]
+        if lease.term.start_ms != start_ms or self._is_not_due(lease):
+            return
+        hosts = set(lease.plan.hosts)
+        here = (pair for pair in self.sandboxes_of(number) if pair[1].attempt.number == lease.attempt)
+        waiting = sorted(hosts - {name for name, sandbox in here if sandbox.started_ms is not None})
+        if not waiting or lease.risk:
+            return
+        since_ms = start_ms - max(SEND_AHEAD_MS, lease.request.ahead_ms) - SECOND
+        had_no_orders = not self._was_told(waiting, lease) and self.troubles.was_out_of_reach(hosts, since_ms)
+        has_cause = had_no_orders or self.troubles.was_unwell(hosts, start_ms - SECOND)
+        self.require(has_cause or number in self._warned, f"Lease {number} has not started on {waiting}.")
+        self._late[number] = waiting
+
+    def _is_not_due(self, lease):
+        """It is over already, or is lent and so needs nothing yet."""
+        has_lodgers = any(each.lodges_in == lease.id for each in self.store.live)
+        is_ending = lease.ending and lease.ending.cause != "moved"
+        return lease.state.is_final or is_ending or lease.state == "stuck" or lease.is_lent or has_lodgers
+
+    def _was_told(self, hosts, lease):
+        def has_it(host):
+            return any(each.attempt == (lease.id, lease.attempt) for each in host.desired.assignments)
+
+        is_moving = lease.ending is not None
+        is_current = not (is_moving or self.troubles.had_late_orders(lease.id))
+        return is_current and all(has_it(self.world.agents[each]) for each in hosts)
+
+    def _keeps_its_deadline(self, lease, deadline_ms):
+        if lease.plan is None or lease.ending or lease.state.is_final:
+            return
+        last = lease.plan.last
+        if last.stop_ms(lease.term.grace_ms) > deadline_ms + LATE_MS:
+            since_ms, hosts = lease.request.arrival_ms, list(self.world.agents)
+            has_cause = self.troubles.was_unwell(hosts, since_ms) or self.troubles.was_out_of_reach(
+                hosts, since_ms
+            )
+            self.require(
+                has_cause or lease.id in self._warned, f"Lease {lease.id} is planned past its deadline."
+            )
+
+    def _is_told_of_a_closed_host(self, lease):
+        if not lease.term.is_fixed or lease.request.is_maintenance or lease.ending or lease.plan is None:
+            return
+        for record in filter(None, map(self.store.hosts.get, lease.plan.hosts)):
+            is_closed = record.is_lost or (record.drained and not lease.sent)
+            self.require(
+                lease.risk or not is_closed, f"Lease {lease.id} is left on {record.host.name}, untold."
+            )
+
+    def on_settled(self):
+        for number, hosts in self._late.items():
+            lease = self.store.leases[number]
+            is_told = number in self._warned or lease.reason
+            self.require(is_told, f"Lease {number} was late on {hosts}, and its owner was never told.")

@@ -1,0 +1,100 @@
+"""Work is stopped before its time only if it allowed that or a failure forces it, and never runs twice."""
+
+from collections import Counter, defaultdict
+
+from sublet.host.logic import events
+from sublet.model.lease import OnPreempt, State
+from sublet.model.stack import Action, Role
+from sublet.protocol.requests import CancelRequest, ReviseRequest
+from sublet.server.control.endings import is_lone_command
+from sublet.server.control.events import Change, Done, StopStep
+from tests.faults.promises.promise import Promise
+from tests.faults.troubles import LATE_MS
+
+
+class NoWorkIsLostBySurprise(Promise):
+    number = 3
+
+    def __init__(self, world):
+        super().__init__(world)
+        self._may_end, self._may_repeat = set(), set()
+        self._judged, self._runs = set(), defaultdict(Counter)
+        self._stays, self._finished = defaultdict(dict), defaultdict(set)
+
+    # What lets a lease end early
+
+    def on_call(self, call):
+        if isinstance(call, Change) and isinstance(call.edit, CancelRequest | StopStep | ReviseRequest):
+            self._may_end.add(call.lease)
+        if isinstance(call, Change) and isinstance(call.edit, ReviseRequest):
+            self._may_repeat.add(call.lease)
+
+    def on_commit(self, _before, outcome):
+        """An admin who forces a window or a removal is shown who loses by it."""
+        effects = (effect for each in outcome.answers if isinstance(each, Done) for effect in each.effects)
+        self._may_end |= {each["lease"] for each in effects if each["fate"] == "loses"}
+        for lease in outcome.changes.leases:
+            if lease.state is State.DONE and is_lone_command(lease):
+                unfinished = set(lease.plan.hosts) - self._finished[lease.id, lease.attempt]
+                self.require(not unfinished, f"Lease {lease.id} is done, and did not finish on {unfinished}.")
+
+    def on_exit(self, host, sandbox, program):
+        is_main = program.operation.spec.role is Role.MAIN
+        if not program.was_told_to_stop and (is_main or program.exit.code):
+            self._may_end.add(sandbox.attempt.lease)
+        if is_main and program.exit.code == 0:
+            self._finished[sandbox.attempt].add(host)
+
+    def on_result(self, _host, sandbox, result):
+        if result.error == "It timed out.":
+            self._may_end.add(sandbox.attempt.lease)
+
+    def on_power_cut(self, _host, attempts, loses_journal):
+        """With the journal goes the only record of a start that the server had not heard of."""
+        self._may_end |= {each.lease for each in attempts}
+        self._may_repeat |= {each.lease for each in attempts if loses_journal}
+
+    # What happens to it
+
+    def on_launch(self, host, sandbox, operation):
+        lease = self.store.leases[sandbox.attempt.lease]
+        if operation.spec.role is not Role.MAIN or operation.id.action is not Action.UP:
+            return
+        runs = self._runs[lease.id]
+        runs[sandbox.shares[0].number] += 1
+        may_repeat = lease.request.on_preempt is OnPreempt.REQUEUE or lease.id in self._may_repeat
+        self.require(may_repeat or max(runs.values()) == 1, f"Lease {lease.id} runs again, on {host}.")
+
+    def on_instruction(self, host, act):
+        if not isinstance(act, events.Terminate | events.Kill) or (host, act.attempt) in self._judged:
+            return
+        self._judged.add((host, act.attempt))
+        sandbox, lease = self.world.agents[host].sandboxes[act.attempt], self.store.leases[act.attempt.lease]
+        self._stays[lease.id][act.attempt] = sandbox.worked_ms
+        if sandbox.leased and not (self._is_allowed(lease, sandbox) or self._is_kept(lease, host, sandbox)):
+            since_ms, hosts = sandbox.started_ms - LATE_MS, {host, *lease.sent_to}
+            is_forced = self.troubles.was_unwell(hosts, since_ms) or self.troubles.had_late_orders(lease.id)
+            worked = f"after {sandbox.worked_ms} ms of its {lease.term.duration_ms}"
+            self.require(is_forced, f"{act.attempt} is stopped on {host}, {worked}.")
+
+    def _is_allowed(self, lease, sandbox):
+        term, booking = lease.term, self.store.leases.get(lease.request.within)
+        if lease.id in self._may_end or (booking and (booking.ending or booking.state.is_final)):
+            return True
+        if term.is_fixed:
+            return self.world.now >= term.start_ms + term.duration_ms - term.grace_ms
+        worked_ms = sum(self._stays[lease.id].values()) if lease.guest else sandbox.worked_ms
+        return lease.request.on_preempt is OnPreempt.REQUEUE or worked_ms >= term.duration_ms - LATE_MS
+
+    def _is_kept(self, lease, host, sandbox):
+        """Its guest is on disk, or lives on elsewhere."""
+        elsewhere = (
+            a for n, e in self.world.agents.items() if n != host for a in e.guests if a.lease == lease.id
+        )
+        return sandbox.attempt in self.world.agents[host].saves or any(elsewhere)
+
+    def on_settled(self):
+        for lease, boots in self.world.boots.items():
+            self.require(
+                boots == 1 or lease in self._may_repeat, f"The guest of lease {lease} was booted again."
+            )

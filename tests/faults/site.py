@@ -1,0 +1,74 @@
+"""The hosts and the settings that a seed makes."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from sublet.host.layout import Hardware, lay_out
+from sublet.host.limits import read_limits
+from sublet.host.logic.machine import Gpu
+from sublet.host.settings import HostTable
+from sublet.host.topology import read_topology
+from sublet.model.place import GpuKind
+from sublet.model.units import GIB
+from sublet.server.settings import Settings
+from tests.host.sysfs import machine_files, write
+
+OWNERS = ("lab1", "lab2", "lab3")
+NODE_BYTES = 2 * GIB
+
+
+def machines_for(dice):
+    """Half of all pools have hosts that are alike."""
+    names, first = [f"h{n + 1}" for n in range(dice.choice([1, 2, 2, 3, 3, 4]))], _machine(dice)
+    are_alike = dice.random() < 0.5
+    machines = [first if are_alike else _machine(dice) for _ in names]
+    return [replace(m, host=replace(m.host, name=name)) for name, m in zip(names, machines, strict=True)]
+
+
+def _machine(dice):
+    nodes, cores, threads = dice.choice([(1, 2, 1), (1, 4, 1), (1, 2, 2), (1, 3, 2), (2, 2, 1), (2, 2, 2)])
+    models = dice.choice([["A100"], ["A100", "T4"]])
+    gpus = [Gpu(n, GpuKind(models[n % len(models)], n % nodes)) for n in range(dice.choice([0, 0, 2, 4]))]
+    settings = {"ratio": dice.choice([1, 1, 2, 1.5]), "counters": dice.choice([{}, {"scratch": 3}])}
+    if cores > 2:
+        first_core = f"0-{threads - 1}"
+        settings |= dice.choice([{}, {}, {"overhead_cpus": first_core}, {"dedicated_cpus": first_core}])
+    hardware = Hardware(*_read(nodes, cores, threads), gpus, can_isolate=dice.random() < 0.4)
+    machine = lay_out("", HostTable.model_validate(settings), hardware)
+    disks = {"disk_bytes": 100 * GIB, "save_disk_bytes": dice.choice([None, 3 * GIB])}
+    return replace(machine, host=replace(machine.host, runs_vms=dice.random() < 0.9, **disks))
+
+
+@cache
+def _read(nodes, cores, threads):
+    with TemporaryDirectory() as folder:
+        root = write(Path(folder), machine_files(nodes, cores, threads, memory=(NODE_BYTES,) * nodes))
+        return read_topology(root), read_limits(root)
+
+
+def settings_for(dice):
+    planner = {
+        "backfill": dice.choice(["easy", "easy", "conservative", "off", "3"]),
+        "order": dice.choice(["arrival", "arrival", "smallest", "fair", "express"]),
+        "host_choice": dice.choice(["snug", "spread", "first"]),
+        "victims": dice.choice(["cheapest", "widest"]),
+    }
+    pool = {"heartbeat": dice.choice(["2s", "10s"]), "lost_after": dice.choice(["10s", "30s", "5m"])}
+    pool |= {
+        "idle": "10s",
+        **dice.choice([{}, {"no_show": "20s"}, {"no_show": "20s", "on_no_show": "release"}]),
+    }
+    return Settings.model_validate(
+        {
+            "server": {"shared": True},
+            "planner": planner,
+            "pool": pool,
+            "defaults": {"time": "1m", "max_time": "10m", "pause": "20s", "grace": "5s"},
+            "notices": {"ending_soon": "30s"},
+            "vms": {"save_patience": "20s"},
+            "counters": {"licence": 2},
+            "quotas": dice.choice([{}, {}, {"user": {"lab2": {"cpus": 4, "gpus": 2, "leases": 3}}}]),
+        }
+    )

@@ -1,0 +1,125 @@
+"""A run's trace, as lines for a person to read. Times are seconds since its start."""
+
+import hashlib
+
+from sublet.host.logic import events
+from sublet.model.errors import SubletError
+from sublet.model.stack import Operation, Result
+from sublet.protocol.orders import Desired
+from sublet.protocol.reports import Hello, Report
+from sublet.protocol.requests import Message
+from sublet.server.control.events import Administer, Change, Submit
+from tests.faults.line import Line
+from tests.faults.sandbox import Program, Sandbox
+from tests.server.fleet import NOON
+
+
+def story(world):
+    for host in world.agents.values():
+        yield f"{host.machine.host}"
+    yield f"{world.settings.model_dump(mode='json', exclude_defaults=True)}"
+    for at_ms, name, facts in world.trace:
+        for text in _TELLERS.get(name, _plainly)(*facts):
+            yield f"{_time(at_ms):>9} {name:<11} {text}"
+
+
+def digest(world):
+    """Of the story, and of everything that was committed."""
+    committed = [facts[1].changes for _, name, facts in world.trace if name == "commit"]
+    return hashlib.sha256("\n".join([*story(world), *map(repr, committed)]).encode()).hexdigest()
+
+
+def _time(instant):
+    return f"{(instant - NOON) / 1000:.3f}"
+
+
+def _runs(runs):
+    return ",".join(f"{_time(start)}-{_time(end)}" for start, end in runs)
+
+
+def _plainly(*facts):
+    yield " ".join(map(_told, facts))
+
+
+def _told(fact):
+    match fact:
+        case Line():
+            return fact.host.name
+        case Sandbox():
+            return f"lease {fact.attempt}"
+        case Program():
+            return f"{fact.step} with {fact.exit.code}"
+        case Submit() | Change() | Administer():
+            return _call(fact)
+        case SubletError():
+            return f"refused: {fact}"
+        case Desired():
+            return f"#{fact.revision} " + "; ".join(map(_assignment, fact.assignments))
+        case Hello() | Report():
+            attempts = fact.attempts if isinstance(fact, Hello) else fact.changed
+            return f"{type(fact).__name__} #{fact.revision} " + "; ".join(map(_progress, attempts))
+        case events.About():
+            return _instruction(fact)
+        case Operation():
+            return f"{fact.id.step}:{fact.id.action} {fact.spec.settings.get('run', '')}"
+        case Result():
+            return f"{fact.id.step}:{fact.id.action} {'called off' * fact.was_called_off} {fact.error or ''}"
+    return str(fact)
+
+
+def _call(call):
+    if isinstance(call, Submit):
+        return f"{call.owner} submits {_asked(call.request)}"
+    if isinstance(call.edit, Message):
+        return f"lease {call.lease}: {type(call.edit).__name__} {_asked(call.edit)}"
+    edit = repr(call.edit) if type(call.edit).__repr__ is not object.__repr__ else type(call.edit).__name__
+    return f"lease {call.lease}: {edit}" if isinstance(call, Change) else edit
+
+
+def _asked(request):
+    secrets = {"environment": True, "command": {"environment"}, "stack": {"environment"}}
+    return request.model_dump_json(exclude_defaults=True, exclude=secrets).replace('"', "")
+
+
+def _assignment(each):
+    operations = " ".join(f"{one.id.step}:{one.id.action}" for one in each.operations)
+    ends = f"TERM {_time(each.stop_ms)} KILL {_time(each.kill_ms)}"
+    return f"lease {each.attempt} {_runs(each.runs)} {ends}{' lent' * each.is_lent} [{operations}]"
+
+
+def _progress(each):
+    facts = (
+        each.phase,
+        each.cause,
+        each.leaving and f"leaving {each.leaving.stage}",
+        f"worked {each.worked_ms}",
+    )
+    return f"lease {each.attempt} {' '.join(filter(None, facts))}"
+
+
+def _instruction(act):
+    if isinstance(act, events.Pin):
+        detail = [(each.cpus, each.held, each.gpus) for each in act.grants]
+    else:
+        task = act.operation.id if isinstance(act, events.Prepare) else getattr(act, "task", None)
+        detail = f"{task.step}:{task.action}" if task else ""
+    return f"lease {act.attempt} {type(act).__name__} {detail}"
+
+
+def _commit(_before, outcome):
+    for lease in outcome.changes.leases:
+        stays = lease.plan.stays if lease.plan else ()
+        plan = " then ".join(
+            f"{','.join(e.hosts)} {_runs(e.runs)} cut {e.cut_ms} save {e.save_ms}" for e in stays
+        )
+        flags = ("sent" * lease.sent, "claims" * lease.has_claims, lease.ending and lease.ending.cause)
+        notes = (lease.loan and f"borrows {lease.loan.lenders}", lease.risk, lease.reason)
+        yield " ".join(filter(None, (f"lease {lease.id}.{lease.attempt}", lease.state, plan, *flags, *notes)))
+    yield from (each.text for each in outcome.changes.events)
+
+
+def _answer(call, answer):
+    yield f"{call.request.name if isinstance(call, Submit) else _call(call)}: {_told(answer)}"
+
+
+_TELLERS = {"commit": _commit, "answer": _answer, "round": lambda *_: (), "delivery": lambda *_: ()}

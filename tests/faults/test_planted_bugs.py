@@ -1,0 +1,36 @@
+"""The simulation finds each bug that is planted in the real code, and blames the right promise."""
+
+import pytest
+from click.testing import CliRunner
+
+from tests.faults.__main__ import main
+from tests.faults.planted import BUGS
+from tests.faults.promises.promise import Broken
+from tests.faults.world import World
+
+SEEDS_MAX = 100
+
+
+def broken_promises(first_seed):
+    for seed in range(first_seed, first_seed + SEEDS_MAX):
+        try:
+            World(seed).run()
+        except Broken as broken:
+            yield broken.number
+
+
+@pytest.mark.parametrize("bug", BUGS.values(), ids=BUGS)
+def test_a_planted_bug_is_found(monkeypatch, bug):
+    bug.plant(monkeypatch)
+
+    assert bug.promise in broken_promises(bug.first_seed)
+
+
+def test_a_failure_prints_its_seed_and_how_to_replay_it(monkeypatch):
+    BUGS["controller: receipts are not committed"].plant(monkeypatch)
+
+    result = CliRunner().invoke(main, ["--first", "41", "--count", "2"])
+
+    assert result.exit_code == 1
+    assert "To replay it: make faults SEED=42\n    Broken: Promise 4 is broken." in result.output
+    assert "2 of 2 seeds failed" in result.output

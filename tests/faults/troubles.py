@@ -1,0 +1,63 @@
+"""What has really gone wrong, and when. A promise that gives way to a failure asks here for one."""
+
+from collections import defaultdict
+
+from tests.faults.clock import LOOKS_AGAIN_MS
+
+LATE_MS = 250
+"""Anything sooner is on time. It covers a commit, a message, and clearing up after a KILL."""
+
+
+class Troubles:
+    def __init__(self, world):
+        self._world = world
+        self._unwell_ms, self._out_of_reach_ms = defaultdict(int), defaultdict(int)
+        self._clocks_ms = 0
+        self._undelivered, self._delayed = defaultdict(dict), set()
+
+    def look(self):
+        """Before each event, so that it sees how things have stood since the last."""
+        world = self._world
+        now, server = world.now, world.server
+        if server.clock.offset_ms:
+            self._clocks_ms = max(self._clocks_ms, now)
+        for name, host in world.agents.items():
+            if host.clock.offset_ms:
+                self._clocks_ms = max(self._clocks_ms, now)
+            if not host.is_well:
+                self._unwell_ms[name] = now
+            if not (server.is_prompt and host.line and host.line.is_sound and server.lines.get(name)):
+                self._out_of_reach_ms[name] = now
+
+    def on_clock_step(self, by_ms):
+        """The controller's time never runs backwards, so it stands still for as long as a step back."""
+        self._clocks_ms = max(self._clocks_ms, self._world.now + max(-by_ms, 0) + LOOKS_AGAIN_MS)
+
+    def on_commit(self, before, outcome):
+        for lease in outcome.changes.leases:
+            old = before[lease.id]
+            if old is None or _orders(old) != _orders(lease):
+                for host in (*lease.holders, *(old.holders if old else ())):
+                    self._undelivered[host].setdefault(lease.id, self._world.server.decided_ms)
+
+    def on_delivery(self, host, _revision, decided_ms):
+        for lease, since_ms in list(self._undelivered[host].items()):
+            if since_ms <= decided_ms:
+                del self._undelivered[host][lease]
+                if self._world.now - since_ms > LATE_MS:
+                    self._delayed.add(lease)
+
+    def was_unwell(self, hosts, since_ms):
+        """Whether any of these could not follow its orders on time, or any clock was wrong."""
+        return max([self._clocks_ms, *(self._unwell_ms[each] for each in hosts)]) >= since_ms
+
+    def was_out_of_reach(self, hosts, since_ms):
+        return any(self._out_of_reach_ms[each] >= since_ms for each in hosts)
+
+    def had_late_orders(self, lease):
+        waits = (self._world.now - each[lease] for each in self._undelivered.values() if lease in each)
+        return lease in self._delayed or max(waits, default=0) > LATE_MS
+
+
+def _orders(lease):
+    return lease.sent, lease.attempt, lease.plan, lease.is_lent, lease.ending
