@@ -1,6 +1,6 @@
 """What leases have held and are planned to hold, column by column."""
 
-from sublet.drawing import TimeAxis
+from sublet.model.load import Period
 from sublet.model.units import HOUR
 from sublet.server.control.usage_views import load_view
 from tests.host.sysfs import laid_out, machine_files
@@ -20,7 +20,7 @@ def test_paused_cancelled_and_inner_work_hold_nothing_and_plans_count(tmp_path):
     rig.cancel(cut_short)
 
     def held(host):
-        return load_view(list(rig.leases.values()), TimeAxis(0, 6 * HOUR, 6), host, lambda part: part.cpus, 4)
+        return load_view(list(rig.leases.values()), Period(0, 6 * HOUR, 6), host, lambda part: part.cpus, 4)
 
     assert held(None) == {"capacity": 4, "bookings": [0, 2, 0, 1.5, 0, 1], "queued": [4, 0, 4, 0, 0, 0]}
     assert held(rig.host()["name"]) == held(None)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from sublet.drawing import TimeAxis
 from sublet.model.errors import NotFound
+from sublet.model.load import Period
 from sublet.model.times import stamp
 from sublet.model.units import DAY, MINUTE
 from sublet.protocol.usage import usage_totals
@@ -36,18 +36,18 @@ async def usage(
         now, live = pool.now, dict(pool.leases)
         begun = [] if host else [views.lease(each) for each in live.values() if each.attempt]
     columns = _COLUMNS_BACK + _COLUMNS_AHEAD
-    axis = TimeAxis(now - back_ms, back_ms * columns // _COLUMNS_BACK, columns)
+    period = Period(now - back_ms, back_ms * columns // _COLUMNS_BACK, columns)
 
     def count() -> UsageView:
-        ended = context.writer.store.ended_leases(axis.start_ms, now, ENDED_MAX + 1)
+        ended = context.writer.store.ended_leases(period.start_ms, now, ENDED_MAX + 1)
         past = [each for each in ended[:ENDED_MAX] if each.id not in live]
         leases, shown = [*live.values(), *past], [] if host else [*begun, *map(views.lease, past)]
         return {
-            "start": stamp(axis.start_ms),
+            "start": stamp(period.start_ms),
             "now": stamp(now),
-            "end": stamp(axis.start_ms + axis.length_ms),
-            "cpus": load_view(leases, axis, host, lambda part: part.cpus, sum(each.cpus for each in hosts)),
-            "gpus": load_view(leases, axis, host, lambda part: part.gpus, sum(each.gpus for each in hosts)),
+            "end": stamp(period.start_ms + period.length_ms),
+            "cpus": load_view(leases, period, host, lambda part: part.cpus, sum(each.cpus for each in hosts)),
+            "gpus": load_view(leases, period, host, lambda part: part.gpus, sum(each.gpus for each in hosts)),
             "users": usage_totals(shown, ["user"]),
             "projects": usage_totals(shown, ["project"]),
             "is_cut": len(ended) > ENDED_MAX,

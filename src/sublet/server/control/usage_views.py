@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from sublet.drawing import Load, TimeAxis
 from sublet.model.lease import Lease
+from sublet.model.load import Load, Period
 from sublet.model.shape import Part
 from sublet.model.term import Kind
 from sublet.protocol.views.pool import LoadView
 
 
 def load_view(
-    leases: Sequence[Lease], axis: TimeAxis, host: str | None, amount: Callable[[Part], int], capacity: int
+    leases: Sequence[Lease], period: Period, host: str | None, amount: Callable[[Part], int], capacity: int
 ) -> LoadView:
-    bookings, queued = Load(axis), Load(axis)
+    bookings, queued = Load(period), Load(period)
     for lease in leases:
         load = queued if lease.term.kind is Kind.QUEUED else bookings
         for part, start_ms, end_ms in _runs(lease, host):
-            start_ms, end_ms = max(start_ms, axis.start_ms), min(end_ms, axis.start_ms + axis.length_ms)
+            start_ms, end_ms = max(start_ms, period.start_ms), min(end_ms, period.start_ms + period.length_ms)
             if start_ms < end_ms:
                 load.add(start_ms, end_ms, amount(part))
     return {"capacity": capacity, "bookings": bookings.means(), "queued": queued.means()}

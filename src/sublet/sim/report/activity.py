@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from enum import StrEnum
 
-from sublet.drawing import Load, TimeAxis
 from sublet.model.host import Host
+from sublet.model.load import Load
 from sublet.model.term import Kind
 from sublet.sim.outcome import Doing, Outcome, Span
+from sublet.sim.report.drawing import TimeAxis
 from sublet.sim.trace import Job, Trace
 
 _LANES_MAX = 18

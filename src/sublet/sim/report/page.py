@@ -6,12 +6,12 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from sublet.drawing import WIDTH, Chart, TimeAxis, roughly
 from sublet.model.text import printable
 from sublet.model.units import HOUR, SECOND, counted
 from sublet.sim.outcome import Outcome
 from sublet.sim.report import charts
 from sublet.sim.report.activity import LEGEND, Activity
+from sublet.sim.report.drawing import WIDTH, Chart, TimeAxis, roughly
 from sublet.sim.report.leases import reason
 from sublet.sim.report.timeline import exact_timeline
 from sublet.sim.report.totals import figures

@@ -1,12 +1,12 @@
-"""What charts are made of: axes, marks, and amounts averaged over columns of time."""
+"""What the report's charts are made of: axes, and marks in SVG."""
 
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import NamedTuple
 
+from sublet.model.load import Period
 from sublet.model.units import DAY, HOUR, MINUTE, SECOND, format_duration
 
 WIDTH = 960
@@ -51,10 +51,8 @@ class Chart:
     note: str = ""
 
 
-class TimeAxis(NamedTuple):
-    start_ms: int
-    length_ms: int
-    columns: int
+class TimeAxis(Period):
+    """A period laid across the width of a chart."""
 
     def x(self, instant_ms: float) -> float:
         return (instant_ms - self.start_ms) * WIDTH / self.length_ms
@@ -67,35 +65,14 @@ class TimeAxis(NamedTuple):
         return roughly(self.length_ms / self.columns)
 
     def chart(self, title: str, height: float, y_label: str) -> Chart:
-        unit_ms, unit, steps = next((u for u in _TIME_UNITS if self.length_ms >= 4 * u[0]), _TIME_UNITS[-1])
+        """An empty one, with ticks in the largest unit that fits four times."""
+        fitting = (each for each in _TIME_UNITS if self.length_ms >= 4 * each[0])
+        unit_ms, unit, steps = next(fitting, _TIME_UNITS[-1])
         length = self.length_ms / unit_ms
         step = next((step for step in steps if length / step <= _TICKS_MAX), round_step(length / _TICKS_MAX))
         ticks = [Tick(at * WIDTH / length, f"{at:,}") for at in range(0, int(length) + 1, step)]
         origin = "the first arrival" if self.start_ms else "the start of the trace"
         return Chart(title, height, f"{unit} since {origin}", ticks, y_label)
-
-
-class Load:
-    """An amount that rises and falls, as its mean over each column."""
-
-    def __init__(self, axis: TimeAxis) -> None:
-        self._start_ms = axis.start_ms
-        self._columns = axis.columns
-        self._per_ms = axis.columns / axis.length_ms
-        self._steps = [0.0] * (axis.columns + 2)
-
-    def add(self, start_ms: int, end_ms: int, amount: float) -> None:
-        steps = self._steps
-        for instant_ms, change in ((start_ms, amount), (end_ms, -amount)):
-            place = (instant_ms - self._start_ms) * self._per_ms
-            column = int(place)
-            later = change * (place - column)
-            steps[column] += change - later
-            steps[column + 1] += later
-
-    def means(self) -> list[float]:
-        # Rounding clears what adding and taking away the same floats leaves behind.
-        return [max(0.0, round(mean, 7)) for mean in accumulate(self._steps[: self._columns])]
 
 
 def stacked(layers: Sequence[tuple[str, Sequence[float]]], floor: float, scale: float) -> list[Mark]:
