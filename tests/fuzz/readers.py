@@ -11,7 +11,7 @@ from sublet.client.guests import keys_in
 from sublet.client.stack_file import read_stack_file
 from sublet.client.stack_request import lease_keys
 from sublet.server.settings import Settings, read_settings
-from sublet.server.site import read_site
+from sublet.server.settings.site import read_site
 from sublet.sim.traces import read_lwf_site, read_traces
 from sublet.stack.core.checking import check
 

@@ -33,7 +33,8 @@ from sublet.server.identity import Identity, serving_context
 from sublet.server.images.folder import Folder
 from sublet.server.images.intake import Intake
 from sublet.server.office import Office
-from sublet.server.settings import ServerTable, Settings, read_settings
+from sublet.server.settings import Settings, read_settings
+from sublet.server.settings.tables import ServerTable
 from sublet.store.store import Store
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from sublet.server.control.events import Administer, RemoveImage
 from sublet.server.images.fetching import Download, check_allowed
 from sublet.server.images.folder import Draft, Folder
 from sublet.server.images.urls import Url
-from sublet.server.settings import ImagesTable
+from sublet.server.settings.tables import ImagesTable
 from sublet.server.writer import Stopping, Writer
 
 SILENCE_MAX_S = 60

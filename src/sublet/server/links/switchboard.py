@@ -20,7 +20,7 @@ from sublet.server.control.reshaping import check_reshaping
 from sublet.server.links.inquiries import Inquiries
 from sublet.server.links.remote import RemoteLink
 from sublet.server.links.vetting import vet_host
-from sublet.server.settings import PoolTable
+from sublet.server.settings.tables import PoolTable
 from sublet.server.writer import Writer
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,68 @@
+"""Reading `sublet.toml`, and saying what is wrong with it and on which line."""
+
+import os
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import (
+    ValidationError,
+)
+from pydantic_core import ErrorDetails
+
+from sublet.host.settings import Tally
+from sublet.model.errors import BadInput, quoted, suggestion
+from sublet.model.text import read_text
+from sublet.model.toml_file import FILE_MAX_BYTES, parse_toml
+from sublet.server.settings.schema import Settings
+
+
+def read_settings(path: Path) -> Settings:
+    """The defaults, if there is no such file."""
+    if not os.path.lexists(path):
+        return Settings()
+    text = read_text(path, FILE_MAX_BYTES)
+    try:
+        return Settings.model_validate(parse_toml(text, path), context=Tally(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        if not first["loc"]:
+            raise BadInput(f"{path}: {first['msg'].removeprefix('Value error, ')}") from None
+        raise BadInput(f"{path}{_line_of(first, text, path)}: {_complaint(first)}") from None
+
+
+def _keys(error: ErrorDetails) -> list[str]:
+    return [str(name) for name in error["loc"] if name != "[key]"]
+
+
+def _complaint(error: ErrorDetails) -> str:
+    *tables, key = _keys(error)
+    name = ".".join([*tables, key])
+    if error["type"] in ("int_type", "float_type") and isinstance(error["input"], str):
+        return f"{name}: {quoted(error['input'])} is text. Give a number, without quotes."
+    if error["type"] != "extra_forbidden":
+        return f"{name}: {error['msg'].removeprefix('Value error, ').rstrip('.')}."
+    table: Any = Settings
+    for each in tables:
+        table = table.model_fields[each].annotation if hasattr(table, "model_fields") else _innermost(table)
+    return f"there is no setting {name}. {suggestion(key, table.model_fields)}"
+
+
+def _innermost(collection: Any) -> Any:
+    """The table that a list or a table of tables holds."""
+    while inner := [each for each in get_args(collection) if get_args(each) or hasattr(each, "model_fields")]:
+        collection = inner[-1]
+    return collection
+
+
+def _line_of(error: ErrorDetails, text: str, path: Path) -> str:
+    """tomllib keeps no positions, so find the shortest beginning of the file that holds the key."""
+    lines, key = text.split("\n"), _keys(error)[-1]
+    for number in [number for number, line in enumerate(lines, 1) if key in line][:20]:
+        try:
+            found = parse_toml("\n".join(lines[:number]), path)
+            for name in _keys(error):
+                found = found[name]
+        except (BadInput, KeyError, TypeError):
+            continue
+        return f", line {number}"
+    return ""
