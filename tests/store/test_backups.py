@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from sublet.model.errors import BadInput, NotFound, NotLeader, Refused, SubletError, Unavailable
 from sublet.model.records import Changes
-from sublet.net.listening import own_account
+from sublet.net.callers import own_account
 from sublet.protocol.home import Home
 from sublet.server.backups import back_up, restore
 from sublet.store.election import Election

@@ -41,8 +41,9 @@ def doctor(sysroot: Path | None) -> None:
       sublet doctor
       sublet doctor --json
     """
+    from sublet.host.enforcement import enforcement
     from sublet.host.limits import read_limits
-    from sublet.host.machine import ThisMachine, enforcement, host_name
+    from sublet.host.machine import ThisMachine, host_name
     from sublet.host.topology import read_topology
 
     if sysroot is not None:

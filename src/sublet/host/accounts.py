@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from sublet.host.topology import text_of
+from sublet.model.files import text_of
 
 _LOGIN_DEFS = Path("/etc/login.defs")
 _UID_MIN = 1000

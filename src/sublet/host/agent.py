@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -23,6 +23,7 @@ from sublet.host.tenancy import Tenancy
 from sublet.model.clock import now_ms
 from sublet.model.cpuset import CpuSet
 from sublet.model.units import SECOND
+from sublet.model.waiting import is_set_within
 from sublet.protocol.link import Need, Output, Tell
 from sublet.protocol.orders import Attempt, Desired
 from sublet.qemu.folders import sweep
@@ -117,12 +118,10 @@ class Agent:
         delay_s, delay_max_s = _LOOK_AGAIN_S
         while not (outputs := self._streams.read_output(lease, step, offset)) and wait:
             next_input = self._next_inputs.setdefault((lease, step), asyncio.Event())
-            with suppress(TimeoutError):
-                async with asyncio.timeout(delay_s):
-                    await next_input.wait()
-            delay_s = (
-                _LOOK_AGAIN_S[0] if next_input.is_set() else min(_LOOK_AGAIN_GROWTH * delay_s, delay_max_s)
-            )
+            if await is_set_within(next_input, delay_s):
+                delay_s = _LOOK_AGAIN_S[0]
+            else:
+                delay_s = min(_LOOK_AGAIN_GROWTH * delay_s, delay_max_s)
         return outputs
 
     async def has_log(self, lease: int, step: str) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sublet.host.devices import may_load_programs
-from sublet.host.topology import text_of
 from sublet.model.errors import BadInput
+from sublet.model.files import text_of
 from sublet.model.mounts import mounts, mounts_under
 
 UNIFIED = ""

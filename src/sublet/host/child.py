@@ -15,6 +15,8 @@ from sublet.host.premises import Premises
 from sublet.host.processes import descendants
 from sublet.host.supervision import Status, Supervisor
 from sublet.model.clock import now_ms
+from sublet.model.files import write_whole
+from sublet.model.waiting import is_set_within
 
 # What a program leaves behind gets this long after TERM, at most, so that it can flush its output.
 LEFTOVERS_GRACE_S = 2.0
@@ -121,7 +123,7 @@ class Child:
                 self.supervisor.hang_up()
 
     def terminate_through(self, fifo: str, text: str) -> None:
-        _write_whole(self.folder / "farewell", f"{fifo}\0{text}")
+        write_whole(self.folder / "farewell", f"{fifo}\0{text}")
 
     def _ask_to_end(self) -> bool:
         try:
@@ -145,14 +147,14 @@ class Child:
             return None
 
     def seat(self, threads: Sequence[int]) -> None:
-        _write_whole(self.folder / "seated", " ".join(map(str, threads)))
+        write_whole(self.folder / "seated", " ".join(map(str, threads)))
 
     async def stop(self, grace_s: float) -> None:
         """TERM, and KILL once it has run for its grace period."""
         if self.started_ms is not None:
             self.terminate()
             left_s = grace_s if self._was_running_at_term else min(grace_s, LEFTOVERS_GRACE_S)
-            while left_s > 0 and not await _is_set_within(self.is_gone, min(left_s, _SLICE_S)):
+            while left_s > 0 and not await is_set_within(self.is_gone, min(left_s, _SLICE_S)):
                 left_s -= 0 if self.is_frozen else _SLICE_S
         await self.clear()
 
@@ -173,7 +175,7 @@ class Child:
                     self._is_cleared = self.enclosure.remove()
                 await asyncio.sleep(0 if self._is_cleared else delay_s)
             elif (
-                not await _is_set_within(self.is_gone, delay_s)
+                not await is_set_within(self.is_gone, delay_s)
                 and self._loop.time() - began > _SUPERVISOR_PATIENCE_S
             ):
                 self.supervisor.kill()
@@ -249,16 +251,3 @@ class Child:
         except OSError:
             return False
         return True
-
-
-def _write_whole(file: Path, text: str) -> None:
-    draft = file.with_suffix(".draft")
-    draft.write_text(text)
-    draft.replace(file)
-
-
-async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    return event.is_set()

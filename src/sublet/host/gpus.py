@@ -10,8 +10,8 @@ import psutil
 
 from sublet.host.logic.machine import Gpu, GpuUser
 from sublet.host.settings import GpuTable
-from sublet.host.topology import text_of
 from sublet.model.errors import BadInput
+from sublet.model.files import text_of
 from sublet.model.place import GpuKind
 
 log = logging.getLogger(__name__)

@@ -14,6 +14,7 @@ from typing import Literal
 from sublet.host.cgroups import Roots
 from sublet.host.logic.workload import Workload
 from sublet.model.documents import Codec
+from sublet.model.files import write_whole
 from sublet.protocol.orders import Attempt
 
 log = logging.getLogger(__name__)
@@ -45,10 +46,7 @@ class Journal:
     def write(self, page: Page) -> None:
         folder = self.folder(page.workload.attempt)
         folder.mkdir(exist_ok=True)
-        draft = folder / "page.draft"
-        draft.touch(0o600)
-        draft.write_text(_PAGE.dump(page))
-        draft.replace(folder / "page.json")
+        write_whole(folder / "page.json", _PAGE.dump(page), mode=0o600)
 
     def has_page(self, attempt: Attempt) -> bool:
         return (self.folder(attempt) / "page.json").exists()

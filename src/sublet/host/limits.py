@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sublet.host.cgroups import UNIFIED, Roots, own_cgroups
-from sublet.host.topology import cpus_in, text_of
+from sublet.host.topology import cpus_in
 from sublet.model.cpuset import CpuSet
+from sublet.model.files import text_of
 from sublet.model.units import SIZE_MAX_BYTES
 
 _AMOUNT = re.compile(r"[0-9]{1,20}")

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from sublet.host.cgroups import Roots, find_roots
@@ -107,57 +107,3 @@ class ThisMachine:
             sleep_after_ms=self.settings.power_delay,
             on_stranger=self.settings.gpu_strangers,
         )
-
-
-@dataclass(frozen=True, slots=True)
-class Enforcement:
-    job: str
-    mechanism: str
-    limit: str
-
-
-def enforcement(this: ThisMachine) -> list[Enforcement]:
-    """How each kind of confinement is done here, and where it stops."""
-    roots = this.roots
-
-    def by(job: str, root: Path | None, holds: str, fallback: str, weakness: str) -> Enforcement:
-        if root is None:
-            return Enforcement(job, fallback, weakness)
-        return Enforcement(job, "cgroup v2" if root == roots.tree else "cgroup v1", holds)
-
-    partition, tracked = roots.tree if this.partition else None, next(iter(roots.folders), None)
-    devices = roots.devices if this.gpus.all and all(gpu.device for gpu in this.gpus.all) else None
-    return [
-        by("cpus", roots.cpuset, "a lease cannot leave its CPUs", "affinity", "a command can widen it"),
-        by(
-            "isolation",
-            partition,
-            "the rest of the system is moved off dedicated cores, while one core is left for it",
-            "none",
-            "processes outside Sublet may run on dedicated cores",
-        ),
-        by(
-            "shares",
-            roots.cpu,
-            "CPU time in proportion to -c",
-            "none",
-            "CPU time goes by number of processes",
-        ),
-        by("memory", roots.memory, "for leases that give --mem", "sampling", "a brief peak can pass unseen"),
-        by(
-            "numa",
-            roots.cpuset,
-            "memory is bound to a lease's nodes",
-            "none",
-            "memory may come from any node",
-        ),
-        by("freeze", roots.tree, "a command cannot tell", "signals", "a command can see SIGCONT, or send it"),
-        by("kill", tracked, "every descendant", "subreaper", "daemons escape if their supervisor is killed"),
-        by(
-            "gpus",
-            devices,
-            "a lease can open only its own",
-            "environment",
-            "CUDA_VISIBLE_DEVICES is set, and a command can ignore it",
-        ),
-    ]

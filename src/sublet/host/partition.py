@@ -10,8 +10,8 @@ import os
 from contextlib import suppress
 
 from sublet.host.cgroups import Roots, hand_down, make_cgroup
-from sublet.host.topology import text_of
 from sublet.model.cpuset import CpuSet, format_cpus, parse_cpus
+from sublet.model.files import text_of
 
 
 class Partition:

@@ -6,8 +6,8 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from sublet.host.topology import text_of
 from sublet.model.cpuset import CpuSet
+from sublet.model.files import text_of, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +84,4 @@ class Power:
         return (self._folder / f"cpu{cpu}" / name).resolve() == file.resolve()
 
     def _write_note(self) -> None:
-        draft = self._note.with_suffix(".draft")
-        draft.write_text(json.dumps(self._asleep))
-        draft.replace(self._note)
+        write_whole(self._note, json.dumps(self._asleep))

@@ -15,6 +15,7 @@ from sublet.host.sandbox import Sandbox
 from sublet.model.clock import now_ms
 from sublet.model.stack import Caller, Input, Operation, Role, Steering
 from sublet.model.units import SECOND
+from sublet.model.waiting import first_of
 from sublet.protocol.reports import out_of_memory
 from sublet.stack.contract import Ended, Room, StepFailed
 from sublet.stack.core.values import YIELD_MAX_BYTES
@@ -242,11 +243,5 @@ class StepPrograms:
 
 
 async def _any_of(*events: asyncio.Event) -> None:
-    if any(event.is_set() for event in events):
-        return
-    waits = [asyncio.ensure_future(event.wait()) for event in events]
-    try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for wait in waits:
-            wait.cancel()
+    if not any(event.is_set() for event in events):
+        await first_of(*(event.wait() for event in events))

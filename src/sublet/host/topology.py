@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sublet.model.cpuset import CpuSet, parse_cpus
 from sublet.model.errors import BadInput
+from sublet.model.files import text_of
 from sublet.model.units import KIB
 
 NO_NODE = -1
@@ -98,14 +99,6 @@ def online_cpus(sysroot: Path = Path("/")) -> CpuSet:
     return cpus_in(folder, "online") or CpuSet(
         cpu for cpu, each in _numbered(folder, "cpu").items() if text_of(each / "online") != "0"
     )
-
-
-def text_of(file: Path) -> str:
-    """Empty if it cannot be read. Copies of sysfs files are often padded with NULs."""
-    try:
-        return file.read_text(errors="replace").partition("\0")[0].strip()
-    except OSError:
-        return ""
 
 
 def _numbered(folder: Path, prefix: str) -> dict[int, Path]:

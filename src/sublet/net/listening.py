@@ -1,28 +1,21 @@
 """Serving HTTP: on a home's socket, where the kernel says who is calling, or on a port."""
 
 import asyncio
-import fcntl
 import json
-import logging
 import os
-import pwd
-import resource
 import socket
 import ssl
-import struct
-import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache
 
 import uvicorn
 from starlette.types import ASGIApp, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from sublet.model.errors import BadInput, Refused, SubletError, Unauthenticated, Unavailable
+from sublet.model.errors import BadInput, SubletError, Unavailable
 from sublet.model.units import KIB, MIB, format_size
 from sublet.net.addresses import Address
+from sublet.net.callers import peer_state
 from sublet.protocol.errors import error_view, status_of
 from sublet.protocol.home import Home, socket_address
 
@@ -32,50 +25,6 @@ MESSAGE_MAX_BYTES = 64 * MIB
 
 _BACKLOG = 1024
 _SHUTDOWN_PATIENCE_S = 3
-_NAMES_KEPT_S = 10
-_PEER = "sublet.peer_uid"
-
-# A directory service can hang, and must not take the threads that commit and that renew a leader's term.
-_directory = ThreadPoolExecutor(4, thread_name_prefix="directory")
-
-
-@contextmanager
-def occupying(home: Home, *, is_shared: bool) -> Iterator[None]:
-    """Be a home's only server or agent. In a shared home, others can reach the socket and nothing else."""
-    _, files_max = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (files_max, files_max))
-    os.umask(0o077)
-    home.create()
-    try:
-        with home.server_lock.open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                message = f"A server already runs in {home.folder}. `sublet server stop` stops it."
-                if home.membership.exists():
-                    message = f"An agent already runs in {home.folder}."
-                raise Refused(message, code="already_running") from None
-            if is_shared:
-                _open_up(home)
-            yield
-    except OSError as error:
-        raise Unavailable(f"Sublet cannot use {error.filename or home.folder}: {error.strerror}.") from None
-
-
-def _open_up(home: Home) -> None:
-    # The settings may hold a password, and they and the log were out of reach only while their folder was.
-    for file in (home.settings, home.log):
-        if file.is_file() and not file.is_symlink() and file.stat().st_uid == os.geteuid():
-            file.chmod(0o600)
-    home.folder.chmod(0o711)
-    if shut := next(
-        (each for each in home.folder.resolve().parents if not each.stat().st_mode & 0o001), None
-    ):
-        logging.getLogger(__name__).warning(
-            "Other accounts cannot pass through %s, so they cannot reach this socket, and their leases "
-            "cannot use $SUBLET_OUTPUT or volumes. Keep a shared home in a place such as /var/lib/sublet.",
-            shut,
-        )
 
 
 @contextmanager
@@ -141,8 +90,7 @@ class _Protocol(HttpToolsProtocol):
         super().connection_made(transport)
         connection = transport.get_extra_info("socket")
         if connection.family == socket.AF_UNIX:
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-            self.app_state = {_PEER: struct.unpack("iII", credentials)[1]}
+            self.app_state = peer_state(connection)
         self._expect_head(True)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -189,43 +137,12 @@ class _Protocol(HttpToolsProtocol):
         self.transport.close()
 
 
-def peer_uid(scope: Scope) -> int | None:
-    """None unless the request came over a Unix socket."""
-    uid: int | None = scope.get("state", {}).get(_PEER)
-    return uid
-
-
-@lru_cache(maxsize=1)
-def own_account() -> str:
-    return _account(os.geteuid(), 0) or str(os.geteuid())
-
-
-async def account_of(uid: int) -> str:
-    if uid == os.geteuid():
-        return own_account()
-    period = int(time.monotonic()) // _NAMES_KEPT_S
-    name = await asyncio.get_running_loop().run_in_executor(_directory, _account, uid, period)
-    if name is None:
-        raise Unauthenticated(f"You are user number {uid}, which has no account name on this machine.")
-    return name
-
-
-@lru_cache(maxsize=4096)
-def _account(uid: int, _period: int) -> str | None:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return None
-
-
 async def send_error(
     scope: Scope, send: Send, error: SubletError, headers: dict[str, str] | None = None
 ) -> None:
     """As the answer to a request, or to the opening of a WebSocket."""
-    body, prefix = (
-        json.dumps(error_view(error)).encode(),
-        "websocket." if scope["type"] == "websocket" else "",
-    )
+    body = json.dumps(error_view(error)).encode()
+    prefix = "websocket." if scope["type"] == "websocket" else ""
     fields = {"content-type": "application/json", "content-length": str(len(body)), **(headers or {})}
     encoded = [(name.lower().encode(), value.encode()) for name, value in fields.items()]
     await send({"type": f"{prefix}http.response.start", "status": status_of(error), "headers": encoded})

@@ -8,9 +8,10 @@ import h11
 from starlette.types import Receive, Scope, Send
 
 from sublet.model.errors import NotLeader, SubletError, Unavailable
+from sublet.model.waiting import first_of
 from sublet.net.addresses import parse_address
-from sublet.net.listening import account_of, peer_uid, send_error
-from sublet.net.waiting import first_of
+from sublet.net.callers import account_of, peer_uid
+from sublet.net.listening import send_error
 from sublet.protocol.tls import check_pin, pinning_context
 
 CALLER_HEADER = "sublet-caller"

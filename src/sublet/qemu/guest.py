@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from sublet.model.files import write_whole
 from sublet.model.stack import Action, Values
 from sublet.qemu import streams
 from sublet.qemu.folders import BUTTON, CONSOLE, MANIFEST, MONITOR, GuestFolder, remove
@@ -44,9 +45,7 @@ class Guest:
 
     def mark_loaded(self, manifest: Manifest) -> None:
         (self.folder / _HELD).touch()
-        draft = self.folder / f"{MANIFEST}.draft"
-        draft.write_text(manifest.model_dump_json())
-        draft.replace(self.folder / MANIFEST)
+        write_whole(self.folder / MANIFEST, manifest.model_dump_json())
 
     def outputs(self) -> Values:
         manifest, address = self.manifest, self.run.host.guests.address

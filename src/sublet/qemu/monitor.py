@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sublet.model.waiting import is_set_within
 from sublet.stack.contract import StepFailed
 
 _RETRY_S = (0.002, 0.1)
@@ -72,9 +73,7 @@ class Monitor:
             self._has_news.clear()
             if found := await look():
                 return found
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_AGAIN_S):
-                    await self._has_news.wait()
+            await is_set_within(self._has_news, _LOOK_AGAIN_S)
 
     async def state(self) -> str:
         return str((await self("query-status"))["status"])

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from sublet.model.files import sync
 from sublet.model.moving import Speed, Transfer
 from sublet.model.units import MIB, SECOND
 from sublet.qemu import disks, streams
@@ -39,7 +40,7 @@ async def save(guest: Guest) -> int:
         if is_new:
             await _write_draft(guest)
             folder.draft.rename(folder.save)
-        await in_own_thread(lambda: _sync(folder.save.parent))
+        await in_own_thread(lambda: sync(folder.save.parent))
         sizes = {each.name: each.stat().st_size for each in folder.save.iterdir()}
     except OSError as error:
         raise StepFailed(f"Its host could not write the save: {error.strerror}.") from None
@@ -60,7 +61,7 @@ async def _write_draft(guest: Guest) -> None:
         await _write_memory(monitor, draft / MEMORY, most_bytes, moved)
     if manifest.disk_bytes:
         await disks.duplicate(guest.folder / DISK, draft / DISK)
-    await in_own_thread(lambda: _sync(*draft.iterdir(), draft))
+    await in_own_thread(lambda: sync(*draft.iterdir(), draft))
 
 
 async def _write_memory(monitor: Monitor, path: Path, most_bytes: int, moved: Callable[[int], None]) -> None:
@@ -88,15 +89,6 @@ def _write_back(path: Path) -> int:
         whole = ctypes.c_int64(0)
         ctypes.CDLL(None).sync_file_range(file.fileno(), whole, whole, _SYNC_FILE_RANGE_WRITE)
     return size_bytes
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 async def restore(start: Start, name: str) -> None:

@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory, gettempdir
 from typing import NamedTuple
 
 from sublet.model.errors import BadInput, SubletError
-from sublet.net.listening import own_account
+from sublet.model.files import sync
+from sublet.net.callers import own_account
 from sublet.protocol.home import Home
 from sublet.server.home_store import store_of
 from sublet.server.settings import read_settings
@@ -44,7 +45,7 @@ def back_up(home: Home, url: str | None, file: Path) -> Carried:
                 contents = copy_as_it_is(source, copy)
             seal(draft)
             draft.replace(target)
-        _sync(target.parent)
+        sync(target.parent)
     return Carried(str(source), contents)
 
 
@@ -87,14 +88,6 @@ def _require_folder(folder: Path, file: Path) -> None:
 def _is_replaceable(file: Path) -> bool:
     """A slip of the hand must not replace something else, least of all the store."""
     return file.is_file() and (is_sealed(file) or file.stat().st_size == 0)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

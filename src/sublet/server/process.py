@@ -22,7 +22,9 @@ from sublet.model.errors import Refused, SubletError
 from sublet.model.people import Bearer
 from sublet.model.records import Snapshot
 from sublet.net.addresses import Address
-from sublet.net.listening import Http, occupying, on_a_port, on_its_socket, own_account
+from sublet.net.callers import own_account
+from sublet.net.listening import Http, on_a_port, on_its_socket
+from sublet.net.occupying import occupying
 from sublet.protocol.home import Home
 from sublet.server.api.app import create_app
 from sublet.server.api.context import Service

@@ -8,7 +8,7 @@ from contextlib import suppress
 from sublet.model.errors import Unavailable, WrongState
 from sublet.model.lease import Lease
 from sublet.model.stack import Input, Role, Status, Step
-from sublet.net.waiting import first_of
+from sublet.model.waiting import first_of
 from sublet.planner.explain import listed
 from sublet.protocol.link import Output
 from sublet.protocol.views.leases import OutputEvent

@@ -140,7 +140,7 @@ def run_agent(
     from sublet.host.machine import host_name
     from sublet.host.remote import process
     from sublet.host.remote.membership import join, read_membership
-    from sublet.net.listening import occupying
+    from sublet.net.occupying import occupying
     from sublet.server.settings import read_settings
 
     if len({servers is None, token is None, fingerprint is None}) > 1:

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from sublet.host.programs import host_failure
+from sublet.model.waiting import is_set_within
 from sublet.stack.contract import StepFailed
 
 log = logging.getLogger(__name__)
@@ -51,9 +51,7 @@ class _Chore:
                 log.warning("Cannot %s for now. %s", self.job.title, said := cause)
             delay_s = min(max(2 * delay_s, least_s), most_s)
             self.is_called_for.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(delay_s):
-                    await self.is_called_for.wait()
+            await is_set_within(self.is_called_for, delay_s)
 
     def _tell_of(self, fault: Exception, said: str) -> str:
         if not isinstance(fault, StepFailed):

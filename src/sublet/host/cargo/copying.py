@@ -15,10 +15,11 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from sublet.host.cargo.files import Growing, check_room, on_disk, sync
+from sublet.host.cargo.files import Growing, check_room, on_disk
 from sublet.model.conduits import MESSAGE_MAX_BYTES, Conduit
 from sublet.model.documents import Codec
 from sublet.model.errors import quoted
+from sublet.model.files import sync
 from sublet.model.moving import Speed, Transfer
 from sublet.model.units import KIB, SECOND, format_size
 from sublet.protocol.freight import NUMBER, expect

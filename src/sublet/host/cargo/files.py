@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from sublet.model.files import sync
 from sublet.model.units import MIB, format_size
 from sublet.stack.contract import StepFailed
 from sublet.stack.errands import in_own_thread
@@ -48,14 +49,6 @@ def names_in(folder: Path) -> list[str]:
         return os.listdir(folder)
     except FileNotFoundError:
         return []
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def put_in_place(partial: Path, place: Path) -> None:

@@ -1,7 +1,6 @@
 """Joining a pool, and what a machine keeps of that."""
 
 import json
-import os
 import secrets
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Literal
 
 from sublet.model.documents import Codec
 from sublet.model.errors import BadInput, Refused, SubletError, Unavailable
+from sublet.model.files import write_whole
 from sublet.model.people import digest_of
 from sublet.net.addresses import parse_address
 from sublet.protocol.errors import LEADER_HEADER, error_from
@@ -54,12 +54,7 @@ def read_membership(home: Home) -> Membership | None:
 
 
 def write_membership(file: Path, membership: Membership) -> None:
-    draft = file.with_suffix(".draft")
-    with draft.open("w") as stream:
-        stream.write(_MEMBERSHIP.dump(membership))
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(file)
+    write_whole(file, _MEMBERSHIP.dump(membership), mode=0o600, is_synced=True)
 
 
 def join(home: Home, servers: tuple[str, ...], token: str, fingerprint: str, name: str) -> Membership:

@@ -20,9 +20,9 @@ from sublet.host.remote.membership import Membership, write_membership
 from sublet.host.remote.uplink import Uplink
 from sublet.host.settings import HostTable
 from sublet.model.errors import Unauthenticated
+from sublet.model.waiting import first_of
 from sublet.net.listening import Http, on_its_socket
 from sublet.net.relay import relay
-from sublet.net.waiting import first_of
 from sublet.protocol.home import Home
 from sublet.protocol.orders import Desired
 from sublet.protocol.wire import Introduction

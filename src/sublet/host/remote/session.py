@@ -10,7 +10,7 @@ from websockets.asyncio.client import ClientConnection
 from sublet.host.remote.sockets import OPEN_PATIENCE_S, open_socket
 from sublet.model.errors import Refused, SubletError
 from sublet.model.units import SECOND
-from sublet.net.waiting import first_of
+from sublet.model.waiting import first_of
 from sublet.protocol import wire
 from sublet.protocol.link import Link
 from sublet.protocol.orders import Desired

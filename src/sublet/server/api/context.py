@@ -18,7 +18,7 @@ from sublet.model.lease import Lease
 from sublet.model.people import Bearer, Token
 from sublet.model.records import Key
 from sublet.net.addresses import Address
-from sublet.net.listening import own_account
+from sublet.net.callers import own_account
 from sublet.protocol.home import Home
 from sublet.protocol.views.leases import LeaseView, WhyView
 from sublet.server.control.events import (

@@ -15,7 +15,8 @@ from sublet.model.errors import Forbidden, NotLeader, SubletError, TooMany, Unau
 from sublet.model.people import Bearer, Token, User, digest_of
 from sublet.model.times import stamp
 from sublet.net.addresses import Address
-from sublet.net.listening import account_of, own_account, peer_uid, send_error
+from sublet.net.callers import account_of, own_account, peer_uid
+from sublet.net.listening import send_error
 from sublet.net.relay import CALLER_HEADER, Route, relay
 from sublet.protocol import wire
 from sublet.protocol.administration import is_user_name

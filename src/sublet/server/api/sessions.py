@@ -13,7 +13,7 @@ from sublet.model.errors import BadInput, Forbidden
 from sublet.model.people import Bearer, Token, digest_of
 from sublet.model.times import stamp
 from sublet.model.units import DAY, MINUTE, SECOND
-from sublet.net.listening import peer_uid
+from sublet.net.callers import peer_uid
 from sublet.protocol.views.people import SessionView, SignInView
 from sublet.server.api.context import AsAnyone, Context, Json, ThisService
 from sublet.server.control.events import Administer, Revoke, SignIn

@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from sublet.model.errors import SubletError
-from sublet.net.waiting import first_of
+from sublet.model.waiting import first_of
 from sublet.server.api.context import Context
 
 LINES = "application/x-ndjson"

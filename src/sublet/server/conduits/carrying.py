@@ -7,7 +7,7 @@ from starlette.status import WS_1000_NORMAL_CLOSURE, WS_1011_INTERNAL_ERROR
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from sublet.model.conduits import MESSAGE_MAX_BYTES
-from sublet.net.waiting import first_of
+from sublet.model.waiting import first_of
 from sublet.protocol.freight import JOINED
 from sublet.server.conduits.ends import End
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import mkstemp
 
 from sublet.model.errors import Refused
+from sublet.model.files import sync
 from sublet.model.image_formats import HEAD_BYTES
 from sublet.model.images import ImageRecord
 from sublet.model.units import MIB, format_size
@@ -76,11 +77,7 @@ class Folder:
     def keep(self, draft: Draft) -> None:
         """It replaces a file of the same digest, which may have been damaged."""
         draft.path.replace(self.file_of(draft.digest))
-        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(self.path)
 
     def discard(self, digests: Collection[str]) -> None:
         for digest in digests:

@@ -9,7 +9,7 @@ from starlette.websockets import WebSocket
 
 from sublet.model.clock import now_ms
 from sublet.model.errors import BadInput, Unavailable
-from sublet.net.waiting import first_of
+from sublet.model.waiting import first_of
 from sublet.protocol import wire
 from sublet.protocol.link import Need, Output, Tell
 from sublet.protocol.orders import Desired

@@ -1,7 +1,8 @@
-"""Waiting for the first of several things."""
+"""Ways to wait that asyncio lacks, for the shells."""
 
 import asyncio
 from collections.abc import Awaitable
+from contextlib import suppress
 
 
 async def first_of(*waits: Awaitable[object]) -> int:
@@ -15,3 +16,10 @@ async def first_of(*waits: Awaitable[object]) -> int:
     first = min(done, key=tasks.index)
     first.result()
     return tasks.index(first)
+
+
+async def is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
