@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from sublet.model.host import Cell, Host
-from sublet.model.lease import OnPreempt
+from sublet.model.lease import OnPreempt, State
 from sublet.model.shape import Counters, Part, Shape, counters_of
 from sublet.model.term import Kind, Term
 from sublet.model.times import parse_stamp
+from sublet.protocol.facts import groups_of
 from sublet.protocol.views.hosts import HostView
 from sublet.protocol.views.leases import LeaseView, PartsView
 from sublet.sim.trace import Job, Trace
@@ -33,7 +34,7 @@ def trace_of(hosts: Sequence[HostView], leases: Iterable[LeaseView]) -> Trace:
 
 
 def _unusable(lease: LeaseView) -> str | None:
-    if lease["state"] not in ("done", "failed", "expired", "cancelled"):
+    if not State(lease["state"]).is_final:
         return "not over"
     if lease["started"] is None:
         return "never started"
@@ -56,9 +57,9 @@ def _job(lease: LeaseView, origin_ms: int, counters: Collection[str]) -> Job:
             each["cpus"],
             each["dedicated"],
             each["memory_bytes"],
-            tuple(c for c in _counters(each) if c[0] in counters),
+            tuple((name, count) for name, count in _counters(each) if name in counters),
         )
-        for each in (shape, *shape["also"])
+        for each in groups_of(lease)
         for _ in range(each["parts"])
     )
     term = Term(

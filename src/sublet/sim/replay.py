@@ -27,6 +27,8 @@ class Setup(NamedTuple):
 
 
 class _Live:
+    """A job that was accepted and is not done. It has a plan from when it is first placed."""
+
     __slots__ = ("left_ms", "outcome", "plan", "request")
 
     def __init__(self, request: Request, outcome: Outcome, work_ms: int) -> None:
@@ -65,6 +67,7 @@ def replay(trace: Trace, setup: Setup, progress: Callable[[int], None] = lambda 
 
 
 def _in_units(policy: Policy, units_per_cpu: int) -> Policy:
+    """With its quotas and rates in the trace's fractions of a CPU."""
     quotas = tuple(
         (who, most._replace(cpus=most.cpus and most.cpus * units_per_cpu)) for who, most in policy.quotas
     )
@@ -76,10 +79,8 @@ def _in_units(policy: Policy, units_per_cpu: int) -> Policy:
 def _submit(planner: Planner, live: dict[int, _Live], lease: int, job: Job, setup: Setup) -> Outcome:
     term, work_ms = job.term, job.run_ms
     if setup.overheads:
-        term, work_ms = (
-            setup.overheads.around(term),
-            setup.overheads.added_to(work_ms, is_fixed=term.is_fixed),
-        )
+        work_ms = setup.overheads.added_to(work_ms, is_fixed=term.is_fixed)
+        term = setup.overheads.around(term)
     if term.start_ms is not None and term.start_ms < job.arrival_ms:
         return Outcome(job, [], f"It would have to begin at {stamp(term.start_ms)}, before it was asked for.")
     request = Request(
@@ -129,5 +130,5 @@ def _leave(live: _Live, now: int) -> bool:
         spans.append(Span(Doing.SAVE, plan.end_ms, now, hosts))
         live.left_ms -= worked_ms
     if is_done and len(spans) > 1:
-        spans.sort(key=lambda span: span[1:3])
+        spans.sort(key=lambda span: (span.start_ms, span.end_ms))
     return is_done

@@ -35,6 +35,7 @@ def combinations(base: Setup, choices: Choices) -> Sequence[tuple[dict[str, str]
         setup, chosen = base, dict(zip(choices, words, strict=True))
         for option, word in chosen.items():
             setup = _with(setup, option, choices[option][word])
+        # A name that is no policy's is refused here, before any trace is read.
         Policies.of(setup.policy)
         found.append(({option: word for option, word in chosen.items() if len(choices[option]) > 1}, setup))
     return found

@@ -14,6 +14,7 @@ class Database(ABC):
     is_shared: bool
     """Whether several servers may use it at once."""
     clock_ms: sa.ColumnElement[int]
+    """The database's own time, which is the same for all its servers."""
 
     def __init__(self, name: str, engine: sa.Engine) -> None:
         self._name = name
@@ -30,7 +31,7 @@ class Database(ABC):
         return self._transaction(writes=False, is_long=is_long)
 
     def writing(self, *, is_long: bool = False) -> AbstractContextManager[sa.Connection]:
-        """A long one may take minutes, and is never evicted."""
+        """A transaction that is durable when it ends. A long one may take minutes, and is never evicted."""
         return self._transaction(writes=True, is_long=is_long)
 
     def upsert(self, table: sa.Table) -> sa.Executable:

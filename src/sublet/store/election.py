@@ -18,12 +18,14 @@ _FORGOTTEN_AFTER_MS = DAY
 
 
 class Standing(NamedTuple):
+    """What one server knows of who leads."""
+
     epoch: int
     is_leader: bool
     leader: str | None
-    """Its address, if its term has not run out."""
+    """The leader's address, if its term has not run out."""
     servers: tuple[str, ...]
-    """The addresses of those that were seen lately."""
+    """The addresses of the servers that were seen within a day."""
 
 
 class _Term(NamedTuple):

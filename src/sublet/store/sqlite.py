@@ -17,7 +17,7 @@ class Sqlite(Database):
     clock_ms = sa.literal_column("CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)", sa.BigInteger)
 
     def __init__(self, path: Path, *, stands_for: Path | None = None) -> None:
-        """One that stands for another file is a scratch copy: it has no log, and no failure is undone."""
+        """With `stands_for` it is a scratch copy of that file, by whose name it goes. It is not durable."""
         engine = sa.create_engine(
             sa.URL.create("sqlite", database=str(path)),
             # Left to itself, the driver begins no transaction for a read or for a change of schema.

@@ -33,7 +33,7 @@ def averaged_timeline(trace: Trace, activity: Activity, axis: TimeAxis) -> Chart
     lane_height = _TIMELINE_HEIGHT / len(activity.lanes)
     for lane, hosts in enumerate(activity.lanes):
         layers = [(style, activity.cpus_in(lane, style)) for style in ON_CPUS]
-        busiest = max(map(sum, zip(*(amounts for _, amounts in layers), strict=True)))
+        busiest = _peak(layers)
         most = max(1, busiest, sum(host.cpus for host in hosts))
         floor = _TIMELINE_HEIGHT - lane * lane_height
         chart.marks += stacked(layers, floor, (lane_height - 1) / most)
@@ -65,6 +65,11 @@ def averaged_timeline(trace: Trace, activity: Activity, axis: TimeAxis) -> Chart
     return chart
 
 
+def _peak(layers: Sequence[tuple[Style, list[float]]]) -> float:
+    """The highest column, with the layers on top of each other."""
+    return max(map(sum, zip(*(amounts for _, amounts in layers), strict=True)))
+
+
 def label_cpus(chart: Chart, cpus: float) -> None:
     """An axis that ends at the host's size, which need not be a round number."""
     stretch = chart.height / cpus / scale_to(chart, cpus)
@@ -75,7 +80,7 @@ def label_cpus(chart: Chart, cpus: float) -> None:
 
 def _add_strip(chart: Chart, label: str, layers: list[tuple[Style, list[float]]]) -> None:
     chart.height += _STRIP_GAP + _STRIP_HEIGHT
-    most = max(map(sum, zip(*(amounts for _, amounts in layers), strict=True)))
+    most = _peak(layers)
     chart.marks += stacked(layers, chart.height, _STRIP_HEIGHT / (most or 1))
     chart.y_ticks.append(Tick(chart.height - _STRIP_HEIGHT / 2, label))
     chart.rules.append(chart.height)
@@ -84,7 +89,7 @@ def _add_strip(chart: Chart, label: str, layers: list[tuple[Style, list[float]]]
 def utilisation(trace: Trace, activity: Activity, axis: TimeAxis) -> Chart:
     chart = axis.chart("Utilisation", _HEIGHT, "of all CPUs")
     layers = [(style, [100 * cpus / trace.capacity for cpus in activity.cpus(style)]) for style in ON_CPUS]
-    most = max(map(sum, zip(*(amounts for _, amounts in layers), strict=True)))
+    most = _peak(layers)
     chart.marks = stacked(layers, _HEIGHT, scale_to(chart, max(100, round(most)), "%"))
     series = {LEGEND[style]: amounts for style, amounts in layers}
     chart.marks += _tips(axis, _HEIGHT, series, lambda mean: f"{mean:.0f}%")

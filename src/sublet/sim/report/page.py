@@ -20,8 +20,8 @@ from sublet.sim.trace import Trace
 # The runs of a page share these, which bounds its size.
 _BOXES_ON_A_PAGE = 60_000
 _COLUMNS_ON_A_PAGE = 4800
-_BOXES_MOST = 24_000
-_COLUMNS_MOST, _COLUMNS_LEAST = WIDTH // 2, 30
+_BOXES_MAX = 24_000
+_COLUMNS_MAX, _COLUMNS_MIN = WIDTH // 2, 30
 _REFUSALS_SHOWN = 20
 
 
@@ -47,12 +47,14 @@ _FIGURES = {
     "max_turnaround_s": _Figure("Longest turnaround", _duration),
     "mean_bounded_slowdown": _Figure("Mean bounded slowdown", "{:,.2f}".format),
     "last_end_s": _Figure("Last queued job ends", _duration),
-    "utilisation": _Figure("Utilisation", "{:.1%}".format, max),
+    "utilisation": _Figure("Utilisation", "{:.1%}".format, best=max),
     "pauses": _Figure("Pauses", best=None, is_shown_at_zero=False),
-    "lost_part_s": _Figure("Lost work, part-hours", lambda s: f"{s * SECOND / HOUR:,.1f}", min, False),
+    "lost_part_s": _Figure(
+        "Lost work, part-hours", lambda s: f"{s * SECOND / HOUR:,.1f}", is_shown_at_zero=False
+    ),
     "migrations": _Figure("Migrations", best=None, is_shown_at_zero=False),
     "transfers": _Figure("Image transfers", best=None, is_shown_at_zero=False),
-    "price": _Figure("Price", "{:,.2f}".format, None, False),
+    "price": _Figure("Price", "{:,.2f}".format, best=None, is_shown_at_zero=False),
 }
 
 
@@ -109,7 +111,7 @@ def _axis(runs: Sequence[tuple[str, list[Outcome]]]) -> TimeAxis:
         (span.end_ms for _, outcomes in runs for each in outcomes for span in each.spans), default=0
     )
     start_ms = first_ms if first_ms * 10 > last_ms else 0
-    columns = max(_COLUMNS_LEAST, min(_COLUMNS_MOST, _COLUMNS_ON_A_PAGE // max(1, len(runs))))
+    columns = max(_COLUMNS_MIN, min(_COLUMNS_MAX, _COLUMNS_ON_A_PAGE // max(1, len(runs))))
     return TimeAxis(start_ms, max(SECOND, last_ms - start_ms), columns)
 
 
@@ -132,7 +134,7 @@ def _sections(trace: Trace, runs: Sequence[tuple[str, list[Outcome]]], axis: Tim
     largest_percent = max((100 * max(counts) / sum(counts) for counts in waits if any(counts)), default=0)
     sections = []
     for (name, outcomes), activity, counts in zip(runs, activities, waits, strict=True):
-        timeline = exact_timeline(trace, outcomes, axis, min(_BOXES_MOST, _BOXES_ON_A_PAGE // len(runs)))
+        timeline = exact_timeline(trace, outcomes, axis, min(_BOXES_MAX, _BOXES_ON_A_PAGE // len(runs)))
         drawn = [timeline or charts.averaged_timeline(trace, activity, axis)]
         # The averaged timeline of a lone host is its utilisation already.
         if timeline or len(trace.hosts) > 1:

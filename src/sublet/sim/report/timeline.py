@@ -23,7 +23,7 @@ _BOXES_IN_A_SPAN = 8
 _HOSTS_LABELLED = 18
 _HOSTS_IN_A_TIP = 6
 _NAME_MAX = 60
-_HEIGHT_LEAST, _HEIGHT_MOST, _HOST_HEIGHT = 200, 432, 32
+_HEIGHT_MIN, _HEIGHT_MAX, _HOST_HEIGHT = 200, 432, 32
 _THINNEST, _THINNEST_PAUSE = 0.6, 1.8
 _OUTLINED_FROM = 3
 _NO_END = 1 << 62
@@ -39,12 +39,10 @@ class _Seat(NamedTuple):
     end: int
 
 
-def exact_timeline(trace: Trace, outcomes: list[Outcome], axis: TimeAxis, boxes_most: int) -> Chart | None:
+def exact_timeline(trace: Trace, outcomes: list[Outcome], axis: TimeAxis, boxes_left: int) -> Chart | None:
     """None if it would take too many boxes."""
-    if (
-        len(trace.hosts) > _HOSTS_MAX
-        or sum(len(each.spans) for each in outcomes) * _BOXES_IN_A_SPAN > boxes_most
-    ):
+    spans = sum(len(outcome.spans) for outcome in outcomes)
+    if len(trace.hosts) > _HOSTS_MAX or spans * _BOXES_IN_A_SPAN > boxes_left:
         return None
     if sum(len(span.hosts) for outcome in outcomes for span in outcome.spans) > _PARTS_MAX:
         return None
@@ -62,8 +60,8 @@ def exact_timeline(trace: Trace, outcomes: list[Outcome], axis: TimeAxis, boxes_
             if span.kind is Doing.STAGE:
                 taken = [_Seat(host, 0, sizes[host]) for host in dict.fromkeys(span.hosts)]
             ranges = _joined((floors[host] + first, floors[host] + end) for host, first, end in taken)
-            boxes_most -= len(ranges)
-            if boxes_most < 0:
+            boxes_left -= len(ranges)
+            if boxes_left < 0:
                 return None
             chart.marks.append(_mark(trace, outcome.job, span, axis, ranges, scale, chart.height))
     chart.marks.sort(key=lambda mark: mark.style.split()[0] not in ON_CPUS)
@@ -73,10 +71,10 @@ def exact_timeline(trace: Trace, outcomes: list[Outcome], axis: TimeAxis, boxes_
 def _empty_chart(trace: Trace, axis: TimeAxis, sizes: dict[str, int], floors: dict[str, int]) -> Chart:
     total = sum(sizes.values())
     if len(sizes) == 1:
-        chart = axis.chart("Timeline", _HEIGHT_LEAST if total <= _HOSTS_LABELLED else _HEIGHT_MOST, "CPUs")
+        chart = axis.chart("Timeline", _HEIGHT_MIN if total <= _HOSTS_LABELLED else _HEIGHT_MAX, "CPUs")
         label_cpus(chart, total / trace.units_per_cpu)
         return chart
-    height = min(_HEIGHT_MOST, max(_HEIGHT_LEAST, _HOST_HEIGHT * len(sizes)))
+    height = min(_HEIGHT_MAX, max(_HEIGHT_MIN, _HOST_HEIGHT * len(sizes)))
     chart = axis.chart("Timeline", height, "hosts")
     step = round_step(len(sizes) / _HOSTS_LABELLED)
     for name in list(sizes)[step - 1 :: step]:

@@ -65,6 +65,7 @@ class _Totals:
         end_ms = runs[-1].end_ms
         if end_ms > self.end_ms:
             self.end_ms = end_ms
+        # Jobs share their shapes, so the parts of each are summed only once.
         cpus = self._cpus_by_shape.get(id(job.shape))
         if cpus is None:
             cpus = self._cpus_by_shape[id(job.shape)] = job.shape.cpus
