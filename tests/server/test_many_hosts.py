@@ -1,6 +1,5 @@
 """Leases on several hosts, and hosts that fall silent, are lost, or come back."""
 
-
 import pytest
 
 from sublet.host.logic import events

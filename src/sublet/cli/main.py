@@ -80,15 +80,7 @@ class _Commands(click.Group):
         if cmd_name not in _MODULE_OF:
             if ctx.resilient_parsing:
                 return None
-            from difflib import get_close_matches
-
-            close = (
-                [_ELSEWHERE[cmd_name]]
-                if cmd_name in _ELSEWHERE
-                else get_close_matches(cmd_name, _MODULE_OF, n=1)
-            )
-            hint = "".join(f" Did you mean {name}?" for name in close)
-            raise click.UsageError(f"There is no command {cmd_name!r}.{hint}", ctx)
+            raise click.UsageError(f"There is no command {cmd_name!r}.{_hint(cmd_name)}", ctx)
         return _load(cmd_name)
 
     # At a closed pipe, click itself would exit with 1.
@@ -104,6 +96,13 @@ class _Commands(click.Group):
         for title, section in _SECTIONS.items():
             with formatter.section(title):
                 formatter.write_dl([(f"{name:11}", _load(name).get_short_help_str(66)) for name in section])
+
+
+def _hint(typed: str) -> str:
+    from difflib import get_close_matches
+
+    close = [_ELSEWHERE[typed]] if typed in _ELSEWHERE else get_close_matches(typed, _MODULE_OF, n=1)
+    return f" Did you mean {close[0]}?" if close else ""
 
 
 def _load(name: str) -> click.Command:
@@ -182,4 +181,6 @@ def _as_bad_input(error: click.ClickException) -> BadInput:
 def _fail(error: SubletError, *, passes_on: bool) -> NoReturn:
     output.error(error)
     sys.stdout.flush()
-    sys.exit(OWN_ERROR if passes_on else 2 if isinstance(error, BadInput) else 1)
+    if passes_on:
+        sys.exit(OWN_ERROR)
+    sys.exit(2 if isinstance(error, BadInput) else 1)

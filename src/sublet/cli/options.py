@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from functools import reduce
 from typing import Any, TypeVar
 
 import click
@@ -63,7 +62,14 @@ key_option = click.option(
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
-    return lambda function: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), function)
+    """One decorator that stands for these, written one above the other."""
+
+    def decorate(function: _Function) -> _Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
 
 
 chdir_option = click.option("--chdir", metavar="FOLDER", help="Run there instead of in this folder.")

@@ -22,7 +22,7 @@ AT_RISK = " (at risk)"
 
 wants_json = False
 is_raw = False
-"""Notes go to a terminal on which a line feed only moves down, and a program may be in mid-line."""
+"""Whether notes go to a raw terminal, where a line feed only moves down and a program may be in mid-line."""
 
 _STYLES = {
     "running": "green",
@@ -58,6 +58,7 @@ json_option = click.option(
 
 
 def result(value: object, for_people: Callable[[], object] = lambda: None) -> None:
+    """Print the value with `--json`, and otherwise call `for_people`."""
     if wants_json:
         print(json.dumps(value))
     else:
@@ -74,7 +75,7 @@ def say(text: str, *, exact: bool = False) -> None:
 
 
 def verbatim(text: str) -> None:
-    """For what is to be copied, in which nothing may be taken for a time."""
+    """Like `say`, for a link or a token, in which nothing may be taken for a time."""
     click.echo(printable(text))
 
 
@@ -100,7 +101,7 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]], *, exact: b
         # rich takes longer to import than the rest of a command takes to run, so pipes do without it.
         from rich.console import Console
 
-        Console().print(styled_table(headings, rows, exact=exact))
+        Console().print(_styled_table(headings, rows, exact=exact))
         return
     cells = _cells(rows, exact=exact)
     widths = [max(map(_width, column)) for column in zip(headings, *cells, strict=True)]
@@ -124,7 +125,7 @@ def _cells(rows: Sequence[Sequence[object]], *, exact: bool) -> list[list[str]]:
     return [["-" if cell is None else readable(str(cell), exact=exact) for cell in row] for row in rows]
 
 
-def styled_table(
+def _styled_table(
     headings: Sequence[str], rows: Sequence[Sequence[object]], *, exact: bool = False
 ) -> "Table":
     from rich.table import Column, Table
@@ -146,7 +147,7 @@ def live_table(
     from rich.live import Live
 
     with Live(console=Console(stderr=stderr), auto_refresh=False, redirect_stdout=False) as live:
-        yield lambda headings, rows: live.update(styled_table(headings, rows), refresh=True)
+        yield lambda headings, rows: live.update(_styled_table(headings, rows), refresh=True)
 
 
 def coloured(text: str, colour: str | None, *, bold: bool = False) -> str:

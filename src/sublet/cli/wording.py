@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from sublet.model.left_out import left_out_sentences
 from sublet.model.units import counted
-from sublet.protocol.facts import charge, if_in_the_way, shape, term
+from sublet.protocol.facts import charge, hosts_of, if_in_the_way, shape, term
 
 if TYPE_CHECKING:
     from sublet.protocol.views.leases import LeaseView
@@ -34,7 +34,7 @@ def standing(lease: LeaseView) -> str:
 
 def submitted(lease: LeaseView) -> str:
     if lease["is_maintenance"]:
-        hosts = ", ".join(dict.fromkeys(part["host"] or "" for part in lease["parts"]))
+        hosts = ", ".join(hosts_of(lease))
         return f"{standing(lease)} No other lease runs on {hosts} then."
     limits = "; ".join(filter(None, (shape(lease), term(lease), if_in_the_way(lease))))
     price = f"Price: {lease['price']:,.2f}." if lease["price"] else None
@@ -45,14 +45,13 @@ def submitted(lease: LeaseView) -> str:
 
 def _left_out(lease: LeaseView) -> list[str]:
     sentences = left_out_sentences(lease["left_out"].items(), some)
-    return (
-        sentences
-        if len(sentences) <= _NAMED_MAX
-        else [*sentences[:_NAMED_MAX], "Other hosts are left out too."]
-    )
+    if len(sentences) > _NAMED_MAX:
+        return [*sentences[:_NAMED_MAX], "Other hosts are left out too."]
+    return sentences
 
 
 def some(names: list[str]) -> str:
+    """The first few, and how many more there are."""
     more = len(names) - _NAMED_MAX
     return ",".join(names[:_NAMED_MAX]) + (f" and {more} more" if more > 0 else "")
 

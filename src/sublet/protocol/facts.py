@@ -40,10 +40,7 @@ def facts(lease: LeaseView, why: str) -> list[tuple[str, object]]:
         ("Shape", shape(lease)),
         ("Charge", charge(lease)),
         ("Isolation", isolation(lease)),
-        (
-            "Term",
-            "; ".join(filter(None, (lease["kind"], term(lease), if_in_the_way(lease)))),
-        ),
+        ("Term", "; ".join(filter(None, (lease["kind"], term(lease), if_in_the_way(lease))))),
         ("Series", lease["series"] and f"{lease['series']} ({lease['every']})"),
         ("Inside", lease["within"] and f"lease {lease['within']}"),
         ("Priority", lease["priority"] or None),
@@ -63,28 +60,35 @@ def hosts_of(lease: LeaseView) -> list[str]:
     return list(dict.fromkeys(part["host"] for part in lease["parts"] if part["host"]))
 
 
+def groups_of(lease: LeaseView) -> list[PartsView]:
+    """Its parts, with those that are alike together."""
+    return [lease["shape"], *lease["shape"]["also"]]
+
+
+def total_cpus(lease: LeaseView) -> int:
+    return sum(group["cpus"] * group["parts"] for group in groups_of(lease))
+
+
 def shape(lease: LeaseView) -> str:
-    groups = (lease["shape"], *lease["shape"]["also"])
-    return "; and ".join(_parts(each, is_enforced=lease["limits_memory"]) for each in groups)
+    return "; and ".join(_parts(group, is_enforced=lease["limits_memory"]) for group in groups_of(lease))
 
 
 def _parts(asked: PartsView, *, is_enforced: bool) -> str:
     memory = f"{format_size(asked['memory_bytes'])} of memory"
     cpus = {"dedicated": asked["dedicated_cpus"], "shared": asked["cpus"] - asked["dedicated_cpus"]}
-    amounts = [
-        " and ".join(counted(count, f"{kind} CPU") for kind, count in cpus.items() if count),
-        memory if is_enforced and not asked["huge_bytes"] else f"{memory} (not enforced)",
-        *([f"{format_size(asked['huge_bytes'])} in pages"] if asked["huge_bytes"] else []),
-        *([counted(asked["gpus"], f"{asked['gpu_model'] or ''} GPU".strip())] if asked["gpus"] else []),
-        *(f"{format_amount(count)} of {name}" for name, count in asked["counters"].items()),
-    ]
+    amounts = [" and ".join(counted(count, f"{kind} CPU") for kind, count in cpus.items() if count)]
+    amounts.append(memory if is_enforced and not asked["huge_bytes"] else f"{memory} (not enforced)")
+    if asked["huge_bytes"]:
+        amounts.append(f"{format_size(asked['huge_bytes'])} in pages")
+    if asked["gpus"]:
+        amounts.append(counted(asked["gpus"], f"{asked['gpu_model'] or ''} GPU".strip()))
+    amounts += [f"{format_amount(count)} of {name}" for name, count in asked["counters"].items()]
     return (f"{asked['parts']} parts, each " if asked["parts"] > 1 else "") + ", ".join(amounts)
 
 
 def charge(lease: LeaseView) -> str | None:
-    asked = sum(each["cpus"] * each["parts"] for each in (lease["shape"], *lease["shape"]["also"]))
     charged = sum(part["charged_cpus"] or 0 for part in lease["parts"])
-    return f"Cores are leased whole, so it takes {charged} CPUs." if charged > asked else None
+    return f"Cores are leased whole, so it takes {charged} CPUs." if charged > total_cpus(lease) else None
 
 
 def isolation(lease: LeaseView) -> str | None:
@@ -138,7 +142,7 @@ def _place(part: PartView) -> str:
 
 
 def running_guests(lease: LeaseView) -> dict[str, Any]:
-    """What each yields. That of a guest which is saved says where it was."""
+    """The outputs of each `vm` step whose guest is in memory. A saved one's would say where it was."""
     steps = {
         node["name"]: lease["steps"][node["name"]] for node in lease["stack"]["graph"] if node["type"] == "vm"
     }
@@ -150,7 +154,7 @@ def running_guests(lease: LeaseView) -> dict[str, Any]:
 
 
 def needs_in_order(lease: LeaseView) -> dict[str, list[str]]:
-    """Each step with those that it needs, and after them."""
+    """The needs of each step, in an order in which every step follows those that it needs."""
     nodes = {node["name"]: node for node in lease["stack"]["graph"]}
     needs = {name: [need for need in node["needs"] if need in nodes] for name, node in nodes.items()}
     return {name: needs[name] for name in TopologicalSorter(_without_cycles(needs)).static_order()}

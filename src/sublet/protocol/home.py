@@ -1,4 +1,4 @@
-"""Where a personal server keeps its files, which is also how its clients find it."""
+"""The folder in which a server or an agent keeps its files, and in which clients find its socket."""
 
 import os
 import socket
@@ -66,6 +66,7 @@ class Home(NamedTuple):
 
     @property
     def agent(self) -> Path:
+        """The folder of this machine as a host: its journal, logs, images and saves."""
         return self.folder / "host"
 
     @property

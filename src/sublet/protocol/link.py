@@ -24,21 +24,22 @@ class Output:
 
 class Link(Protocol):
     def report_to(self, send: Tell) -> None:
-        """It begins with a hello, whatever it has said before."""
+        """Send all reports there from now on, beginning with a hello."""
 
-    def desire(self, desired: Desired) -> None: ...
+    def desire(self, desired: Desired) -> None:
+        """Replace the host's desired state."""
 
     async def read_output(self, lease: int, step: str, offset: int, *, wait: bool) -> list[Output]:
         """Some of what a step wrote from an offset on. With `wait`, it returns only once there is any."""
 
     async def has_log(self, lease: int, step: str) -> bool:
-        """Even an empty one. A step has one from when its first program starts until `logs_kept` is up."""
+        """A step has a log, perhaps empty, from when its first program starts until `logs_kept` is up."""
 
     async def write_input(self, lease: int, step: str, offset: int, data: bytes) -> None:
         """Add to a step's input, once it has read most of what it has. It is safe to repeat."""
 
     async def objections(self, needs: Sequence[Need]) -> Sequence[str | None]:
-        """For each, why it could not run anything under that account, or in that folder."""
+        """For each need, why the host could run nothing under that account or in that folder, or None."""
 
     def discard_input(self, lease: int) -> None:
         """The lease has ended, so no further attempt will read its input."""

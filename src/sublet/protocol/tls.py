@@ -8,12 +8,12 @@ from sublet.model.errors import BadInput, Unavailable, quoted
 
 
 def fingerprint_of(certificate: bytes) -> str:
-    """From its DER form."""
+    """The certificate is in DER."""
     return f"sha256:{hashlib.sha256(certificate).hexdigest()}"
 
 
 def parse_fingerprint(text: str) -> str:
-    """As Sublet prints it, or as OpenSSL does."""
+    """Reads a fingerprint as Sublet prints it, or as OpenSSL does."""
     digits = text.strip().lower().rpartition("=")[2].removeprefix("sha256:").replace(":", "")
     if not re.fullmatch("[0-9a-f]{64}", digits):
         raise BadInput(f"{quoted(text)} is not a fingerprint, which is sha256: and 64 hexadecimal digits.")

@@ -7,13 +7,17 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from sublet.model.units import HOUR
+from sublet.protocol.facts import groups_of
 
 if TYPE_CHECKING:
     from sublet.protocol.views.leases import LeaseView
 
 
 def usage_totals(leases: Sequence[LeaseView], scopes: Sequence[str]) -> list[dict[str, Any]]:
-    """Of leases that have run. Work inside a booking is part of that booking's use, and a borrower is not."""
+    """The hours and the price of the leases that have run, in a row for each user, project or pair of them.
+
+    Work inside a booking is part of that booking's use, and a borrower is not.
+    """
     groups: defaultdict[tuple[str, ...], list[LeaseView]] = defaultdict(list)
     for lease in leases:
         if (lease["started"] or lease["held_ms"]) and lease["within"] is None and not lease["is_maintenance"]:
@@ -41,8 +45,6 @@ def _hours(
     time: Literal["held_ms", "used_ms", "lent_ms"],
 ) -> float:
     total_ms = sum(
-        each[amount] * each["parts"] * lease[time]
-        for lease in leases
-        for each in (lease["shape"], *lease["shape"]["also"])
+        each[amount] * each["parts"] * lease[time] for lease in leases for each in groups_of(lease)
     )
     return round(total_ms / HOUR, 6)

@@ -25,6 +25,7 @@ _IN_THE_BACKGROUND_S = 0.2
 
 
 def has_input() -> bool:
+    """Whether standard input is open, and is not /dev/null."""
     try:
         mine = os.fstat(0)
     except OSError:
@@ -72,7 +73,10 @@ def attach(
     except BrokenPipeError:
         # In a pipeline the command would get SIGPIPE. Left alone, it might write to its log for ever.
         with suppress(WrongState):
-            client.cancel(lease["id"]) if step == "main" else client.stop_step(lease["id"], step, "TERM")
+            if step == "main":
+                client.cancel(lease["id"])
+            else:
+                client.stop_step(lease["id"], step, "TERM")
         raise
     return lease
 
@@ -82,8 +86,9 @@ def relay(events: Iterable[OutputEvent]) -> Iterable[LeaseView]:
 
 
 def write(stream: str, text: bytes) -> None:
-    """JSON needs standard output to itself."""
-    descriptor, data = 1 if stream == "stdout" and not output.wants_json else 2, memoryview(text)
+    """With `--json`, which needs standard output to itself, it all goes to standard error."""
+    descriptor = 1 if stream == "stdout" and not output.wants_json else 2
+    data = memoryview(text)
     while data:
         try:
             data = data[os.write(descriptor, data) :]

@@ -34,13 +34,13 @@ _CARRIER = '[ -p "$0" ] && exec 3>"$0" && { [ ! -t 0 ] || stty raw -echo; } && p
 
 
 def guest_of(lease: LeaseView) -> str | None:
-    """The main one, or else the first."""
+    """The name of its main `vm` step, or else of its first."""
     guests = [node for node in lease["stack"]["graph"] if node["type"] == "vm"]
     return min(guests, key=lambda node: node["role"] != "main")["name"] if guests else None
 
 
 def attach_console(client: Client, lease: LeaseView, step: str, terminal: Terminal | None) -> int:
-    """Until the user leaves or their input ends, or until the lease is over."""
+    """Relay a guest's console until the user leaves, their input ends or the lease is over."""
     if lease["state"] in OVER:
         raise WrongState(f"Lease {lease['id']} is {lease['state']}. `sublet logs` has its guest's console.")
     if lease["state"] != "running":
@@ -55,7 +55,8 @@ def attach_console(client: Client, lease: LeaseView, step: str, terminal: Termin
     with terminal.lent() if terminal else nullcontext():
         for news in attach.relay(terminal.following(events) if terminal else events):
             attach.tell_change(lease, news)
-            keyboard.follow(lease := news)
+            keyboard.follow(news)
+            lease = news
     if terminal:
         click.echo(err=True)
     output.result(lease)
@@ -84,17 +85,22 @@ def _until_one_ends(streams: dict[str, Iterator[OutputEvent]]) -> Iterator[Outpu
 
 
 class _Carrier(NamedTuple):
+    """The command inside the lease that copies its input to the console."""
+
     step: str
     attempt: int
-    """It does not follow the guest to another."""
+    """Of the lease. A guest that is restored or migrates needs a new carrier."""
     is_over: threading.Event
 
 
 class _Keyboard:
+    """`read` and `send` each run as a stream with no events, whose end ends the console."""
+
     def __init__(self, client: Client, lease: LeaseView, step: str, terminal: Terminal | None) -> None:
         self._client = client
         self._lease = lease
         self._step = step
+        self._is_a_terminal = terminal is not None
         self._size = terminal.first_size if terminal else None
         self._news = threading.Condition()
         self._carrier: _Carrier | None = None
@@ -109,14 +115,13 @@ class _Keyboard:
             self._news.notify()
 
     def read(self) -> Iterator[OutputEvent]:
-        """Like `send`, it yields nothing, and ends when the keys do."""
         leaves = b""
         while not leaves and (keys := attach.read_input()):
-            if self._size:
+            if self._is_a_terminal:
                 keys, leaves, _ = keys.partition(_LEAVE)
             self._keys.put(keys)
         self._keys.put(None)
-        self._are_sent.wait(_LAST_KEYS_PATIENCE_S if self._size else None)
+        self._are_sent.wait(_LAST_KEYS_PATIENCE_S if self._is_a_terminal else None)
         yield from ()
 
     def send(self) -> Iterator[OutputEvent]:

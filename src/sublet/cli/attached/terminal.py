@@ -37,13 +37,14 @@ class Terminal:
         output.note(text)
 
     def lent_to(self, client: Client, lease: int, step: str) -> AbstractContextManager[None]:
+        """Like `lent`, and the step's own terminal follows the size of this one."""
         threading.Thread(target=self._forward_sizes, args=(client, lease, step), daemon=True).start()
         signal.signal(signal.SIGWINCH, lambda *_: self._resizes.put(None))
         return self.lent()
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """To something that has no size."""
+        """The terminal is put back as it was at the end, also if that is by a signal."""
         for fatal in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(fatal, lambda number, _: sys.exit(128 + number))
         try:
@@ -52,7 +53,7 @@ class Terminal:
             self._restore()
 
     def following(self, events: Iterable[OutputEvent]) -> Iterator[OutputEvent]:
-        """A prompt may come before the news that the lease runs."""
+        """Passes events on, and is raw while the lease runs. A prompt may come before the news of that."""
         state = None
         for event in events:
             state = event["lease"]["state"] if "lease" in event else state
@@ -87,6 +88,6 @@ class Terminal:
 
 
 def _size() -> dict[str, int]:
-    """A serial line has none."""
+    """With a usual size for a serial line, which has none."""
     columns, rows = os.get_terminal_size(0)
     return {"rows": rows or _ROWS, "columns": columns or _COLUMNS}

@@ -45,8 +45,9 @@ def cancel(leases: tuple[int, ...], force: bool, series: bool) -> None:
         except SubletError as error:
             failures.append(error)
     cancelled.sort(key=lambda lease: leases.index(lease["id"]))
-    for lease in [] if output.wants_json else cancelled:
-        output.say(wording.standing(lease))
+    if not output.wants_json:
+        for lease in cancelled:
+            output.say(wording.standing(lease))
     if failures:
         raise SubletError(" ".join(error.message for error in failures), code=failures[0].code)
     output.result(cancelled)

@@ -45,4 +45,4 @@ def _line_by_line(first: LeaseView) -> Iterator[Callable[[LeaseView], None]]:
 @contextmanager
 def _live_table() -> Iterator[Callable[[LeaseView], None]]:
     with output.live_table(stderr=True) as show:
-        yield lambda lease: show(("STEP", "STATE", "TYPE", "DETAIL"), graph.rows(lease))
+        yield lambda lease: show(graph.HEADINGS, graph.rows(lease))

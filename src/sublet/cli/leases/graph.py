@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 # Past this many lines side by side, naming each step's needs is easier to read.
 _LANES_MAX = 8
 
+HEADINGS = ("STEP", "STATE", "TYPE", "DETAIL")
+
 
 def rows(lease: LeaseView) -> list[tuple[str, str, str, str]]:
     nodes = {node["name"]: node for node in lease["stack"]["graph"]}
@@ -20,17 +22,17 @@ def rows(lease: LeaseView) -> list[tuple[str, str, str, str]]:
     margins = _margins(order, needs)
     width = max(map(len, margins), default=0)
     is_drawn = width <= 2 * _LANES_MAX
-    return [
-        (
-            f"{margin:{width}} {name}"
-            if is_drawn
-            else name + (f" < {', '.join(needs[name])}" if needs[name] else ""),
-            lease["steps"][name]["state"],
-            nodes[name]["type"] + (" (main)" if nodes[name]["role"] == "main" else ""),
-            step_detail(nodes[name], lease["steps"][name]),
-        )
-        for name, margin in zip(order, margins, strict=True)
-    ]
+    table = []
+    for name, margin in zip(order, margins, strict=True):
+        node, step = nodes[name], lease["steps"][name]
+        title = f"{margin:{width}} {name}" if is_drawn else _with_needs(name, needs[name])
+        kind = node["type"] + (" (main)" if node["role"] == "main" else "")
+        table.append((title, step["state"], kind, step_detail(node, step)))
+    return table
+
+
+def _with_needs(name: str, needs: list[str]) -> str:
+    return f"{name} < {', '.join(needs)}" if needs else name
 
 
 def _margins(order: list[str], needs: dict[str, list[str]]) -> list[str]:
@@ -41,16 +43,20 @@ def _margins(order: list[str], needs: dict[str, list[str]]) -> list[str]:
     for name in order:
         joined = [index for index, lane in enumerate(lanes) if lane in needs[name]]
         ending = [index for index in joined if last_use[lanes[index] or ""] == name]
-        own = next(iter(ending or [index for index, lane in enumerate([*lanes, None]) if lane is None]))
+        own = ending[0] if ending else [*lanes, None].index(None)
         lanes += [None] * (own + 1 - len(lanes))
         left, right = min([own, *joined]), max([own, *joined])
         cells = []
         for index, lane in enumerate(lanes):
-            if index in joined and index != own:
-                shapes = "╰┴╯" if index in ending else "├┼┤"
-                cell = shapes[(index > left) + (index == right)]
+            if index == own:
+                cell = "●"
+            elif index in joined:
+                at_left, between, at_right = "╰┴╯" if index in ending else "├┼┤"
+                cell = {left: at_left, right: at_right}.get(index, between)
+            elif lane:
+                cell = "│"
             else:
-                cell = "●" if index == own else "│" if lane else "─" if left < index < right else " "
+                cell = "─" if left < index < right else " "
             cells.append(cell + ("─" if left <= index < right else " "))
         margins.append("".join(cells).rstrip())
         lanes = [None if index in ending else lane for index, lane in enumerate(lanes)]

@@ -61,7 +61,7 @@ def run(
         asked["stack"] = guests.stack_of(guest, client)
     else:
         asked["command"]["input"] = not detach and attach.has_input()
-    return _announce(client, asked, key) if detach else run_attached(client, asked, key)
+    return _submit_and_return(client, asked, key) if detach else run_attached(client, asked, key)
 
 
 def _with_command(asked: dict[str, Any], argv: tuple[str, ...], chdir: str | None) -> dict[str, Any]:
@@ -77,6 +77,8 @@ def _with_command(asked: dict[str, Any], argv: tuple[str, ...], chdir: str | Non
 def run_attached(
     client: Client, asked: dict[str, Any], key: str | None, terminal: Terminal | None = None
 ) -> int:
+    """Submit a lease, and stand in for its command until it is over."""
+    # Ctrl-C is held back from here until there is a lease to cancel, which must not include a server's start.
     client.server(start=True)
     interrupts = attach.Interrupts()
     lease = client.submit(asked, key)
@@ -117,7 +119,7 @@ def book(
             raise click.MissingParameter(ctx=click.get_current_context(), param=needed)
     client, asked = options.connect(), with_kind(asked)
     asked["stack"] = guests.stack_of(guest, client) if guest else None
-    return _announce(client, asked, key)
+    return _submit_and_return(client, asked, key)
 
 
 @click.command()
@@ -137,7 +139,7 @@ def maintenance(key: str | None, **asked: Any) -> int:
       sublet maintenance --at 'sat 06:00' -t 4h --host gpu1
     """
     asked |= {"shape": take_shape(asked), "maintenance": True}
-    return _announce(options.connect(), with_kind(asked), key)
+    return _submit_and_return(options.connect(), with_kind(asked), key)
 
 
 def _cancel(client: Client, lease: int) -> None:
@@ -146,7 +148,7 @@ def _cancel(client: Client, lease: int) -> None:
         output.note(f"{wording.standing(cancelled)} Press Ctrl-C again to stop waiting for it.")
 
 
-def _announce(client: Client, asked: dict[str, Any], key: str | None) -> int:
+def _submit_and_return(client: Client, asked: dict[str, Any], key: str | None) -> int:
     lease = client.submit(asked, key)
     note_submitted(client, lease)
     output.result(lease, lambda: click.echo(lease["id"]))
@@ -196,6 +198,7 @@ def execute(lease: int, command: tuple[str, ...], chdir: str | None) -> int:
 
 
 def run_inside(client: Client, lease: int, asked: dict[str, Any], terminal: Terminal | None = None) -> int:
+    """Add a command to a running lease, and stand in for it until it is over."""
     client.server(start=True)
     interrupts = attach.Interrupts()
     added = client.add_step(lease, asked)

@@ -49,6 +49,7 @@ def logs(lease: int, follow: bool, step: str | None) -> int:
 
 
 def _noting(keys: set[str], events: Iterable[OutputEvent]) -> Iterator[OutputEvent]:
+    """Passes the events on, and adds the keys that they have to a set."""
     for event in events:
         keys.update(event)
         yield event

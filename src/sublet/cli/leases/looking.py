@@ -31,9 +31,10 @@ def show(lease: int) -> None:
 
 def _describe(lease: LeaseView, why: str) -> None:
     output.fields(facts(lease, why))
-    if len(lease["steps"]) > bool(lease["command"]):
+    steps_beside_its_command = len(lease["steps"]) - (1 if lease["command"] else 0)
+    if steps_beside_its_command > 0:
         click.echo()
-        output.table(("STEP", "STATE", "TYPE", "DETAIL"), graph.rows(lease))
+        output.table(graph.HEADINGS, graph.rows(lease))
 
 
 @click.command()
@@ -47,10 +48,11 @@ def why(lease: int) -> None:
     """
     answer = options.connect().why(lease)
     state, reason = answer["state"], answer["reason"]
-    rest = reason.removeprefix(f"It is {state}")
-    output.result(
-        answer, lambda: output.say(f"Lease {lease} is {state}{'. ' if rest == reason else ''}{rest}")
-    )
+    if reason.startswith(f"It is {state}"):
+        text = f"Lease {lease}{reason.removeprefix('It')}"
+    else:
+        text = f"Lease {lease} is {state}. {reason}"
+    output.result(answer, lambda: output.say(text))
 
 
 @click.command()

@@ -12,7 +12,7 @@ import click
 from sublet.cli import options, output, wording
 from sublet.client.outcomes import OVER
 from sublet.model.units import format_duration
-from sublet.protocol.facts import hosts_of
+from sublet.protocol.facts import hosts_of, total_cpus
 
 if TYPE_CHECKING:
     from sublet.protocol.views.leases import LeaseView
@@ -31,6 +31,7 @@ def ls(ended: bool, mine: bool, watch: bool) -> None:
       sublet ls --watch
     """
     client = options.connect()
+    # A watch waits for a server that is down, so this also starts one for it.
     user = client.server(start=True)["user"] if mine or watch else None
 
     def listed() -> list[LeaseView]:
@@ -52,6 +53,7 @@ def _watch(listings: Iterable[list[LeaseView]]) -> None:
             for leases in listings:
                 show(*_table(leases))
         return
+    # A change that the table does not show prints nothing.
     for _, alike in groupby(listings, _table):
         _list(next(alike))
         click.echo(nl=not output.wants_json)
@@ -59,25 +61,34 @@ def _watch(listings: Iterable[list[LeaseView]]) -> None:
 
 def _table(leases: list[LeaseView]) -> tuple[list[str], list[list[object]]]:
     headings = ["ID", "NAME", "OWNER", "STATE", "CPUS", "HOSTS", "START", "START IS", "TIME"]
-    rows = [dict(zip(headings, _row(lease), strict=True)) for lease in leases]
     if len({lease["owner"] for lease in leases}) < 2:
         headings.remove("OWNER")
     if len({host for lease in leases for host in hosts_of(lease)}) < 2:
         headings.remove("HOSTS")
-    return headings, [[row[heading] for heading in headings] for row in rows]
+    return headings, [[row[heading] for heading in headings] for row in map(_row, leases)]
 
 
-def _row(lease: LeaseView) -> tuple[object, ...]:
-    shape = lease["shape"]
-    state = lease["state"] + (output.AT_RISK if lease["risk"] else "")
-    count = sum(each["cpus"] * each["parts"] for each in (shape, *shape["also"]))
-    cpus = "all" if lease["is_maintenance"] else f"{count}{' ded.' if shape['dedicated'] else ''}"
-    hosts = wording.some(hosts_of(lease)) or None
-    certainty = lease["start_is"] or (_why_no_estimate(lease) if lease["state"] == "queued" else None)
-    if certainty != "actual" and lease["state"] in OVER:
-        certainty = "actual" if lease["started"] else None
-    time = format_duration(lease["duration_ms"]) + ("+" if lease["open_ended"] else "")
-    return lease["id"], lease["name"], lease["owner"], state, cpus, hosts, lease["start"], certainty, time
+def _row(lease: LeaseView) -> dict[str, object]:
+    dedicated = " ded." if lease["shape"]["dedicated"] else ""
+    return {
+        "ID": lease["id"],
+        "NAME": lease["name"],
+        "OWNER": lease["owner"],
+        "STATE": lease["state"] + (output.AT_RISK if lease["risk"] else ""),
+        "CPUS": "all" if lease["is_maintenance"] else f"{total_cpus(lease)}{dedicated}",
+        "HOSTS": wording.some(hosts_of(lease)) or None,
+        "START": lease["start"],
+        "START IS": _certainty(lease),
+        "TIME": format_duration(lease["duration_ms"]) + ("+" if lease["open_ended"] else ""),
+    }
+
+
+def _certainty(lease: LeaseView) -> str | None:
+    if lease["state"] in OVER:
+        return "actual" if lease["started"] else None
+    if lease["state"] == "queued" and not lease["start_is"]:
+        return _why_no_estimate(lease)
+    return lease["start_is"]
 
 
 def _why_no_estimate(lease: LeaseView) -> str:

@@ -41,12 +41,10 @@ def shell(lease: int | None, on_host: bool, chdir: str | None, key: str | None, 
         _refuse_options_of_a_new_lease(click.get_current_context())
     terminal = Terminal() if os.isatty(0) else None
     client = Client(notify=terminal.note_trouble if terminal else output.note)
-    if (
-        lease is not None
-        and not (on_host or chdir)
-        and (guest := console.guest_of(found := client.lease(lease)))
-    ):
-        return console.attach_console(client, found, guest, terminal)
+    if lease is not None and not (on_host or chdir):
+        found = client.lease(lease)
+        if guest := console.guest_of(found):
+            return console.attach_console(client, found, guest, terminal)
     command = options.command_request(_START, chdir, has_input=attach.has_input())
     command["terminal"] = terminal.first_size if terminal else None
     if lease is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -77,18 +78,19 @@ def _revise(client: Client, lease: int, steps: Any, *, dry_run: bool, wait: bool
 
 
 def _print_plan(plan: list[MoveView]) -> None:
-    def order(move: MoveView) -> str:
-        return {"replace": "old goes first" if move["old_first"] else "new comes first"}.get(
-            move["action"], ""
-        )
-
-    rows = [
-        (move["action"], move["step"], "; ".join(filter(None, (move["why"], order(move))))) for move in plan
-    ]
+    rows = [(move["action"], move["step"], _why(move)) for move in plan]
     output.result(plan, lambda: output.table(("ACTION", "STEP", "WHY"), rows))
 
 
+def _why(move: MoveView) -> str:
+    if move["action"] != "replace":
+        return move["why"]
+    order = "old goes first" if move["old_first"] else "new comes first"
+    return "; ".join(filter(None, (move["why"], order)))
+
+
 def _verdict(lease: LeaseView) -> int:
+    """The exit code. If it is 1, this also says what has gone wrong."""
     if lease["state"] not in outcomes.GONE_WRONG:
         return 0
     way_out = f" Mend it, then use `sublet recover {lease['id']}`." if lease["state"] == "stuck" else ""
@@ -112,22 +114,28 @@ def recover(lease: int | None, every: bool) -> int:
     if every == (lease is not None):
         raise click.UsageError("Give either an ID or --all.")
     client = options.connect()
-    if lease is not None:
-        after = _settled(client, client.recover(lease))
-        output.result(after, lambda: output.say(wording.standing(after)))
-        return int(after["state"] == "stuck")
+    if lease is None:
+        return _recover_all(client)
+    after = _settled(client, client.recover(lease))
+    output.result(after, lambda: output.say(wording.standing(after)))
+    return 1 if after["state"] == "stuck" else 0
+
+
+def _recover_all(client: Client) -> int:
     tried = []
-    for stuck in [each for each in client.leases() if each["state"] == "stuck"]:
-        try:
-            tried.append(client.recover(stuck["id"]))
-        except WrongState:
-            continue
-    still = [each for each in (_settled(client, each) for each in tried) if each["state"] == "stuck"]
-    output.note(f"Recovered {len(tried) - len(still)} of {len(tried)}.")
-    output.result(still)
-    for each in [] if output.wants_json else still:
-        output.say(wording.standing(each))
-    return int(bool(still))
+    for lease in client.leases():
+        if lease["state"] == "stuck":
+            # It may have ended, or been recovered by someone else, since it was listed.
+            with suppress(WrongState):
+                tried.append(client.recover(lease["id"]))
+    settled = [_settled(client, lease) for lease in tried]
+    stuck = [lease for lease in settled if lease["state"] == "stuck"]
+    output.note(f"Recovered {len(tried) - len(stuck)} of {len(tried)}.")
+    output.result(stuck)
+    if not output.wants_json:
+        for lease in stuck:
+            output.say(wording.standing(lease))
+    return 1 if stuck else 0
 
 
 def _settled(client: Client, lease: LeaseView) -> LeaseView:

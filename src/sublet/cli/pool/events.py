@@ -33,9 +33,9 @@ def events(follow: bool, last: int | None, every: bool, lease: int | None, host:
     if every and last is not None:
         raise click.UsageError("Give either -n or --all.")
     client = options.connect()
+    last = _LAST if last is None else last
     # Even to show none, the last one is needed as the place to follow from.
-    count = None if every else _LAST if last is None else max(last, 1)
-    found = client.events(last=count, lease=lease, host=host)
+    found = client.events(last=None if every else max(last, 1), lease=lease, host=host)
     shown = [] if last == 0 else found
     if not follow:
         rows = [_row(event) for event in shown]

@@ -105,7 +105,9 @@ def whoami() -> None:
 
 
 def _role(found: UserView) -> str:
-    return "removed" if found["is_removed"] else "admin" if found["is_admin"] else "user"
+    if found["is_removed"]:
+        return "removed"
+    return "admin" if found["is_admin"] else "user"
 
 
 def _report(found: UserView) -> None:

@@ -78,11 +78,10 @@ def _export(hosts: Sequence[HostView], leases: Sequence[LeaseView], path: Path) 
     from sublet.sim.history import trace_of
 
     trace = trace_of(hosts, leases)
-    lines = (swf_lines if path.name.lower().removesuffix(".gz").endswith(".swf") else lwf_lines)(
-        trace.hosts, trace.jobs
-    )
+    is_swf = path.name.lower().removesuffix(".gz").endswith(".swf")
+    lines_of = swf_lines if is_swf else lwf_lines
     with written_whole(path) as write:
-        write(lines)
+        write(lines_of(trace.hosts, trace.jobs))
     left_out = ", ".join(f"{count:,} {reason}" for reason, count in trace.dropped.items())
     output.note(
         f"Wrote {counted(len(trace.jobs), 'lease')}" + (f", and left out {left_out}." if left_out else ".")

@@ -43,7 +43,7 @@ def policies(policy: Policy) -> str:
     return title({"backfill": str(policy.backfill), "order": policy.order})
 
 
-def one(trace: Trace, policy: Policy, figures: Figures, outcomes: Sequence[Outcome]) -> None:
+def print_one(trace: Trace, policy: Policy, figures: Figures, outcomes: Sequence[Outcome]) -> None:
     refused = next((each for each in outcomes if each.refusal), None)
     lines = [
         *_about(trace),
@@ -51,10 +51,12 @@ def one(trace: Trace, policy: Policy, figures: Figures, outcomes: Sequence[Outco
         *((label, value) for label, value in _rows([figures])),
         ("First refusal", refused and f"Job {refused.job.id}. {reason(refused)}"),
     ]
-    output.result(_whole(trace, figures), lambda: output.fields(lines))
+    output.result(_for_programs(trace, figures), lambda: output.fields(lines))
 
 
-def side_by_side(trace: Trace, settings: Sequence[Mapping[str, str]], totals: Sequence[Figures]) -> None:
+def print_side_by_side(
+    trace: Trace, settings: Sequence[Mapping[str, str]], totals: Sequence[Figures]
+) -> None:
     def show() -> None:
         output.fields(_about(trace))
         output.say("")
@@ -62,10 +64,10 @@ def side_by_side(trace: Trace, settings: Sequence[Mapping[str, str]], totals: Se
         output.table(first, [*others, *_rows(totals)])
 
     pairs = zip(settings, totals, strict=True)
-    output.result([{"settings": chosen} | _whole(trace, figures) for chosen, figures in pairs], show)
+    output.result([{"settings": chosen} | _for_programs(trace, figures) for chosen, figures in pairs], show)
 
 
-def _whole(trace: Trace, figures: Figures) -> dict[str, object]:
+def _for_programs(trace: Trace, figures: Figures) -> dict[str, object]:
     return {**figures, "cpus": trace.cpus, "dropped": trace.dropped}
 
 

@@ -15,7 +15,7 @@ import click
 from sublet.cli import options, output
 from sublet.cli.files import Write, written_whole
 from sublet.cli.options import DURATION, Parsed
-from sublet.cli.simulation import figures as shown
+from sublet.cli.simulation import figures
 from sublet.model.errors import BadInput, quoted, suggestion
 from sublet.model.host import Host
 from sublet.model.lease import OnPreempt
@@ -50,6 +50,19 @@ def _percentage(text: str) -> float:
     return number / 100
 
 
+def _some_time(text: str) -> int:
+    """The planner needs at least a millisecond."""
+    return parse_duration(text) or 1
+
+
+def _staging(text: str) -> StrEnum | None:
+    return None if text.lower() == "none" else _one_of(Staging, text)
+
+
+def _size_or_nothing(text: str) -> int:
+    return 0 if text == "0" else parse_size(text)
+
+
 _POLICIES: dict[str, tuple[str, Callable[[str], object], str]] = {
     "backfill": ("off|easy|N|conservative", parse_backfill, "How many waiting jobs get a hold (easy)."),
     "order": ("arrival|smallest|fair|express", str.lower, "The order of the queue (arrival)."),
@@ -58,17 +71,14 @@ _POLICIES: dict[str, tuple[str, Callable[[str], object], str]] = {
     "host-choice": ("snug|spread|first", str.lower, "Which hosts a lease gets (snug)."),
     "victims": ("cheapest|widest", str.lower, "Who is paused first (cheapest)."),
     "price": ("rate|free", str.lower, "What a lease costs, at the rates of --site (rate)."),
-    "min-run": ("DURATION", lambda text: parse_duration(text) or 1, "The shortest run before a pause (1s)."),
-    "half-life": ("DURATION", lambda text: parse_duration(text) or 1, "Of past use, for fair (7d)."),
+    "min-run": ("DURATION", _some_time, "The shortest run before a pause (1s)."),
+    "half-life": ("DURATION", _some_time, "Of past use, for fair (7d)."),
     "save-rate": ("RATE", parse_rate, "For saving and restoring (50MB/s)."),
     "bandwidth": ("RATE", parse_rate, "For migrating and staging (10MB/s)."),
-    "stage": (
-        "none|unicast|multicast",
-        lambda text: None if text.lower() == "none" else _one_of(Staging, text),
-        "How images reach hosts (none: they are there).",
-    ),
-    "image-cache": ("SIZE", lambda text: 0 if text == "0" else parse_size(text), "On each host (0)."),
+    "stage": ("none|unicast|multicast", _staging, "How images reach hosts (none: they are there)."),
+    "image-cache": ("SIZE", _size_or_nothing, "On each host (0)."),
 }
+"""The options that may be repeated, each with its values as `--help` shows them, its parser and its help."""
 
 
 def _policy_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -122,7 +132,7 @@ def simulate(traces: tuple[Path, ...], **given: Any) -> None:
     with ExitStack() as stack:
         writers = {name: stack.enter_context(written_whole(path)) for name, path in files.items()}
         replays = _replay(trace, setups)
-        names = [shown.title(each) or shown.policies(setups[0].policy) for each in labels]
+        names = [figures.title(each) or figures.policies(setups[0].policy) for each in labels]
         _write(
             writers, ", ".join(path.name for path in traces), trace, list(zip(names, replays, strict=True))
         )
@@ -130,9 +140,9 @@ def simulate(traces: tuple[Path, ...], **given: Any) -> None:
     if Path("-") in files.values():
         return
     if len(setups) == 1:
-        shown.one(trace, setups[0].policy, totals[0], replays[0])
+        figures.print_one(trace, setups[0].policy, totals[0], replays[0])
     else:
-        shown.side_by_side(trace, labels, totals)
+        figures.print_side_by_side(trace, labels, totals)
 
 
 def _check_files(written: Mapping[str, Path], read: Sequence[Path]) -> None:

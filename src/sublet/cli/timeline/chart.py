@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from sublet.protocol.views.timeline import Span, TimelineHost, TimelineLease, TimelineView
 
 _WIDTH_MIN = 40
+_NO_BREAK = "\0"
+"""Stands for a space at which a line must not be wrapped."""
 
 
 class Ink(Enum):
@@ -57,8 +59,12 @@ class Chart:
         self._ticks = dict(self._axis.ticks())
         self._bars: dict[str, list[_Cells]] = defaultdict(list)
         for lease in view["leases"]:
-            for host in dict.fromkeys(span[1] for span in lease["spans"]):
-                if bar := self._bar(lease, [span for span in lease["spans"] if span[1] == host]):
+            by_host: dict[str, list[Span]] = defaultdict(list)
+            for span in lease["spans"]:
+                _, host, *_ = span
+                by_host[host].append(span)
+            for host, spans in by_host.items():
+                if bar := self._bar(lease, spans):
                     self._bars[host].append(bar)
 
     def lines(self, lanes_max: int | None) -> Iterator[str]:
@@ -76,7 +82,7 @@ class Chart:
             if hidden := sum(map(len, lanes[len(shown) :])):
                 yield f"{'':{self._margin}}and {hidden:,} more; see --all"
         for remark in self._remarks():
-            yield from (line.replace("\0", " ") for line in textwrap.wrap(remark, self._width))
+            yield from (line.replace(_NO_BREAK, " ") for line in textwrap.wrap(remark, self._width))
 
     def _scale(self) -> _Cells:
         cells: _Cells = {}
@@ -88,7 +94,7 @@ class Chart:
     def _bar(self, lease: TimelineLease, spans: list[Span]) -> _Cells:
         bar: _Cells = {}
         # What is brief is drawn last, so that it shows.
-        for kind, _, start_ms, end_ms, _ in sorted(spans, key=lambda span: span[2] - span[3]):
+        for kind, _, start_ms, end_ms, _ in sorted(spans, key=_length_ms, reverse=True):
             ink = _NOT_RUNNING.get(kind) or _running_ink(lease)
             bar |= dict.fromkeys(self._axis.columns(start_ms, end_ms), _Cell(ink.sign, ink))
         return bar | _label(lease, bar)
@@ -104,7 +110,7 @@ class Chart:
 
     def _remarks(self) -> Iterator[str]:
         inks = {cell.ink for bars in self._bars.values() for bar in bars for cell in bar.values()}
-        key = [f"{ink.sign * 2} {ink.meaning}".replace(" ", "\0") for ink in Ink if ink in inks]
+        key = [f"{ink.sign * 2} {ink.meaning}".replace(" ", _NO_BREAK) for ink in Ink if ink in inks]
         yield "   ".join(key) or "Nothing is planned here."
         leases = self._view["leases"]
         if at_risk := [str(lease["id"]) for lease in leases if lease["is_at_risk"]]:
@@ -113,7 +119,14 @@ class Chart:
             yield f"Waiting, with a later start or no estimate: {wording.some(unseen)}."
 
     def _waits_beyond(self, lease: TimelineLease) -> bool:
-        return lease["is_estimate"] and all(span[2] >= self._axis.end_ms for span in lease["spans"])
+        return lease["is_estimate"] and all(
+            start >= self._axis.end_ms for _, _, start, _, _ in lease["spans"]
+        )
+
+
+def _length_ms(span: Span) -> int:
+    _, _, start_ms, end_ms, _ = span
+    return end_ms - start_ms
 
 
 def _titles(host: TimelineHost) -> list[str]:
@@ -143,7 +156,7 @@ def _label(lease: TimelineLease, bar: _Cells) -> _Cells:
 
 
 def _narrow(text: str) -> str:
-    """Each character takes one column."""
+    """The text with `?` for each character that would not take exactly one column."""
     return "".join(
         "?" if east_asian_width(each) in "WF" or category(each).startswith("M") else each
         for each in printable(text)
@@ -151,7 +164,7 @@ def _narrow(text: str) -> str:
 
 
 def _lanes(bars: list[_Cells]) -> list[list[_Cells]]:
-    """As few as keep the bars apart."""
+    """The bars, dealt into as few rows as keep them apart."""
     lanes: list[list[_Cells]] = []
     ends: list[int] = []
     for bar in sorted(bars, key=min):

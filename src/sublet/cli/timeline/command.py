@@ -96,7 +96,8 @@ def _on_hosts(view: TimelineView, names: tuple[str, ...], labels: dict[str, str]
 
 
 def _fitted_end(view: TimelineView, start_ms: int, end_ms: int) -> int:
-    ends = (span[3] for lease in view["leases"] for span in lease["spans"] if span[2] < end_ms)
+    """A little after the last thing that is planned, but no later than `end_ms`."""
+    ends = (end for lease in view["leases"] for _, _, start, end, _ in lease["spans"] if start < end_ms)
     length_ms = max(ends, default=end_ms) - start_ms
     return min(start_ms + max(length_ms * 11 // 10, _FITTED_MIN_MS), end_ms)
 

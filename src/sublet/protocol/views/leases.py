@@ -24,6 +24,8 @@ class PartView(TypedDict):
 
 
 class PartsView(TypedDict):
+    """Parts that are alike. Amounts are for each."""
+
     cpus: int
     dedicated: bool
     memory_bytes: int
@@ -36,6 +38,8 @@ class PartsView(TypedDict):
 
 
 class ShapeView(PartsView):
+    """The first group of parts, with any others in `also`."""
+
     also: list[PartsView]
     pack: bool
 
@@ -49,6 +53,8 @@ class StepView(TypedDict):
 
 
 class NodeView(TypedDict):
+    """A step's place in its stack, and what is being done to it."""
+
     name: str
     type: str
     needs: list[str]
@@ -112,7 +118,7 @@ class LeaseView(TypedDict):
     price: float
     is_maintenance: bool
     if_idle: str | None
-    """sublet if its owner lends it, or what the site does if it is never used: lend or release."""
+    """`sublet` if its owner lends it, or what the site does if it is never used: `lend` or `release`."""
     is_lent: bool
     borrows_from: list[int]
     held_ms: int
@@ -134,6 +140,8 @@ class LeaseView(TypedDict):
 
 
 class MoveView(TypedDict):
+    """What bringing up or changing a stack does to one step."""
+
     step: str
     action: Literal["keep", "add", "update", "replace", "remove"]
     why: str
@@ -146,6 +154,8 @@ class RevisionView(TypedDict):
 
 
 class ExecView(TypedDict):
+    """The step that a command inside a lease has become."""
+
     step: str
     lease: LeaseView
 

@@ -54,7 +54,7 @@ class UsageView(TypedDict):
     cpus: LoadView
     gpus: LoadView
     users: list[dict[str, str | float | None]]
-    """As `sublet usage` gives them, for the leases that ran in the period. Empty for a single host."""
+    """As `sublet usage` gives them, for the leases that ran in the period. Empty if a host was named."""
     projects: list[dict[str, str | float | None]]
     is_cut: bool
     """More leases ended in the period than one answer covers, so the earliest are left out."""

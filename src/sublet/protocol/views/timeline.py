@@ -36,7 +36,7 @@ class TimelineLease(TypedDict):
     is_inside: bool
     """It uses what a booking holds, as work queued in it or on loan."""
     spans: list[Span]
-    """None while it waits with no estimate."""
+    """Empty while it waits with no estimate."""
 
 
 class TimelineView(TypedDict):
