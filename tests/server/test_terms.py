@@ -37,6 +37,12 @@ def elected(store, name):
     return Writer(store, Settings().rules, store.snapshot(), Election(store, name, None).contend().epoch)
 
 
+def office_of(store, folder, embedded=None):
+    settings, images = Settings(), Folder(folder)
+    intake = Intake(images, settings.images)
+    return Office(store, settings, settings.rules, "one", None, embedded, intake, Junction(images))
+
+
 def test_a_late_request_to_a_deposed_writer_does_not_take_a_hosts_reports_from_its_successor(store):
     async def scenario():
         link, old = Link(), elected(store, "one")
@@ -61,20 +67,10 @@ def test_a_server_that_is_replaced_while_it_loads_the_pool_leaves_its_own_host_t
     store, tmp_path
 ):
     async def scenario():
-        link, settings = Link(), Settings()
+        link = Link()
         uplink = Uplink(link, Membership("h1", "", "", epoch=2**40), lambda: None)
         embedded = SimpleNamespace(name="h1", agent=link, uplink=uplink)
-        images = Folder(tmp_path)
-        office = Office(
-            store,
-            settings,
-            settings.rules,
-            "one",
-            None,
-            embedded,
-            Intake(images, settings.images),
-            Junction(images),
-        )
+        office = office_of(store, tmp_path, embedded)
 
         running = asyncio.create_task(office.run())
         await office.is_settled.wait()
@@ -86,3 +82,12 @@ def test_a_server_that_is_replaced_while_it_loads_the_pool_leaves_its_own_host_t
         assert link.listener is None
 
     asyncio.run(scenario())
+
+
+def test_a_server_that_is_stopped_before_it_leads_keeps_nobody_waiting_for_that(store, tmp_path):
+    office = office_of(store, tmp_path)
+
+    office.stop()
+    asyncio.run(office.run())
+
+    assert office.is_settled.is_set()

@@ -51,7 +51,7 @@ class Office:
         self.epoch_is_over = asyncio.Event()
         self.on_new_epoch: Callable[[], None] = lambda: None
         self.is_settled = asyncio.Event()
-        """It has begun to lead, or has found that another server does."""
+        """It has begun to lead, has found that another server does, or was stopped before either."""
         self._settings = settings
         self._rules = rules
         self._embedded = embedded
@@ -87,7 +87,7 @@ class Office:
         return None if self.standing.is_leader else self.standing.leader
 
     async def run(self) -> None:
-        """Only a failure of its first attempt ends it. Later ones are told to whoever asks for the writer."""
+        """Contend until it is stopped. A first attempt that fails raises here, and a later one in `writer`."""
         try:
             while not self._stopping.is_set():
                 await self._contend()
@@ -96,6 +96,7 @@ class Office:
         finally:
             await self._step_down()
             await asyncio.to_thread(self._election.resign)
+        self.is_settled.set()
 
     def stop(self) -> None:
         self._stopping.set()
