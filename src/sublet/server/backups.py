@@ -22,6 +22,8 @@ from sublet.store.upgrades import upgrade
 
 
 class Carried(NamedTuple):
+    """What a backup or a restore has copied, and from or to which database."""
+
     database: str
     """Without its password."""
     contents: Contents

@@ -40,18 +40,23 @@ async def _unsent(writer: Writer, first_id: int) -> AsyncIterator[Event]:
     after_id = None
     while not writer.is_stopping:
         try:
-            if (
-                after_id is None
-                and (after_id := await asyncio.to_thread(writer.store.marked, _NOTIFIED)) is None
-            ):
-                await asyncio.to_thread(writer.store.mark, _NOTIFIED, first_id, writer.epoch)
-                after_id = first_id
+            if after_id is None:
+                after_id = await _last_notified(writer, first_id)
             async for event in writer.events(after_id):
                 after_id = event.id
                 if event.at_ms > now_ms() - _STALE_MS:
                     yield event
         except SubletError:
             await asyncio.sleep(_RETRY_S)
+
+
+async def _last_notified(writer: Writer, first_id: int) -> int:
+    """A pool that has never sent a notice begins with the events after `first_id`."""
+    marked = await asyncio.to_thread(writer.store.marked, _NOTIFIED)
+    if marked is not None:
+        return marked
+    await asyncio.to_thread(writer.store.mark, _NOTIFIED, first_id, writer.epoch)
+    return first_id
 
 
 async def remark(writer: Writer, text: str) -> None:

@@ -1,4 +1,4 @@
-"""The server's own machine as a host: driven directly while it leads, and otherwise like any other."""
+"""The server's own machine as a host: driven directly while the server leads, and otherwise over a link."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""Which database holds a home's pool, and how it was served. Another would show an empty or a stale pool."""
+"""What a home remembers of its last server's options, so that the next does not serve the wrong pool."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +11,7 @@ from sublet.store.store import Store
 
 
 def store_of(home: Home, chosen: str | None) -> Path | str:
-    """`chosen` is what an option, a variable or the settings name."""
+    """Where the pool is stored. `chosen` is what an option, a variable or the settings name."""
     if chosen:
         return chosen
     if home.database_note.exists():
@@ -24,7 +24,7 @@ def store_of(home: Home, chosen: str | None) -> Path | str:
 
 
 def note_store(home: Home, store: Store, *, is_in_settings: bool) -> None:
-    """An option is easily left out the next time. The note has no password."""
+    """Note a database that an option gave, without its password: the option is easily left out next time."""
     if is_in_settings:
         home.database_note.unlink(missing_ok=True)
     elif not home.database_note.exists() or home.database_note.read_text(errors="replace") != str(store):
@@ -37,7 +37,7 @@ def check_url(url: str) -> None:
 
 
 def note_options(home: Home, options: Mapping[str, object]) -> None:
-    """A server that a command starts would lack them, and so give up on all of the pool's other hosts."""
+    """Note that options made it shared. A server that a command starts would lack them, and lose its hosts."""
     if options.get("listen") or options.get("shared"):
         home.options_note.touch()
     else:

@@ -6,12 +6,10 @@ import logging
 import os
 import secrets
 import signal
-import socket
 import ssl
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from functools import cache
 
 import uvloop
 
@@ -21,9 +19,7 @@ from sublet.model.clock import now_ms
 from sublet.model.errors import Refused, SubletError
 from sublet.model.people import Bearer
 from sublet.model.records import Snapshot
-from sublet.net.addresses import Address
 from sublet.net.callers import own_account
-from sublet.net.listening import Http, on_a_port, on_its_socket
 from sublet.net.occupying import occupying
 from sublet.protocol.home import Home
 from sublet.server.api.app import create_app
@@ -34,6 +30,7 @@ from sublet.server.home_store import note_options, note_store, store_of
 from sublet.server.identity import Identity, serving_context
 from sublet.server.images.folder import Folder
 from sublet.server.images.intake import Intake
+from sublet.server.listeners import Listeners
 from sublet.server.office import Office
 from sublet.server.settings import Settings, read_settings
 from sublet.server.settings.tables import ServerTable
@@ -49,7 +46,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 def serve(
     home: Home, on_ready: Callable[[], None], *, force: bool = False, options: Mapping[str, object] = {}
 ) -> None:
-    """Runs until it is told to stop, by a request, TERM or INT. `options` override the `[server]` table."""
+    """Runs until it is told to stop, by a request or a signal. `options` override the `[server]` table."""
     if home.membership.exists():
         raise Refused(
             f"{home.folder} is an agent's home. Give the server another in SUBLET_HOME.", code="joined"
@@ -91,10 +88,8 @@ async def _serve(
         _check_reach(table, store.members())
         note_store(home, store, is_in_settings=not options.get("database"))
         note_options(home, options)
-        ports = {
-            each: resources.enter_context(on_a_port(each)) for each in (table.listen, table.http) if each
-        }
-        address = _advertised(table, ports[table.listen]) if table.listen else None
+        listeners = Listeners(table, resources)
+        address = listeners.url
         images = Folder(settings.images.folder_in(home))
         junction = Junction(images)
         embedded = Embedded(home, settings, store, junction, resources, force=force) if table.agent else None
@@ -106,8 +101,7 @@ async def _serve(
             # A socket that is gone, unlike one that is dead, tells waiting clients not to start a server.
             home.socket.unlink(missing_ok=True)
             office.stop()
-            for http in listeners:
-                http.should_exit = True
+            listeners.stop()
 
         async def follow_others(embedded: Embedded, identity: Identity) -> None:
             nonlocal refusal
@@ -117,23 +111,11 @@ async def _serve(
                 refusal = error
                 stop()
 
-        @cache
-        def listen_on_loopback() -> Address:
-            if table.http:
-                return table.http._replace(port=ports[table.http].getsockname()[1])
-            port = resources.enter_context(on_a_port(Address("127.0.0.1", 0)))
-            listeners[http := Http(app)] = port
-            tasks.create_task(http.serve([port]))
-            return Address(*port.getsockname())
-
         host = embedded.name if embedded else host_name()
-        service = Service(office, home, settings, options, host, now_ms(), stop, listen_on_loopback)
+        service = Service(office, home, settings, options, host, now_ms(), stop, listeners.serve_loopback)
         name_own_host(service.host)
+        tls = _keep_identity(service, embedded) if address else None
         app, loop = create_app(service), asyncio.get_running_loop()
-        listeners = {
-            Http(app, _keep_identity(service, embedded) if each is table.listen else None): port
-            for each, port in ports.items()
-        }
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, stop)
         async with asyncio.TaskGroup() as tasks:
@@ -142,17 +124,11 @@ async def _serve(
             if embedded and service.identity:
                 duties.append(tasks.create_task(follow_others(embedded, service.identity)))
             contending = tasks.create_task(office.run())
-            for http, port in listeners.items():
-                tasks.create_task(http.serve([port]))
+            listeners.serve_ports(app, tls, tasks)
             await office.is_settled.wait()
-            local = resources.enter_context(on_its_socket(home, is_shared=table.is_shared))
-            listeners[http := Http(app)] = local
-            tasks.create_task(http.serve([local]))
-            log.info(
-                "Serving %s as process %d.",
-                " and ".join(filter(None, (str(home.socket), address))),
-                os.getpid(),
-            )
+            listeners.serve_socket(home)
+            places = f"{home.socket} and {address}" if address else home.socket
+            log.info("Serving %s as process %d.", places, os.getpid())
             on_ready()
             await contending
             stop()
@@ -164,7 +140,7 @@ async def _serve(
 
 
 def _check_reach(table: ServerTable, stored: Snapshot) -> None:
-    """If it led, it would give up on every host that has joined."""
+    """A server that does not listen would give up on every host that has joined."""
     if not table.listen and any(token.bearer is Bearer.HOST for token in stored.tokens):
         raise Refused(
             "Hosts have joined this pool, and they could not reach this server. Run it with --listen.",
@@ -172,14 +148,8 @@ def _check_reach(table: ServerTable, stored: Snapshot) -> None:
         )
 
 
-def _advertised(table: ServerTable, listener: socket.socket) -> str:
-    assert table.listen is not None
-    host = socket.gethostname() if table.listen.is_wildcard else table.listen.host
-    return f"https://{table.advertise or Address(host, listener.getsockname()[1])}"
-
-
 def _name(home: Home) -> str:
-    """One that a restarted server keeps, so that it need not wait out its own term."""
+    """Its name in elections. A restarted server keeps it, and so need not wait out its own term."""
     file = home.folder / "server.name"
     if not (file.exists() and file.read_text()):
         file.write_text(secrets.token_hex(8))
@@ -188,7 +158,7 @@ def _name(home: Home) -> str:
 
 
 def _keep_identity(service: Service, embedded: Embedded | None) -> ssl.SSLContext:
-    """A restore begins a new epoch, and brings the identity of the pool that was backed up."""
+    """Serve with the pool's certificate, and read that again in each epoch, since a restore may replace it."""
     service.identity = Identity.of(service.office.store)
     context, loop = serving_context(service.identity), asyncio.get_running_loop()
 

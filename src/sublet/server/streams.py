@@ -35,10 +35,12 @@ async def read_output(
             # Output is complete before its step is reported over, so it is read after the state.
             async for event in reader.catch_up(lease):
                 yield event
-            looks += _is_over(lease, step)
-            if not follow or (looks and (not reader.silent or looks > _LOOKS_MAX)):
-                apologies = await reader.apologies(lease)
-                for event in (*apologies, OutputEvent(lease=view), OutputEvent(end="over")):
+            if _is_over(lease, step):
+                looks += 1
+            is_all_read = looks > 0 and not reader.silent
+            if not follow or is_all_read or looks > _LOOKS_MAX:
+                notes = await reader.notes_of_gaps(lease)
+                for event in (*notes, OutputEvent(lease=view), OutputEvent(end="over")):
                     yield event
                 return
             await first_of(changed.wait(), *reader.waits(lease))
@@ -58,7 +60,7 @@ class _Reader:
         self.silent: list[str] = []
 
     async def catch_up(self, lease: Lease) -> AsyncIterator[OutputEvent]:
-        """Attempt by attempt. That to which a guest migrates begins while the lease's own still writes."""
+        """All new output, attempt by attempt: during a migration, two attempts write at once."""
         hosts, self.silent = _hosts(lease), []
         self._offsets += [0] * (len(hosts) - len(self._offsets))
         while True:
@@ -94,7 +96,7 @@ class _Reader:
             if host in lease.holders and host not in (*self.silent, *self._held)
         ]
 
-    async def apologies(self, lease: Lease) -> list[OutputEvent]:
+    async def notes_of_gaps(self, lease: Lease) -> list[OutputEvent]:
         if self.silent:
             text = f"The output on host {listed(self.silent, 10)} is missing here, as it is not answering."
             return [{**_notice(text), "missing": self.silent}]
@@ -172,7 +174,7 @@ async def _has_written(writer: Writer, host: str, lease: int, step: str, offset:
 
 
 def _readers(writer: Writer, lease: Lease, name: str) -> tuple[str, ...]:
-    """None while it waits and could yet go to any of several hosts."""
+    """The hosts that take a step's input. There are none while it waits and could go to any of several."""
     step, hosts = lease.stack.named(name), lease.holders or _hosts(lease)
     if not hosts:
         only = lease.request.shape.host if writer.is_shared else next(iter(writer.links), None)

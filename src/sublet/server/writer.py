@@ -31,6 +31,8 @@ _event_log = logging.getLogger(EVENTS)
 
 ANY_CHANGE = 0
 """For `watching` every lease and event. No lease has this id."""
+EVERY_ROUND = -1
+"""Likewise, for each round, even one that changes nothing."""
 
 _RETRY_MS = SECOND
 _HOST_PATIENCE_S = 3.0
@@ -70,7 +72,7 @@ class Writer:
         self._alarm = Alarm(self._work.set)
         # Held from a round's first decision until its commit, so that nobody reads what may yet be undone.
         self._deciding = asyncio.Lock()
-        self._watchers: dict[int | None, set[asyncio.Event]] = {}
+        self._watchers: dict[int, set[asyncio.Event]] = {}
         self._complaint: str | None = None
         """What was last logged, while rounds go on failing."""
         self.is_stopping = False
@@ -228,7 +230,7 @@ class Writer:
                     self.links[host].discard_input(lease.id)
         if outcome.changes.leases or outcome.changes.events:
             self._wake(ANY_CHANGE)
-        self._wake(None)
+        self._wake(EVERY_ROUND)
 
     def _has_gone(self, host: str) -> bool:
         """Since the round began. Its next connection must not get orders that were made before its hello."""
@@ -265,7 +267,7 @@ class Writer:
                 for host in (found.holders if found else ())
                 if host in connections
             }
-        with suppress(TimeoutError), self.watching(None) as changed:
+        with suppress(TimeoutError), self.watching(EVERY_ROUND) as changed:
             async with asyncio.timeout(_HOST_PATIENCE_S):
                 while not self.is_stopping:
                     changed.clear()
@@ -319,7 +321,7 @@ class Writer:
         self, after_id: int, lease: int | None = None, host: str | None = None
     ) -> AsyncIterator[Event]:
         """Each one after an id, as it is committed, until this writer stops."""
-        with self.watching(None) as changed:
+        with self.watching(EVERY_ROUND) as changed:
             while not self.is_stopping:
                 changed.clear()
                 if after_id >= (last_id := self.last_event_id):
@@ -342,8 +344,8 @@ class Writer:
             return lease
 
     @contextmanager
-    def watching(self, lease: int | None) -> Iterator[asyncio.Event]:
-        """An event that is set by each commit that changes the lease, or with None by each round."""
+    def watching(self, lease: int) -> Iterator[asyncio.Event]:
+        """An event that is set by each commit that changes the lease."""
         changed = asyncio.Event()
         watchers = self._watchers.setdefault(lease, set())
         watchers.add(changed)
@@ -354,7 +356,7 @@ class Writer:
             if not watchers:
                 del self._watchers[lease]
 
-    def _wake(self, lease: int | None) -> None:
+    def _wake(self, lease: int) -> None:
         for changed in self._watchers.get(lease, ()):
             changed.set()
 

@@ -68,13 +68,15 @@ class Service:
         return self.identity.fingerprint if self.identity else None
 
 
-def is_founder(name: str) -> bool:
+def is_always_admin(name: str) -> bool:
     """Root and the server's own account are admins, whatever the roll of users says."""
     return name in ("root", own_account())
 
 
 @dataclass(frozen=True, slots=True)
 class Principal:
+    """Who is asking: a person, a host, or the bearer of an invitation or a link."""
+
     name: str
     bearer: Bearer = Bearer.USER
     is_admin: bool = False
@@ -88,7 +90,7 @@ class Principal:
         """Whether a token that they make may carry an admin's rights."""
         return self.is_admin or self.token is None
 
-    def at_most(self, expires_ms: int) -> int:
+    def capped_expiry(self, expires_ms: int) -> int:
         """A token that they make for themselves does not outlast the one that they came with."""
         return min(expires_ms, self.token.expires_ms or expires_ms) if self.token else expires_ms
 
@@ -119,7 +121,7 @@ class Context:
             caller.token.digest in self.writer.tokens and caller.token.is_valid(now_ms())
         ):
             return False
-        if user is None or (caller.is_admin and is_founder(caller.name)):
+        if user is None or (caller.is_admin and is_always_admin(caller.name)):
             return True
         return not user.is_removed and (user.is_admin or not caller.is_admin)
 
@@ -149,6 +151,7 @@ class Context:
         return await self.call(Administer(edit, key, self.caller.name))
 
     def seen(self, views: Views, lease: Lease) -> LeaseView:
+        """The lease, with as much as the caller may see."""
         view = views.lease(lease)
         return view if self.caller.may_see(lease.request.owner) else private(view)
 
@@ -170,6 +173,7 @@ class Context:
             )
 
     async def whence(self, folder: str = "") -> Whence:
+        """The caller's host, and the hosts that object to their account or to that folder."""
         if not self.service.settings.server.is_shared:
             return Whence()
         inquiries = self.service.office.switchboard.inquiries

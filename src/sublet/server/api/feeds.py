@@ -45,7 +45,7 @@ async def issue_feed_link(context: AsAnyone, asked: FeedRequest) -> Json:
             code="no_address",
         )
     if asked.valid_ms:
-        expires_ms: int | None = caller.at_most(now + checked_validity(context, asked.valid_ms))
+        expires_ms: int | None = caller.capped_expiry(now + checked_validity(context, asked.valid_ms))
     else:
         expires_ms = caller.token.expires_ms if caller.token else None
     token = Token(

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sublet.model.clock import now_ms
 from sublet.model.errors import Forbidden, NotLeader, SubletError, TooMany, Unauthenticated, Unavailable
-from sublet.model.people import Bearer, Token, User, digest_of
+from sublet.model.people import Bearer, Token, digest_of
 from sublet.model.times import stamp
 from sublet.net.addresses import Address
 from sublet.net.callers import account_of, own_account, peer_uid
@@ -21,7 +21,7 @@ from sublet.net.relay import CALLER_HEADER, Route, relay
 from sublet.protocol import wire
 from sublet.protocol.administration import is_user_name
 from sublet.protocol.errors import LEADER_HEADER
-from sublet.server.api.context import Principal, Service, is_founder
+from sublet.server.api.context import Principal, Service, is_always_admin
 from sublet.server.api.feeds import feed_secret
 from sublet.server.api.monitoring import HEALTH_PATHS
 from sublet.server.api.sessions import session_secret
@@ -29,7 +29,7 @@ from sublet.server.api.throttle import Throttle
 from sublet.server.writer import Writer
 
 FAILURES_PER_SECOND = 10
-"""To be known, from one address."""
+"""Of requests without a good token, from one address."""
 
 _SERVED_BY_A_STANDBY = ("/v1/server", "/v1/server/stop", "/v1/metrics", wire.PATH)
 
@@ -81,8 +81,10 @@ class Guard:
                 error = TooMany(f"More than {FAILURES_PER_SECOND} requests a second have no good token.")
         if isinstance(error, NotLeader) and leader:
             headers[LEADER_HEADER] = leader
-        headers |= {"Retry-After": "1"} if isinstance(error, TooMany) else {}
-        headers |= {"WWW-Authenticate": "Bearer"} if isinstance(error, Unauthenticated) else {}
+        elif isinstance(error, TooMany):
+            headers["Retry-After"] = "1"
+        elif isinstance(error, Unauthenticated):
+            headers["WWW-Authenticate"] = "Bearer"
         return await send_error(scope, send, error, headers)
 
     async def _caller(self, scope: Scope, writer: Writer | None) -> Principal:
@@ -108,11 +110,11 @@ class Guard:
         if service.identity and (host := service.identity.server_of(secret)):
             if not vouched:
                 return Principal(host, Bearer.HOST)
-            person = Principal(vouched, is_admin=is_founder(vouched), origin=host)
+            person = Principal(vouched, is_admin=is_always_admin(vouched), origin=host)
             return self._person(person, writer, is_trusted=True)
         token = await self._token(secret.strip(), writer)
         if token.bearer is Bearer.USER:
-            is_admin = token.is_trusted and is_founder(token.name)
+            is_admin = token.is_trusted and is_always_admin(token.name)
             person = Principal(token.name, is_admin=is_admin, origin=origin, token=token)
             return self._person(person, writer, is_trusted=token.is_trusted)
         return self._machine(token, vouched, writer)
@@ -139,11 +141,13 @@ class Guard:
         return token
 
     def _person(self, caller: Principal, writer: Writer | None, *, is_trusted: bool) -> Principal:
+        """Checks a caller against the roll of users. Only a trusted one gets the rights of an admin there."""
         if caller.is_admin or writer is None:
             return caller
         if not is_user_name(caller.name):
             raise Forbidden("Your account's name has characters that Sublet does not take.")
         user = writer.users.get(caller.name)
-        if user.is_removed if user else self._service.settings.people.registered_only:
+        is_kept_out = user.is_removed if user else self._service.settings.people.registered_only
+        if is_kept_out:
             raise Forbidden(f"{caller.name} is not a user of this pool. An admin can use `sublet user add`.")
-        return replace(caller, is_admin=is_trusted and (user or User(caller.name)).is_admin)
+        return replace(caller, is_admin=is_trusted and user is not None and user.is_admin)

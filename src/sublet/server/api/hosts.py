@@ -47,19 +47,18 @@ async def invite(context: AsAdmin, asked: InviteRequest) -> Json:
             'with `sublet server run --listen :7420`, or set listen = ":7420" under [server] in '
             f"{service.home.settings} and restart this server with `sublet server stop`."
         )
-    _check_is_not_the_servers(service, asked.name)
+    _refuse_a_servers_own(service, asked.name)
     expires_ms = now + checked_validity(context, asked.valid_ms or _INVITATION_MS)
-    await context.administer(
-        Token(
-            digest_of(secret),
-            Bearer.JOINER,
-            asked.name or "",
-            now,
-            expires_ms,
-            context.caller.name,
-            is_trusted=asked.socket,
-        )
+    invitation = Token(
+        digest_of(secret),
+        Bearer.JOINER,
+        name=asked.name or "",
+        issued_ms=now,
+        expires_ms=expires_ms,
+        label=context.caller.name,
+        is_trusted=asked.socket,
     )
+    await context.administer(invitation)
     servers, fingerprint = list(service.office.standing.servers), service.fingerprint
     options = ("--join", ",".join(servers), "--token", secret, "--fingerprint", fingerprint)
     view: InvitationView = {
@@ -111,7 +110,7 @@ async def undrain(context: AsAdmin, host: str) -> Json:
 @router.delete("/hosts/{host}", response_model=DrainView)
 async def remove(context: AsAdmin, host: str, force: bool = False) -> Json:
     """Revoke its credential and forget it. Without `force`, only if no lease loses by that."""
-    _check_is_not_the_servers(context.service, host)
+    _refuse_a_servers_own(context.service, host)
     done = await context.administer(RemoveHost(host, force))
     context.service.office.switchboard.drop_revoked()
     return _effects(host, done)
@@ -155,8 +154,8 @@ def _effects(host: str, done: Done) -> Json:
     return Json({"host": host, "window": done.lease or None, "effects": done.effects})
 
 
-def _check_is_not_the_servers(service: Service, host: str | None) -> None:
-    if host and service.office.switchboard.is_a_servers(host):
+def _refuse_a_servers_own(service: Service, host: str | None) -> None:
+    if host and service.office.switchboard.is_a_servers_own(host):
         raise Refused(
             f"Host {host} is a server's own. Restart that server with --no-agent first.", code="name_taken"
         )

@@ -1,8 +1,6 @@
 """Routes that make, show and change leases."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
@@ -21,14 +19,13 @@ from sublet.protocol.requests import (
 )
 from sublet.protocol.views.leases import LeaseView, MoveView, WhyView
 from sublet.server.api.context import AsAnyone, AsOwnerOrAdmin, Context, IdempotencyKey, Json
-from sublet.server.api.waiting import while_connected
+from sublet.server.api.waiting import STARTING_PATIENCE_S, until_started, wait_briefly, while_connected
 from sublet.server.control.events import Resume, Submit
 from sublet.server.control.stack_views import move_views
 from sublet.server.control.submitting import try_out
 from sublet.stack.core.revising import plan_revision
 
 PAGE_MAX = 1000
-_STARTING_PATIENCE_S = 5.0
 _ENDING_PATIENCE_S = 0.5
 
 router = APIRouter(prefix="/leases", tags=["leases"])
@@ -115,7 +112,7 @@ async def cancel(context: AsOwnerOrAdmin, lease: int, asked: CancelRequest | Non
     except WrongState:
         if (await context.writer.lease(lease)).state is not State.CANCELLED:
             raise
-    await briefly(context, lease, lambda each: each.state is not State.ENDING, _ENDING_PATIENCE_S)
+    await wait_briefly(context, lease, lambda each: each.state is not State.ENDING, _ENDING_PATIENCE_S)
     return await show(context, lease)
 
 
@@ -148,7 +145,7 @@ async def migrate(
     def has_settled(each: Lease) -> bool:
         return each.state is not State.STARTING and not (each.migration and each.migration.is_decided)
 
-    await briefly(context, lease, has_settled, _STARTING_PATIENCE_S)
+    await wait_briefly(context, lease, has_settled, STARTING_PATIENCE_S)
     await context.change(lease, asked, context.key(idempotency_key, "migrate", lease, asked))
     return await show(context, lease)
 
@@ -167,20 +164,3 @@ async def resume(context: AsOwnerOrAdmin, lease: int) -> Json:
     """End the owner's pause. If its cores are in use, the lease resumes as soon as they are free."""
     await context.change(lease, Resume())
     return await show(context, lease)
-
-
-async def until_started(context: Context, lease: int) -> None:
-    """A call that follows a submission at once should not fail for the moment that a start takes."""
-
-    def has_started(each: Lease) -> bool:
-        return each.state is not State.STARTING or (each.started_ms is not None and each.guest is None)
-
-    await briefly(context, lease, has_started, _STARTING_PATIENCE_S)
-
-
-async def briefly(
-    context: Context, lease: int, condition: Callable[[Lease], bool], patience_s: float
-) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(patience_s):
-            await context.writer.until(lease, lambda each: condition(each) or context.writer.is_stopping)

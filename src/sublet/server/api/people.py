@@ -11,7 +11,7 @@ from sublet.model.times import stamp
 from sublet.model.units import format_duration
 from sublet.protocol.administration import TokenRequest, UserName, UserRequest
 from sublet.protocol.views.people import IssuedView, TokenView, UserView
-from sublet.server.api.context import AsAdmin, AsAnyone, Context, Json, is_founder
+from sublet.server.api.context import AsAdmin, AsAnyone, Context, Json, is_always_admin
 from sublet.server.control.events import RemoveUser, Revoke, SetUser
 from sublet.server.identity import new_secret
 
@@ -35,7 +35,7 @@ async def set_user(context: AsAdmin, name: _Name, asked: UserRequest) -> Json:
 @router.delete("/users/{name}", response_model=UserView)
 async def remove_user(context: AsAdmin, name: _Name) -> Json:
     """Revoke their tokens, and keep them out. Their leases are left as they are."""
-    if is_founder(name):
+    if is_always_admin(name):
         raise Refused(f"{name} runs the server, and so cannot be kept out of it.", code="wrong_state")
     await context.administer(RemoveUser(name))
     return Json(_user_view(context.writer.users[name]))
@@ -56,13 +56,13 @@ async def issue_token(context: AsAnyone, asked: TokenRequest) -> Json:
         caller.require_admin("make a token for someone else")
         if not service.settings.server.is_shared:
             raise BadInput(f"This server is {caller.name}'s alone. Set shared = true under [server] first.")
-        if is_founder(name) and not is_founder(caller.name):
+        if is_always_admin(name) and not is_always_admin(caller.name):
             raise Forbidden(f"{name} runs the server, and so must make their own tokens.")
     expires_ms = now + checked_validity(
         context, asked.valid_ms or min(people.token_time, people.max_token_time)
     )
     if name == caller.name:
-        expires_ms = caller.at_most(expires_ms)
+        expires_ms = caller.capped_expiry(expires_ms)
     token = Token(digest_of(secret), Bearer.USER, name, now, expires_ms, asked.label or "", caller.is_trusted)
     await context.administer(token)
     servers = list(service.office.standing.servers)

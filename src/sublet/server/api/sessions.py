@@ -33,20 +33,19 @@ async def issue_sign_in_link(context: AsAnyone) -> Json:
     """Its session gives no more rights than the caller has now, and does not outlast the caller's token."""
     caller, secret, now = context.caller, new_secret(), now_ms()
     site = site_of(context)
-    ends_ms = caller.at_most(now + min(SESSION_MS, context.service.settings.people.max_token_time))
+    ends_ms = caller.capped_expiry(now + min(SESSION_MS, context.service.settings.people.max_token_time))
     expires_ms = min(now + LINK_MS, ends_ms)
-    await context.administer(
-        Token(
-            digest_of(secret),
-            Bearer.BROWSER,
-            caller.name,
-            now,
-            expires_ms,
-            "sign-in link",
-            caller.is_trusted,
-            ends_ms,
-        )
+    link = Token(
+        digest_of(secret),
+        Bearer.BROWSER,
+        name=caller.name,
+        issued_ms=now,
+        expires_ms=expires_ms,
+        label="sign-in link",
+        is_trusted=caller.is_trusted,
+        session_ends_ms=ends_ms,
     )
+    await context.administer(link)
     view: SignInView = {"url": f"{site}/sign-in#{secret}", "expires": stamp(expires_ms)}
     return Json(view, status_code=201)
 

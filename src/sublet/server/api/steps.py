@@ -15,14 +15,16 @@ from sublet.protocol.requests import CommandRequest, SignalRequest, StopRequest,
 from sublet.protocol.views.leases import ExecView, OutputEvent
 from sublet.server import streams
 from sublet.server.api.context import AsOwner, AsOwnerOrAdmin, Context, IdempotencyKey, Json
-from sublet.server.api.leases import until_started
-from sublet.server.api.waiting import stream, while_connected
+from sublet.server.api.waiting import stream, until_started, while_connected
 from sublet.server.control.events import CloseInput, ResizeTerminal, SignalStep, StopStep
 from sublet.server.control.stack_calls import known_step
 
 router = APIRouter(prefix="/leases/{lease}/steps", tags=["steps"])
 
 Offset = Annotated[int, Query(ge=0, lt=2**62)]
+
+_in_the_background: set[asyncio.Task[None]] = set()
+"""The loop keeps only weak references to its tasks."""
 
 
 @router.post("", response_model=ExecView, status_code=201)
@@ -99,9 +101,6 @@ async def read_output(
                 task.add_done_callback(_in_the_background.discard)
 
     return stream(context, events())
-
-
-_in_the_background: set[asyncio.Task[None]] = set()
 
 
 async def _close_quietly(context: Context, lease: int, step: str) -> None:

@@ -12,6 +12,7 @@ from sublet.protocol.facts import facts, needs_in_order, step_detail
 from sublet.protocol.views.leases import LeaseView, StepRow, StoryView
 from sublet.server.api.context import AsAnyone, Context
 from sublet.server.api.waiting import stream
+from sublet.server.writer import EVERY_ROUND
 
 _EVENTS_MAX = 200
 _GAP_S = 0.2
@@ -29,7 +30,7 @@ async def follow_story(context: AsAnyone, lease: int) -> StreamingResponse:
     await writer.lease(lease)
 
     async def stories() -> AsyncIterator[StoryView]:
-        with writer.watching(None) as changed:
+        with writer.watching(EVERY_ROUND) as changed:
             while not writer.is_stopping:
                 changed.clear()
                 began_s = time.thread_time()

@@ -41,7 +41,8 @@ async def usage(
     def count() -> UsageView:
         ended = context.writer.store.ended_leases(period.start_ms, now, ENDED_MAX + 1)
         past = [each for each in ended[:ENDED_MAX] if each.id not in live]
-        leases, shown = [*live.values(), *past], [] if host else [*begun, *map(views.lease, past)]
+        leases = [*live.values(), *past]
+        shown = [] if host else [*begun, *map(views.lease, past)]
         return {
             "start": stamp(period.start_ms),
             "now": stamp(now),

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 
 from fastapi import Request
@@ -10,11 +10,13 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from sublet.model.errors import SubletError
+from sublet.model.lease import Lease, State
 from sublet.model.waiting import first_of
 from sublet.server.api.context import Context
 
 LINES = "application/x-ndjson"
 
+STARTING_PATIENCE_S = 5.0
 _HEARTBEAT_S = 10.0
 
 
@@ -27,6 +29,24 @@ async def while_connected(request: Request, wait: Awaitable[object]) -> None:
 async def _disconnected(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
+
+
+async def until_started(context: Context, lease: int) -> None:
+    """A call that follows a submission at once should not fail for the moment that a start takes."""
+
+    def has_started(each: Lease) -> bool:
+        return each.state is not State.STARTING or (each.started_ms is not None and each.guest is None)
+
+    await wait_briefly(context, lease, has_started, STARTING_PATIENCE_S)
+
+
+async def wait_briefly(
+    context: Context, lease: int, condition: Callable[[Lease], bool], patience_s: float
+) -> None:
+    """Until the lease meets a condition, but no longer than the patience lasts."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(patience_s):
+            await context.writer.until(lease, lambda each: condition(each) or context.writer.is_stopping)
 
 
 def stream(context: Context, values: AsyncIterator[object]) -> StreamingResponse:

@@ -28,7 +28,10 @@ class End:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, _: object, __: TracebackType | None) -> None:
-        self.close() if kind is None else self.cut("The other end broke off")
+        if kind is None:
+            self.close()
+        else:
+            self.cut("The other end broke off")
 
     def join(self, other: "End") -> None:
         self.other, other.other = other, self

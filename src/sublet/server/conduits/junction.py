@@ -71,8 +71,10 @@ class Junction:
     def _connect(self, host: str, name: ConduitName) -> End:
         end = End(partial(self._forget, host, name))
         if name.load is Load.IMAGE:
-            end.join(servers := End())
-            self._sending.add(task := asyncio.create_task(self._send(servers, name.key, host)))
+            own_end = End()
+            end.join(own_end)
+            task = asyncio.create_task(self._send(own_end, name.key, host))
+            self._sending.add(task)
             task.add_done_callback(self._sending.discard)
         elif waiting := next((each for each in self._ends[name].values() if each.other is None), None):
             end.join(waiting)

@@ -32,7 +32,7 @@ def check_allowed(url: Url, prefixes: Sequence[Url], subject: str = "That URL is
 
 
 class Download:
-    """It blocks."""
+    """The body of a URL. Opening and reading it block, so they belong in a thread."""
 
     def __init__(self, url: Url, prefixes: Sequence[Url]) -> None:
         self._url = url
@@ -42,7 +42,7 @@ class Download:
         self._line = socket.socket(fileno=os.dup(self._response.fileno()))
 
     def read(self) -> bytes:
-        """Nothing at the end."""
+        """The next bytes, or none at the end."""
         with self._as_sentence():
             data = self._response.read1(MIB)
         if not data and self._response.length:

@@ -29,19 +29,21 @@ _SLIP = "It was damaged or changed on its way, or the checksum is another file's
 
 @dataclass(slots=True)
 class Addition:
+    """An image that is being added."""
+
     name: str
     owner: str
     is_public: bool | None
-    """With None, as it was if it is being added again."""
+    """With None, an image that is added again stays as it was, and a new one is private."""
     source: str
     digest: str | None
     size_bytes: int | None
-    """Like the digest, what is expected, if that is known."""
+    """This and the digest are what is expected, if that is known."""
     received_bytes: int = 0
 
 
 class _Lane:
-    """A thread for one addition, which so takes none that commits need. Its work is done in order."""
+    """A thread of one addition's own, so that it takes none that commits need. It works in order."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="image")
@@ -69,7 +71,7 @@ class Intake:
         """Bytes, by owner."""
 
     async def add_known(self, writer: Writer, asked: Addition) -> ImageRecord | None:
-        """If its owner can use that content already. Otherwise it raises what sending that would."""
+        """Add content that its owner can use already. Otherwise None, or the error that an upload would get."""
         async with self._settling:
             async with writer.reading() as controller:
                 visible = images.visible_to(controller.pool, asked.owner)
@@ -123,12 +125,12 @@ class Intake:
         return image
 
     async def sweep(self, writer: Writer, earlier: set[str]) -> set[str]:
-        """Returns the files that it has newly found unnamed. They stay, as a restore may yet name them."""
+        """Delete the unnamed files that the last sweep returned, and return new ones, which a restore may name."""
         async with self._settling:
             with self._as_sentence():
                 await asyncio.to_thread(self._folder.discard_abandoned_drafts)
                 present = await asyncio.to_thread(self._folder.digests)
-                strays = present and present - await _named(writer)
+                strays = present - await _named(writer) if present else set()
                 await asyncio.to_thread(self._folder.discard, strays & earlier)
         return strays - earlier
 

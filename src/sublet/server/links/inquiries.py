@@ -39,12 +39,13 @@ class Inquiries:
         self._made: WeakKeyDictionary[Link, dict[Need, _Inquiry]] = WeakKeyDictionary()
 
     async def of_all(self, links: Mapping[str, Link], need: Need) -> dict[str, str]:
+        """The hosts that object to one need, each with its objection."""
         made = {host: self._inquiries(link, [need])[0] for host, link in links.items()}
         await _answered(made.values())
         return {host: objection for host, each in made.items() if (objection := each.objection)}
 
     async def of_one(self, link: Link, needs: Collection[Need]) -> dict[Need, str | None]:
-        """Only those that it has answered."""
+        """One host's objection, or None, to each need that it has answered in time."""
         made = self._inquiries(link, needs)
         await _answered(made)
         return {each.need: each.objection for each in made if each.answers.done()}

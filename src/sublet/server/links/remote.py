@@ -89,7 +89,7 @@ class RemoteLink:
     def discard_input(self, lease: int) -> None:
         self.send(wire.DiscardInput(lease))
 
-    # Within
+    # The wire
 
     def _silence(self) -> Unavailable:
         return Unavailable(f"Host {self.host} is not answering.", code="host_silent")

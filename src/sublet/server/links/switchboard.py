@@ -51,7 +51,7 @@ class Switchboard:
     def hosts(self) -> set[str]:
         return set(self._lines)
 
-    def is_a_servers(self, host: str) -> bool:
+    def is_a_servers_own(self, host: str) -> bool:
         return host == self._own_host or (host in self._lines and self._lines[host].digest is None)
 
     async def serve(self, host: str, digest: str | None, socket: WebSocket) -> None:
@@ -73,12 +73,14 @@ class Switchboard:
                 self._hang_up(host, now_ms())
 
     def announce(self, writer: Writer | None, servers: tuple[str, ...]) -> None:
+        """Tell the agents whether this server leads, and which servers there are, if either has changed."""
         welcome = wire.Welcome(
             self._welcome.server, writer.epoch if writer else None, servers, self._settings.heartbeat
         )
         if welcome == self._welcome:
             return
-        is_new, self._welcome, self._writer = writer is not self._writer, welcome, writer
+        is_new = writer is not self._writer
+        self._welcome, self._writer = welcome, writer
         if is_new:
             self.junction.begin_term(writer)
         for line in self._lines.values():
@@ -87,7 +89,7 @@ class Switchboard:
                 self._in_the_background(self._put_through(line, writer))
 
     async def beat(self) -> None:
-        """All at once, for fewer wake-ups. Beats are counted, since time also passes while this is frozen."""
+        """Send all heartbeats at once. Missed ones are counted, not timed, as this server may be the frozen one."""
         period_ms = self._settings.heartbeat
         while True:
             await asyncio.sleep(period_ms / SECOND)
@@ -117,7 +119,8 @@ class Switchboard:
                 await self._check_settings(line.introduction, writer)
                 objections = await self.objections_of(host, line.link, writer)
             except Refused as refusal:
-                return line.link.dismiss(wire.Dismissal(refusal.message, refusal.code))
+                line.link.dismiss(wire.Dismissal(refusal.message, refusal.code))
+                return
             except SubletError:
                 await asyncio.sleep(_RETRY_S)
                 continue
@@ -126,11 +129,10 @@ class Switchboard:
             elif self._lines.get(host) is line:
                 writer.hear(objections)
                 writer.connect(host, line.link)
-            break
-        return None
+            return
 
     async def objections_of(self, host: str, link: Link, writer: Writer) -> Objections:
-        """It was not there to be asked when some leases were submitted, and would be given them at once."""
+        """Ask a host about the waiting leases' accounts and folders, before it can be given any of them."""
         async with writer.reading() as controller:
             needs = list(controller.pool.unplaced.by_need)
         return Objections(host, await self.inquiries.of_one(link, needs))

@@ -40,8 +40,8 @@ class Receiver(Protocol):
 
 
 def summary(event: Event) -> str:
-    about = [event.lease is not None and f"lease {event.lease}", event.owner, event.host]
-    heading = ", ".join(each for each in (event.topic.replace("_", " "), *about) if each)
+    lease = None if event.lease is None else f"lease {event.lease}"
+    heading = ", ".join(filter(None, (event.topic.replace("_", " "), lease, event.owner, event.host)))
     return printable(f"[{heading}] {' '.join(event.text.split())}"[:_SUMMARY_MAX_CHARACTERS])
 
 
