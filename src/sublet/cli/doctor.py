@@ -54,11 +54,13 @@ def doctor(sysroot: Path | None) -> None:
     from sublet.server.settings import read_settings
 
     home = _home()
-    name = membership.name if (membership := read_membership(home)) and membership.name else host_name()
+    membership = read_membership(home)
+    name = membership.name if membership and membership.name else host_name()
     this = ThisMachine(name, read_settings(home.settings).for_host(name), home.agent)
     if not this.power.asleep:
         this.check_settings()
-    (topology, limits, *_), enforced = this.hardware(), enforcement(this)
+    hardware, enforced = this.hardware(), enforcement(this)
+    topology, limits = hardware.topology, hardware.limits
 
     def describe() -> None:
         _draw(topology, limits, [*_leased(this), ("Home", home.folder)])
@@ -77,7 +79,7 @@ def doctor(sysroot: Path | None) -> None:
 
 
 def _home() -> Home:
-    """That of the server or agent to which commands go, if it runs on this machine under this account."""
+    """The home to which commands go, if it is on this machine and this account's. Otherwise its own."""
     own = Home.find()
     try:
         destination = Destination.find()
@@ -137,18 +139,12 @@ def _leased(this: ThisMachine) -> Iterator[tuple[str, object]]:
 
 def _draw(topology: Topology, limits: Limits, more: list[tuple[str, object]]) -> None:
     cores, nodes = counted(len(topology.cores), "core"), counted(topology.numa_nodes, "NUMA node")
-    usable = Hardware(topology, limits).usable
-    allowed = [
-        usable != topology.cpus and f"CPUs {format_cpus(usable)}",
-        limits.cpu_quota and f"{limits.cpu_quota:g} CPUs of time",
-        limits.memory_bytes and f"{format_size(limits.memory_bytes)} of memory",
-    ]
     whole = f"{len(topology.cpus)} ({format_cpus(topology.cpus)}), on {cores} in {nodes}"
     output.fields(
         [
             ("CPUs", f"{whole} and {counted(len(topology.sockets), 'socket')}"),
             ("Offline", format_cpus(topology.offline)),
-            ("Limited to", ", ".join(each for each in allowed if isinstance(each, str))),
+            ("Limited to", ", ".join(_limited_to(topology, limits))),
             *more,
         ]
     )
@@ -159,6 +155,15 @@ def _draw(topology: Topology, limits: Limits, more: list[tuple[str, object]]) ->
         click.echo(_heading(number, described.get(number), has_cpus=bool(own)))
         for line in _rows(topology, own):
             click.echo(line)
+
+
+def _limited_to(topology: Topology, limits: Limits) -> Iterator[str]:
+    if (usable := Hardware(topology, limits).usable) != topology.cpus:
+        yield f"CPUs {format_cpus(usable)}"
+    if limits.cpu_quota:
+        yield f"{limits.cpu_quota:g} CPUs of time"
+    if limits.memory_bytes:
+        yield f"{format_size(limits.memory_bytes)} of memory"
 
 
 def _heading(number: int, node: Node | None, *, has_cpus: bool) -> str:
@@ -178,12 +183,12 @@ def _rows(topology: Topology, cores: list[Core]) -> Iterator[str]:
         shared = (each for each in topology.caches if each.level == top and core.cpus < each.cpus)
         rows.setdefault((socket, next(shared, None), core.slowness), []).append(f"[{format_cpus(core.cpus)}]")
     for (socket, cache, slowness), drawn in rows.items():
-        labels = (
-            f"socket {socket}",
-            cache and f"L{cache.level} {format_size(cache.size_bytes)}",
-            slowness and "slower",
-        )
-        label = f"  {', '.join(each for each in labels if isinstance(each, str)):27}"
+        labels = [f"socket {socket}"]
+        if cache:
+            labels.append(f"L{cache.level} {format_size(cache.size_bytes)}")
+        if slowness:
+            labels.append("slower")
+        label = f"  {', '.join(labels):27}"
         yield from textwrap.wrap(
             " ".join(drawn),
             _WIDTH,

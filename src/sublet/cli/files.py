@@ -13,7 +13,7 @@ Write = Callable[[Iterable[str]], None]
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[Write]:
-    """Fails before long work, not after it, and leaves an older file as it was if anything fails.
+    """Opens the file at once, so as to fail before long work. If anything fails, an older one is kept.
 
     `-` is standard output, and a name that ends in `.gz` is compressed.
     """

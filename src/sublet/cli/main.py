@@ -48,7 +48,7 @@ _SECTIONS = {
     },
     "Services": {
         "server": "services.server",
-        "agent": "services.serving",
+        "agent": "services.agent",
         "backup": "services.backups",
         "restore": "services.backups",
     },

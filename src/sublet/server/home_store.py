@@ -37,7 +37,7 @@ def check_url(url: str) -> None:
 
 
 def note_options(home: Home, options: Mapping[str, object]) -> None:
-    """Note that options made it shared. A server that a command starts would lack them, and lose its hosts."""
+    """Note if options made it shared. A server that a command starts would lack them, and lose hosts."""
     if options.get("listen") or options.get("shared"):
         home.options_note.touch()
     else:

@@ -87,7 +87,7 @@ class Office:
         return None if self.standing.is_leader else self.standing.leader
 
     async def run(self) -> None:
-        """Contend until it is stopped. A first attempt that fails raises here, and a later one in `writer`."""
+        """Contend until stopped. A first attempt that fails raises here, and a later one in `writer`."""
         try:
             while not self._stopping.is_set():
                 await self._contend()

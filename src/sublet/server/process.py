@@ -158,7 +158,7 @@ def _name(home: Home) -> str:
 
 
 def _keep_identity(service: Service, embedded: Embedded | None) -> ssl.SSLContext:
-    """Serve with the pool's certificate, and read that again in each epoch, since a restore may replace it."""
+    """Serve with the pool's certificate, and read it again in each epoch: a restore may replace it."""
     service.identity = Identity.of(service.office.store)
     context, loop = serving_context(service.identity), asyncio.get_running_loop()
 

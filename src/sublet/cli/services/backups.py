@@ -74,7 +74,7 @@ def restore(file: Path, database: str | None, force: bool) -> None:
 
 
 def _home(database: str | None) -> Home:
-    """That of the server to which other commands go."""
+    """The home of the server to which other commands go."""
     if database is not None:
         return Home.find()
     destination = Destination.find()

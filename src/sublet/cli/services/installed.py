@@ -36,7 +36,7 @@ class File:
 
 
 def stamped(path: Path, body: str, *, is_secret: bool = False) -> File:
-    """Its first line has a digest of the rest, by which any later version of Sublet can tell an edit."""
+    """A file whose first line has a digest of the rest, by which any later Sublet can tell an edit."""
     is_edited = os.path.lexists(path)
     with suppress(BadInput):
         old = read_text(path, FILE_MAX_BYTES)

@@ -66,7 +66,9 @@ def _describe(found: "ServerView") -> None:
 @server.command()
 @output.json_option
 def stop() -> None:
-    """Stop the server. Workloads go on, but nothing starts, pauses or ends until it is back.
+    """Stop the server, and leave its workloads running.
+
+    On its own machine, nothing starts, pauses or ends until a server is back.
 
     \b
       sublet server stop

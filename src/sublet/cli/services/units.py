@@ -113,7 +113,7 @@ class Service:
 
 
 def environment(database: str) -> str:
-    """Such a file is quoted as a shell would have it, unlike a unit."""
+    """The text of the environment file, which unlike a unit is quoted as for a shell."""
     if not database.isprintable():
         raise BadInput("The database's URL holds a character that is not printable. Write it as %XX.")
     escaped = "".join(f"\\{each}" if each in '\\"`$' else each for each in database)

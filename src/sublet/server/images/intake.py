@@ -71,7 +71,7 @@ class Intake:
         """Bytes, by owner."""
 
     async def add_known(self, writer: Writer, asked: Addition) -> ImageRecord | None:
-        """Add content that its owner can use already. Otherwise None, or the error that an upload would get."""
+        """Add content that its owner can use already. Otherwise None, or the error of an upload."""
         async with self._settling:
             async with writer.reading() as controller:
                 visible = images.visible_to(controller.pool, asked.owner)
@@ -125,7 +125,7 @@ class Intake:
         return image
 
     async def sweep(self, writer: Writer, earlier: set[str]) -> set[str]:
-        """Delete the unnamed files that the last sweep returned, and return new ones, which a restore may name."""
+        """Delete files unnamed since the last sweep. Return new ones: a restore may name them."""
         async with self._settling:
             with self._as_sentence():
                 await asyncio.to_thread(self._folder.discard_abandoned_drafts)

@@ -89,7 +89,7 @@ class Switchboard:
                 self._in_the_background(self._put_through(line, writer))
 
     async def beat(self) -> None:
-        """Send all heartbeats at once. Missed ones are counted, not timed, as this server may be the frozen one."""
+        """Send all heartbeats at once. Misses are counted, not timed: this server may be what was frozen."""
         period_ms = self._settings.heartbeat
         while True:
             await asyncio.sleep(period_ms / SECOND)

@@ -1,0 +1,77 @@
+"""`sublet agent run`."""
+
+import click
+
+from sublet.cli import options, output
+from sublet.cli.services import system_home
+from sublet.cli.services.serving import force_option
+from sublet.model.errors import BadInput
+from sublet.net.addresses import parse_address
+from sublet.protocol.home import Home
+from sublet.protocol.system import SYSTEM_HOME
+
+
+@click.group()
+@output.json_option
+def agent() -> None:
+    """Run this machine as a host of a pool."""
+
+
+def _servers(text: str) -> tuple[str, ...]:
+    if "http://" in text:
+        raise BadInput("Agents connect over TLS, so a server's address begins with https://.")
+    return tuple(f"https://{parse_address(each)}" for each in text.split(","))
+
+
+def _fingerprint(text: str) -> str:
+    from sublet.protocol.tls import parse_fingerprint
+
+    return parse_fingerprint(text)
+
+
+@agent.command("run")
+@click.option("--join", "servers", type=options.Parsed("urls", _servers), help="The pool's servers.")
+@click.option("--token", help="The invitation's, which is good once.")
+@click.option("--fingerprint", type=options.Parsed("sha256:…", _fingerprint), help="Of their certificate.")
+@force_option
+@output.json_option
+def run_agent(
+    servers: tuple[str, ...] | None, token: str | None, fingerprint: str | None, force: bool
+) -> None:
+    """Run the agent in the foreground.
+
+    The first time, use the command that `sublet host add` prints. After that it needs no options.
+
+    \b
+      sublet agent run
+    """
+    from sublet.host.log_lines import start_logging
+    from sublet.host.machine import host_name
+    from sublet.host.remote import process
+    from sublet.host.remote.membership import join, read_membership
+    from sublet.net.occupying import occupying
+    from sublet.server.settings import read_settings
+
+    if len({servers is None, token is None, fingerprint is None}) > 1:
+        raise click.UsageError("Give all of --join, --token and --fingerprint, or none.")
+    is_system = system_home.is_open_to_us()
+    home = SYSTEM_HOME if is_system else Home.find()
+    if home.store.exists():
+        raise BadInput(f"{home.folder} is a server's home. Give the agent another in SUBLET_HOME.")
+    settings = read_settings(home.settings)
+    start_logging(settings.log)
+    with occupying(home, is_shared=True):
+        if servers and token and fingerprint:
+            membership = join(home, servers, token.strip(), fingerprint, host_name())
+            output.note(f"This machine has joined as host {membership.name}.")
+            if is_system:
+                system_home.lead_accounts_here()
+        elif (found := read_membership(home)) and found.name:
+            membership = found
+        else:
+            raise BadInput(
+                f"{home.folder} has joined no pool. Use the command that `sublet host add` prints."
+            )
+        process.run_agent(
+            home, membership, settings.for_host(membership.name), settings.catalogue, force=force
+        )
