@@ -14,8 +14,11 @@ import pytest
 from pydantic import TypeAdapter
 
 from sublet.model.mounts import parse_mounts
-from sublet.protocol import views
 from sublet.protocol.home import Home, file_system_of
+from sublet.protocol.views.errors import ErrorView
+from sublet.protocol.views.hosts import HostView
+from sublet.protocol.views.leases import LeaseView, WhyView
+from sublet.protocol.views.pool import ConfigView, ServerView
 from tests import needs
 from tests.clusters import Cluster
 from tests.pools import AS_NOBODY, until
@@ -164,12 +167,12 @@ def test_answers_match_the_published_description(pool):
     assert "/v1/leases/{lease}/extend" in description["paths"]
     assert set(description["components"]["schemas"]["LeaseView"]["required"]) == set(lease)
     for path, kind in {
-        "/v1/leases": list[views.LeaseView],
-        "/v1/leases/1/why": views.WhyView,
-        "/v1/hosts": list[views.HostView],
-        "/v1/config": views.ConfigView,
-        "/v1/server": views.ServerView,
-        "/v1/leases/9": views.ErrorView,
+        "/v1/leases": list[LeaseView],
+        "/v1/leases/1/why": WhyView,
+        "/v1/hosts": list[HostView],
+        "/v1/config": ConfigView,
+        "/v1/server": ServerView,
+        "/v1/leases/9": ErrorView,
     }.items():
         answer = request(pool, "GET", path)[1]
         assert TypeAdapter(kind).validate_python(answer, strict=True) == answer
