@@ -21,6 +21,9 @@ from sublet.model.waiting import is_set_within
 # What a program leaves behind gets this long after TERM, at most, so that it can flush its output.
 LEFTOVERS_GRACE_S = 2.0
 
+ASIDE = -1
+"""In place of a part's number, for all that runs off the leased cores."""
+
 _SLICE_S = 0.1
 _CLEAR_RETRY_S = (0.001, 0.5)
 _SUPERVISOR_PATIENCE_S = 2.0
@@ -33,6 +36,11 @@ class ChildId(NamedTuple):
     label: str
     part: int
     is_aside: bool
+
+    @property
+    def runs_in(self) -> int:
+        """Its part's number, or ASIDE."""
+        return ASIDE if self.is_aside else self.part
 
     def __str__(self) -> str:
         return f"{self.step}.{self.attempt}.{self.label}.{self.part}.{'aside' if self.is_aside else 'leased'}"

@@ -30,6 +30,11 @@ class Page:
     """Inside the partition, for its parts that run there."""
     format: Literal[1] = 1
 
+    def cgroups_of(self, part: int) -> Roots:
+        if self.fenced_cgroups and part in self.workload.fenced:
+            return self.fenced_cgroups
+        return self.cgroups
+
 
 _PAGE = Codec(Page)
 

@@ -115,12 +115,12 @@ class StepPrograms:
         return next((child.pid for child in self._children(label)), None)
 
     def room(self) -> Room:
-        return self._sandbox.room(self._spec.cpus)
+        return self._sandbox.allotment.room(self._spec.cpus)
 
     def seat(self, label: str, threads: Sequence[int]) -> None:
         for child in self._children(label):
             child.seat(threads)
-            self._sandbox.seat(child)
+            self._sandbox.allotment.seat(child)
 
     def terminate_through(self, label: str, fifo: str, text: str) -> None:
         for child in self._children(label):
@@ -145,19 +145,24 @@ class StepPrograms:
             if self._steering.input is Input.CLOSED:
                 child.supervisor.hang_up()
 
-    async def stop(self, *, whole_step: bool, patiently: bool) -> None:
-        step, grace_s = self._operation.id.step, self._operation.grace_ms / SECOND
-        every = [child for child in self._sandbox.children.values() if child.id.step == step]
-        grace_s = grace_s if patiently else min(grace_s, LEFTOVERS_GRACE_S)
+    async def stop_attempt(self, *, patiently: bool) -> None:
+        grace_s = self._operation.grace_ms / SECOND
+        await self._stop(self._children(), grace_s if patiently else min(grace_s, LEFTOVERS_GRACE_S))
+
+    async def stop_step(self) -> None:
+        await self._stop(self._sandbox.of_step(self._operation.id.step), self._operation.grace_ms / SECOND)
+
+    async def _stop(self, children: list[Child], grace_s: float) -> None:
         # What has ended is kept until its step is down, as a crash may yet lose this result.
-        await asyncio.gather(*(child.stop(grace_s) for child in (every if whole_step else self._children())))
+        await asyncio.gather(*(child.stop(grace_s) for child in children))
         if self._steering.terminal:
             # Its program may never have started.
             self._streams.forget_typing(self._lease, self._spec.name)
 
     def _children(self, label: str | None = None) -> list[Child]:
-        mine = (self._operation.id.step, self._operation.id.attempt)
-        found = (each for key, each in self._sandbox.children.items() if key[:2] == mine)
+        """This attempt's, in the order of their parts."""
+        step, attempt, _ = self._operation.id
+        found = [each for each in self._sandbox.of_step(step) if each.id.attempt == attempt]
         return sorted((each for each in found if label in (None, each.id.label)), key=lambda each: each.id)
 
     def _create(self, label: str) -> None:
@@ -197,7 +202,7 @@ class StepPrograms:
             return
         try:
             with suppress(FileNotFoundError, ProcessLookupError):
-                sandbox.settle(child, self._spec.cpus)
+                sandbox.allotment.settle(child, self._spec.cpus, sandbox.leased)
             if account:
                 sandbox.premises.owners.open_way_to(child.folder)
         except OSError as error:
@@ -214,7 +219,7 @@ class StepPrograms:
                 "SUBLET_LEASE": str(self._lease),
                 "SUBLET_PART": str(child.id.part),
                 "SUBLET_HOSTS": ",".join(sandbox.hosts),
-                **sandbox.variables(child),
+                **sandbox.allotment.variables(child),
             }
         self._steer_terminal(child)
         child.started_ms = now_ms()
@@ -228,7 +233,7 @@ class StepPrograms:
         launched.set()
 
     def _failure(self, child: Child, outcome: Outcome) -> str:
-        limit_bytes = self._sandbox.memory_limits.get(child.id.part)
+        limit_bytes = self._sandbox.memory_limit(child.id.part)
         if limit_bytes and child.within.was_out_of_memory():
             return out_of_memory(limit_bytes)
         if outcome.error:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from sublet.host.allotment import Allotment
 from sublet.host.departures import Departures
 from sublet.host.enclosure import Allowance
 from sublet.host.journal import Journal, Page
@@ -69,17 +70,12 @@ class Tenancy:
         self._attempt = page.workload.attempt
         workload = page.workload
         parts = {
-            share.number: (
-                (share.number in workload.fenced and page.fenced_cgroups) or page.cgroups,
-                _allowance(machine, workload, share),
-            )
+            share.number: (page.cgroups_of(share.number), _allowance(machine, workload, share))
             for share in workload.shares
         }
         cores = [core for cell in machine.host.cells for core in machine.cores(cell.name)]
-        self.sandbox = Sandbox(
-            self._attempt, premises, parts, page.cgroups, workload.hosts, machine.gpus, cores
-        )
-        self.sandbox.shares = {share.number: share for share in workload.shares}
+        allotment = Allotment(workload.shares, machine.gpus, cores)
+        self.sandbox = Sandbox(self._attempt, premises, parts, page.cgroups, workload.hosts, allotment)
         self.sandbox.is_on_record = partial(journal.has_page, self._attempt)
         self.sandbox.on_fault = lambda error: tell(events.Broken(self._attempt, host_failure(error)))
         self.sandbox.on_gone = self._program_gone
@@ -113,7 +109,8 @@ class Tenancy:
                 self.page = replace(self.page, workload=workload)
                 self._journal.write(self.page)
             case events.Pin():
-                self.sandbox.pin(instruction.grants, instruction.aside_cpus)
+                children = self.sandbox.children.values()
+                self.sandbox.allotment.pin(instruction.grants, instruction.aside_cpus, children)
             case events.Freeze() | events.Thaw():
                 self._set_frozen(is_frozen=isinstance(instruction, events.Freeze))
             case events.Signal(number=number):
@@ -143,7 +140,7 @@ class Tenancy:
 
     def forget(self, then: Callable[[], None]) -> None:
         async def clear_away() -> None:
-            await self.sandbox.clear(aside_too=True)
+            await self.sandbox.clear()
             self.sandbox.detach()
             await clear_after(self.sandbox.premises.host.folder, str(self._attempt))
             self._journal.erase(self._attempt)
@@ -154,7 +151,10 @@ class Tenancy:
         self._in_the_background(clear_away())
 
     def _set_frozen(self, *, is_frozen: bool) -> None:
-        self.sandbox.freeze() if is_frozen else self.sandbox.thaw()
+        if is_frozen:
+            self.sandbox.freeze()
+        else:
+            self.sandbox.thaw()
         for running in self._running.values():
             running.performance.hold(is_frozen and running.performance.operation.needs_cores)
 
@@ -167,7 +167,7 @@ class Tenancy:
             self._program_gone()
 
     async def _release(self) -> None:
-        await self.sandbox.clear(aside_too=False)
+        await self.sandbox.release()
         self._tell(events.Cleared(self._attempt))
 
     def _prepare(self, operation: Operation, *, is_resumed: bool) -> None:
@@ -208,14 +208,9 @@ class Tenancy:
         """The controller has its result. After a step's last, the folders of its programs can go."""
         if running := self._running.pop(task, None):
             running.task.cancel()
-        if task.action in (Action.DOWN, Action.WATCH) and not any(
-            each.step == task.step for each in self._running
-        ):
-            over = [
-                each
-                for each in self.sandbox.children.values()
-                if each.id.step == task.step and each.is_gone.is_set()
-            ]
+        is_last = task.action in (Action.DOWN, Action.WATCH)
+        if is_last and not any(other.step == task.step for other in self._running):
+            over = [child for child in self.sandbox.of_step(task.step) if child.is_gone.is_set()]
             self._in_the_background(self.sandbox.tidy(over))
 
     async def _check_memory(self) -> None:

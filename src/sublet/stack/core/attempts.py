@@ -35,6 +35,20 @@ def begun(step: Step, action: Action, wanted: Spec, inputs: Values) -> Step:
     return replace(step, action=action, attempt=attempt, inputs=inputs, updating_to=updating_to)
 
 
+def settled(step: Step, result: Result, now: int, *, is_wanted: bool, is_forced: bool) -> Step:
+    """After the result of the action that it has in flight."""
+    if result.error is None and not result.was_called_off:
+        return succeeded(step, result)
+    if step.action is not Action.DOWN:
+        if result.was_called_off:
+            return called_off(step, result)
+        return failed(step, result, now, may_retry=is_wanted)
+    after = failed(step, result, now, may_retry=True)
+    if step.status is Status.PARTIAL or result.was_called_off or (after.blocked and is_forced):
+        return given_up(step, result)
+    return after
+
+
 def succeeded(step: Step, result: Result) -> Step:
     action = result.id.action
     is_down = action is Action.DOWN
@@ -57,7 +71,7 @@ def succeeded(step: Step, result: Result) -> Step:
 
 
 def called_off(step: Step, result: Result) -> Step:
-    """That is no failure of its own, but it may have been left half done."""
+    """Being called off is no failure of its own, but it may have been left half done."""
     if not result.had_begun and step.approach is Approach.FRESH and step.action is Action.UP:
         return replace(_at_rest(step, result), status=Status.NEW)
     return replace(_at_rest(step, result), approach=Approach.RETRY)

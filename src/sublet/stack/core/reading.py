@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
+from functools import partial
 
-from sublet.model.stack import Action, Operation, OperationId, Role, Stack, Status, Steering, Step
+from sublet.model.stack import Action, Operation, OperationId, Role, Spec, Stack, Status, Steering, Step
 
 
 class StepState(StrEnum):
@@ -34,27 +35,33 @@ def summary(steps: Iterable[Step]) -> str:
     by_state = defaultdict(list)
     for step in steps:
         by_state[state_of(step)].append(step.spec.name + (f" ({step.action})" if step.action else ""))
-    return (
-        "; ".join(f"{state}: {', '.join(by_state[state])}" for state in StepState if by_state[state])
-        or "no steps"
-    )
+    groups = [f"{state}: {', '.join(by_state[state])}" for state in StepState if by_state[state]]
+    return "; ".join(groups) or "no steps"
 
 
 def operations(stack: Stack, step: Step) -> Iterator[Operation]:
     """What should be running for a step. `stack` need not hold its steps."""
     grace_ms = stack.conduct.grace_ms if step.spec.grace_ms is None else step.spec.grace_ms
-    common = (grace_ms, step.caller or stack.caller, step.approach, step.inputs, step.outputs)
-    steering = Steering(
-        step.is_called_off, stack.is_forced, step.signal, step.input, step.kill_with, step.terminal
+    operation = partial(
+        Operation,
+        grace_ms=grace_ms,
+        caller=step.caller or stack.caller,
+        approach=step.approach,
+        inputs=step.inputs,
+        outputs=step.outputs,
     )
     if is_watched(step):
-        watching = Steering(input=step.input, kill_with=step.kill_with, terminal=step.terminal)
-        yield Operation(
-            OperationId(step.id, step.up_attempt, Action.WATCH), step.spec, *common, None, watching
-        )
+        steering = Steering(input=step.input, kill_with=step.kill_with, terminal=step.terminal)
+        yield operation(OperationId(step.id, step.up_attempt, Action.WATCH), step.spec, steering=steering)
     if step.action:
-        spec, old = (step.updating_to, step.spec.settings) if step.updating_to else (step.spec, None)
-        yield Operation(OperationId(step.id, step.attempt, step.action), spec, *common, old, steering)
+        yield operation(
+            OperationId(step.id, step.attempt, step.action),
+            step.updating_to or step.spec,
+            old_settings=step.spec.settings if step.updating_to else None,
+            steering=Steering(
+                step.is_called_off, stack.is_forced, step.signal, step.input, step.kill_with, step.terminal
+            ),
+        )
 
 
 def is_watched(step: Step) -> bool:
@@ -72,6 +79,11 @@ def describe_errors(steps: Iterable[Step]) -> list[str]:
     ]
 
 
+def is_main_work(spec: Spec) -> bool:
+    """Whether its `up` is the stack's work, as a main script's is. A service's work is in its `watch`."""
+    return spec.role is Role.MAIN and Action.WATCH not in spec.wiring.hooks
+
+
 def runs_to_completion(step: Step) -> bool:
-    is_service = Action.WATCH in step.spec.wiring.hooks
-    return step.spec.role is Role.MAIN and step.action is Action.UP and not is_service
+    """Whether it is doing the stack's work now."""
+    return step.action is Action.UP and is_main_work(step.spec)
