@@ -12,10 +12,12 @@ from sublet.net import listening
 from sublet.protocol import requests
 from sublet.protocol.administration import FetchRequest
 from sublet.qemu import settings as qemu
-from sublet.server import receivers, settings
+from sublet.server import settings
 from sublet.server.api import guard, leases, throttle, timeline
 from sublet.server.control import images, roll, series, stack_calls
 from sublet.server.images import fetching, intake
+from sublet.server.notices import receivers
+from sublet.server.settings import tables
 from sublet.sim import bookings, setups
 from sublet.sim.traces import elements, lwf_nodes, sacct_rows, source, workload
 from sublet.stack.core import values
@@ -64,7 +66,7 @@ IN_THE_CODE = {
     ],
     "A stack file": [stack_file.FILE_MAX_BYTES, stack_file.DEPTH_MAX, stack_file.EXPANDED_MAX],
     "A TOML file": [toml_file.FILE_MAX_BYTES, toml_file.DEPTH_MAX],
-    "Hosts in sublet.toml": [settings.HOSTS_MAX, host.LISTED_MAX],
+    "Hosts in sublet.toml": [tables.HOSTS_MAX, host.LISTED_MAX],
     "One host there": [host._CPUS_MAX, host._GPUS_MAX, host._RATIO_MAX],
     "A batch script": [script.SIZE_MAX_BYTES],
     "A file of SSH keys or user data": [guests._TEXT_MAX_BYTES],
