@@ -32,6 +32,18 @@ def test_a_page_that_a_power_cut_left_empty_is_dropped(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_crash_while_a_page_is_replaced_leaves_one_whole(tmp_path):
+    journal, page = Journal(tmp_path), Page("boot", Roots(), Workload(Attempt(1, 1), (), ()))
+    journal.write(page)
+    (tmp_path / "1.1/page.draft").write_text('{"boot_id": "cut sh')
+    assert list(journal.pages()) == [page]
+
+    journal.write(page)
+    (tmp_path / "1.1/page.json").rename(tmp_path / "1.1/page.next")
+    assert list(journal.pages()) == [page]
+    assert journal.has_page(Attempt(1, 1))
+
+
 @pytest.mark.parametrize("cgroup", ["/cgroup/plain", "/cgroup/not UTF-8 \udcff"])
 def test_a_page_is_read_back_with_its_cgroups(tmp_path, cgroup):
     page = Page("boot", Roots(tree=Path(cgroup)), Workload(Attempt(1, 1), (), ()))

@@ -37,6 +37,8 @@ class Page:
 
 
 _PAGE = Codec(Page)
+_KEPT = "page.json"
+_NEXT = "page.next"
 
 
 class Journal:
@@ -51,10 +53,12 @@ class Journal:
     def write(self, page: Page) -> None:
         folder = self.folder(page.workload.attempt)
         folder.mkdir(exist_ok=True)
-        write_whole(folder / "page.json", _PAGE.dump(page), mode=0o600)
+        # ext4 writes a file to disk when it replaces another, which would hold up starts for milliseconds.
+        write_whole(folder / _NEXT, _PAGE.dump(page), mode=0o600)
+        _turn_page(folder)
 
     def has_page(self, attempt: Attempt) -> bool:
-        return (self.folder(attempt) / "page.json").exists()
+        return (self.folder(attempt) / _KEPT).exists()
 
     def holds(self, lease: int) -> bool:
         return any(self._folder.glob(f"{lease}.*"))
@@ -62,10 +66,17 @@ class Journal:
     def pages(self) -> Iterator[Page]:
         for folder in sorted(self._folder.iterdir()):
             try:
-                yield _PAGE.load((folder / "page.json").read_text())
+                if (folder / _NEXT).exists():
+                    _turn_page(folder)
+                yield _PAGE.load((folder / _KEPT).read_text())
             except (FileNotFoundError, ValueError):
                 log.warning("Dropping %s, whose page was never written in full.", folder)
                 shutil.rmtree(folder, ignore_errors=True)
 
     def erase(self, attempt: Attempt) -> None:
         shutil.rmtree(self.folder(attempt), ignore_errors=True)
+
+
+def _turn_page(folder: Path) -> None:
+    (folder / _KEPT).unlink(missing_ok=True)
+    (folder / _NEXT).rename(folder / _KEPT)
