@@ -18,6 +18,12 @@ from sublet.model.stack import Caller, Terminal
 
 _TERMINAL_MAX = 0xFFFF
 
+# Run as a script, it would be compiled at each start. It leaves nothing to tidy, and its slot waits for it.
+_BOOT = (
+    "import os, sys; sys.path.append(os.path.dirname(sys.argv[1])); "
+    "import supervisor; supervisor.main(*sys.argv[2:]); os._exit(0)"
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Status:
@@ -185,7 +191,7 @@ class Supervisor:
 
     def _spawn(self, arguments: list[str], keep: list[int]) -> None:
         self._child = subprocess.Popen(
-            [sys.executable, "-S", "-I", supervisor.__file__, *self._arguments, *arguments],
+            [sys.executable, "-S", "-I", "-c", _BOOT, supervisor.__file__, *self._arguments, *arguments],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

@@ -1,6 +1,6 @@
 """The small process that outlives Sublet's restarts: it runs one command, and keeps its output and exit code.
 
-    python -S -I supervisor.py FOLDER LOG BELL SPEC_FD [CGROUP_PROCS...]
+    main(FOLDER, LOG, BELL, SPEC_FD, CGROUP_PROCS...)
 
 It is started ahead of time. Its child joins the cgroups and waits for a byte on standard input, then
 reads the command from SPEC_FD, becomes its owner and executes it. Without a SPEC_FD it takes over from
@@ -19,12 +19,17 @@ import marshal
 import os
 import resource
 import select
-import signal
 import struct
-import sys
 import termios
 import time
 import warnings  # noqa: F401 (os.execvpe imports it, when an owner may no longer be able to)
+
+# `signal` only adds enums to this, and they would take a quarter of the time of a start.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal
 
 # The agent makes `status` at its full size, so writing to it needs no free disk.
 STATUS_BYTES = 512
@@ -388,7 +393,3 @@ def main(folder: str, log: str, bell: str, spec: str = "", *cgroups: str) -> Non
     os.close(stdin)
     os.close(int(spec))
     return _supervise(status, output, _Input(status, log, pipe), terminal, child, woken)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -8,6 +8,7 @@ import click
 
 from sublet.cli import options, output
 from sublet.cli.services import system_home
+from sublet.model import collector
 from sublet.model.errors import SubletError
 from sublet.net.addresses import parse_address, parse_loopback
 from sublet.protocol.errors import error_view, status_of
@@ -61,7 +62,9 @@ def run_server(pipe: int | None, force: bool, **given: object) -> None:
     if pipe is not None and os.fork():
         os._exit(0)
     from sublet.client.launcher import READY
-    from sublet.server.process import serve, shed_inheritance
+
+    with collector.paused():
+        from sublet.server.process import serve, shed_inheritance
 
     is_open = system_home.is_open_to_us()
     was_system = is_open and system_home.are_accounts_led_here()
