@@ -1,8 +1,8 @@
 """Fuzzes targets with atheris, one after another: `python -m tests.fuzz SECONDS [TARGET...]`."""
 
+import multiprocessing
 import os
 import re
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -51,14 +51,16 @@ AWKWARD = [
 ]
 
 
-def fuzz(name, seconds):
-    with atheris.instrument_imports(include=["sublet"]):
-        import sublet.sim.traces.annotations
-        import sublet.sim.traces.lwf
-        import sublet.sim.traces.lwf_columns
-        import sublet.sim.traces.sacct  # noqa: F401
-        from tests.fuzz.targets import TARGETS, inputs
+# The readers of traces are named, since the product imports them only when a file needs one.
+with atheris.instrument_imports(include=["sublet"]):
+    import sublet.sim.traces.annotations
+    import sublet.sim.traces.lwf
+    import sublet.sim.traces.lwf_columns
+    import sublet.sim.traces.sacct  # noqa: F401
+    from tests.fuzz.targets import TARGETS, inputs
 
+
+def fuzz(name, seconds):
     grown, words = WORK / name, {each.encode() for each in AWKWARD}
     grown.mkdir(parents=True, exist_ok=True)
     for seed, data in inputs(name):
@@ -85,15 +87,19 @@ def fuzz(name, seconds):
     atheris.Fuzz()
 
 
-def main(seconds, *names):
-    if len(names) == 1:
-        return fuzz(names[0], float(seconds))
-    from tests.fuzz.targets import TARGETS
+def survives(name, seconds):
+    """atheris ends its process, so each target has its own."""
+    child = multiprocessing.get_context("fork").Process(target=fuzz, args=(name, seconds))
+    child.start()
+    child.join()
+    return child.exitcode == 0
 
-    # atheris ends its process, so each target has its own.
-    command = [sys.executable, "-m", "tests.fuzz", seconds]
-    if failed := [name for name in names or TARGETS if subprocess.call([*command, name])]:
-        return f"Fuzzing broke {', '.join(failed)}. The inputs are in {WORK}."
+
+def main(seconds, *names):
+    if unknown := set(names) - set(TARGETS):
+        return f"There is no target {unknown.pop()}. The targets are {', '.join(TARGETS)}."
+    if broken := [name for name in names or TARGETS if not survives(name, float(seconds))]:
+        return f"Fuzzing broke {', '.join(broken)}. The inputs are in {WORK}."
     return 0
 
 

@@ -86,6 +86,7 @@ IN_THE_CODE = {
         sacct_rows.COLUMNS_MAX,
         sacct_rows.UNMATCHED_LINES_MAX,
         sacct_rows.STRAY_SEPARATORS_MAX,
+        sacct_rows.ROW_LINES_MAX,
     ],
     "Bookings that --book adds": [bookings.BOOKINGS_MAX],
     "Combinations of policies": [setups.SETUPS_MAX],

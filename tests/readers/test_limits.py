@@ -50,7 +50,7 @@ PAST_A_LIMIT = {
     "many nodes": ("lwf", lambda: changed("lwf", 'numnodes="2"', 'numnodes="4000000000"'), "100,000 nodes"),
     "a great price": ("lwf", lambda: changed("lwf", "1.5", "1e308"), "up to 1,000,000,000,000,000"),
     "many columns": ("sacct", lambda: "JobID|" + "JobName|" * 256, "256 columns"),
-    "lines that make no row": ("sacct", lambda: clean("sacct") + ("x|" * 99 + "\n") * 5000, "1,000 lines"),
+    "lines that make no row": ("sacct", lambda: clean("sacct") + ("x|" * 99 + "\n") * 5000, "300 lines"),
 }
 
 

@@ -10,8 +10,10 @@ from sublet.model.lookalikes import INVISIBLE, SPACES
 
 STRAY_SEPARATORS_MAX = 256
 COLUMNS_MAX = 256
-UNMATCHED_LINES_MAX = 1000
-"""One after another. Each is tried with those before it."""
+ROW_LINES_MAX = 64
+"""With a separator in them. Each line is tried with so many before it."""
+UNMATCHED_LINES_MAX = 300
+"""One after another."""
 
 _FREE_TEXT_KEPT = 100
 
@@ -122,7 +124,7 @@ class Rows:
     def _take_row(self) -> Values | None:
         """The row that the fewest of the latest lines make, if they make one."""
         fields: list[str] = []
-        for start in reversed(range(len(self._unmatched))):
+        for start in reversed(range(len(self._unmatched))[-ROW_LINES_MAX:]):
             earlier = self._unmatched[start].fields
             fields = [*earlier[:-1], f"{earlier[-1]}\n{fields[0]}", *fields[1:]] if fields else earlier
             strays = len(fields) - len(self._names)
