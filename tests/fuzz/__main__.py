@@ -78,8 +78,12 @@ def fuzz(name, seconds):
             print(f"{name}: {runs:,} inputs, and nothing found", flush=True)
             os._exit(0)
         runs += 1
-        TARGETS[name](data)
-        assert time.process_time() - start_s < SLOW_S, "this input is too slow"
+        try:
+            TARGETS[name](data)
+            assert time.process_time() - start_s < SLOW_S, "this input is too slow"
+        except Exception:
+            (WORK / f"{name}-failed").write_bytes(data)
+            raise
 
     options = {"dict": WORK / f"{name}.dict", "artifact_prefix": WORK / f"{name}-", "timeout": 60}
     options |= {"max_len": INPUT_MAX_BYTES, "verbosity": 0}

@@ -106,3 +106,9 @@ def test_a_value_past_its_limit_is_refused_by_that_limit(parse, within, past, li
     assert parse(within)
     with pytest.raises(BadInput, match=limit):
         parse(past)
+
+
+@pytest.mark.parametrize("zone", ["CET-1CEST,M90.5.0,M10.5.0", "CET-1CEST-24", "CET99", "CET-1CEST,J999,J0"])
+def test_a_zone_that_cannot_be_is_refused(zone):
+    with pytest.raises(BadInput, match="no time zone"):
+        Recurrence.of("daily", zone, NOW_MS)

@@ -39,7 +39,10 @@ _WORDS = {
 }
 _NAMED = {"daily": "FREQ=DAILY", "weekdays": "FREQ=WEEKLY;BYDAY=MO,TU,WE,TH,FR", "weekly": "FREQ=WEEKLY"}
 _PART = re.compile(r"([A-Z]+)=([A-Z0-9,+-]+)")
-_POSIX_ZONE = re.compile(r"(?:[A-Za-z]{3,}|<[\w+-]+>)[+-]?[0-9][\w<>:,./+-]*")
+_ZONE_NAME = r"(?:[A-Za-z]{3,}|<[A-Za-z0-9+-]+>)"
+_HOURS = r"[+-]?[0-9]{1,3}(?::[0-9]{2}){0,2}"
+_CHANGE = rf",(?:M(?:[1-9]|1[0-2])\.[1-5]\.[0-6]|J?[0-9]{{1,3}})(?:/{_HOURS})?"
+_POSIX_ZONE = re.compile(rf"{_ZONE_NAME}{_HOURS}(?:{_ZONE_NAME}(?:{_HOURS})?(?:{_CHANGE}{_CHANGE})?)?")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 # The calendar repeats after this long.
@@ -155,5 +158,9 @@ def _zone(name: str) -> tzinfo:
         return ZoneInfo(name)
     with suppress(ValueError, IndexError):
         if _POSIX_ZONE.fullmatch(name):
-            return tz.tzstr(re.sub(r"<[^>]*>", "ZONE", name), posix_offset=True)
+            zone = tz.tzstr(re.sub(r"<[^>]*>", "ZONE", name), posix_offset=True)
+            # dateutil checks an offset only when it comes to use it.
+            for instant in (_EPOCH, *(zone.transitions(_EPOCH.year) or ())):
+                (instant + timedelta(hours=12)).replace(tzinfo=zone).utcoffset()
+            return zone
     raise BadInput(f"The server knows no time zone {quoted(name)}. Set TZ to a name such as Europe/Berlin.")
