@@ -20,7 +20,7 @@ from sublet.host.premises import Premises
 from sublet.host.programs import StepPrograms
 from sublet.host.sandbox import Sandbox
 from sublet.model.errors import BadInput, SubletError, WrongState
-from sublet.model.stack import Caller, Conduct, Goal, Operation, Signal, Stack, Step, Values
+from sublet.model.stack import Action, Caller, Conduct, Goal, Operation, Signal, Spec, Stack, Step, Values
 from sublet.protocol.orders import Attempt
 from sublet.stack.contract import Image, Later, Run, Settings, Site, StepFailed, StepType
 from sublet.stack.core.checking import check
@@ -86,6 +86,7 @@ class Provisioner:
             running = asyncio.create_task(self._runner.run())
             resources.push_async_callback(asyncio.wait, [running])
             resources.callback(running.cancel)
+            resources.callback(self._runner.fail, WrongState(f"{self._path} has been closed."))
             self._resources = resources.pop_all()
         return self
 
@@ -98,21 +99,7 @@ class Provisioner:
         is_same = {step.spec.name: step.spec for step in engine.steps.values()} == specs
         # A change that a crash interrupted may yet be rolled back.
         if not is_same or engine.head.goal is Goal.DOWN or engine.head.revision:
-            if await self._runner.at_rest() is Condition.DOWN:
-                engine.rewind()
-                engine.drop(list(engine.steps))
-            # What a step that is gone has left would pass for the work of a new one of its name.
-            children = self._sandbox.children.values()
-            await self._sandbox.tidy([child for child in children if child.id.step not in engine.steps])
-            if not engine.may_be_revised:
-                raise WrongState(f"A stack can be changed only while it is up or stuck. Now {self}.")
-            if engine.steps:
-                engine.revise(plan_revision(engine.stack, specs, self._catalogue)[0])
-                await self._runner.at_rest()
-                if engine.head.revision_error:
-                    raise StackFailed([f"The change was rolled back. {engine.head.revision_error}"])
-            else:
-                engine.add(*(Step(name, spec) for name, spec in specs.items()))
+            await self._change_to(specs)
         await self._at_rest()
 
     def plan(self, steps: Steps) -> list[Move]:
@@ -141,7 +128,8 @@ class Provisioner:
             self._engine.force()
         if await self._runner.at_rest() is Condition.DOWN:
             await self._sandbox.tidy(list(self._sandbox.children.values()))
-        if errors := describe_errors(step for step in self._engine.steps.values() if step.blocked == "down"):
+        left_standing = (step for step in self._engine.steps.values() if step.blocked is Action.DOWN)
+        if errors := describe_errors(left_standing):
             raise StackFailed(errors)
 
     async def signal(
@@ -169,6 +157,25 @@ class Provisioner:
         if step is None:
             raise BadInput(f"There is no step {name!r}.")
         return step
+
+    async def _change_to(self, specs: dict[str, Spec]) -> None:
+        engine = self._engine
+        if await self._runner.at_rest() is Condition.DOWN:
+            engine.rewind()
+            engine.drop(list(engine.steps))
+        # What a step that is gone has left would pass for the work of a new one of its name.
+        children = self._sandbox.children.values()
+        await self._sandbox.tidy([child for child in children if child.id.step not in engine.steps])
+        if not engine.may_be_revised:
+            raise WrongState(f"A stack can be changed only while it is up or stuck. Now {self}.")
+        if not engine.steps:
+            engine.add(*(Step(name, spec) for name, spec in specs.items()))
+            return
+        revision, _ = plan_revision(engine.stack, specs, self._catalogue)
+        engine.revise(revision)
+        await self._runner.at_rest()
+        if engine.head.revision_error:
+            raise StackFailed([f"The change was rolled back. {engine.head.revision_error}"])
 
     async def _at_rest(self) -> None:
         await self._runner.at_rest()

@@ -194,3 +194,38 @@ async def test_a_hook_fails_its_step_even_with_an_exception_that_asyncio_treats_
     async with world.open(conduct=Conduct(keep_going=True)) as stack, asyncio.timeout(10):
         with pytest.raises(StackFailed, match=r"was cancelled.*StopIteration"):
             await stack.up({"a": {"type": "cancelled"}, "b": {"type": "exhausted"}})
+
+
+async def test_closing_a_stack_tells_whoever_waits_for_it_and_whoever_asks_later(world):
+    world.hold("up a")
+    async with world.open() as stack:
+        rising = asyncio.create_task(stack.up(CHAIN))
+        await world.reaches("up a")
+
+    for asking in (rising, stack.down()):
+        with pytest.raises(WrongState, match="has been closed"):
+            await asyncio.wait_for(asking, 30)
+
+
+async def test_a_fault_outside_any_hook_is_raised_and_not_waited_out(world):
+    class Careless(StepType):
+        async def up(self, run):
+            run.outputs = None
+            raise OSError
+
+    world.types["careless"] = Careless
+    async with world.open() as stack:
+        with pytest.raises(AttributeError):
+            await asyncio.wait_for(stack.up({"a": {"type": "careless"}}), 30)
+
+
+@pytest.mark.parametrize("label", ["two words", "web.1", "a/b"])
+async def test_a_program_whose_label_could_not_be_read_back_is_refused(world, label):
+    class Labelled(StepType):
+        async def up(self, run):
+            await run.programs.start(label, ["true"], {})
+
+    world.types["labelled"] = Labelled
+    async with world.open() as stack:
+        with pytest.raises(StackFailed, match="cannot label a program"):
+            await asyncio.wait_for(stack.up({"a": {"type": "labelled"}}), 30)

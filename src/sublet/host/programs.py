@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from sublet.host.owners import LeaseOwner
 from sublet.host.processes import send
 from sublet.host.sandbox import Sandbox
 from sublet.model.clock import now_ms
+from sublet.model.errors import quoted
 from sublet.model.stack import Caller, Input, Operation, Role, Steering
 from sublet.model.units import SECOND
 from sublet.model.waiting import first_of
@@ -21,6 +23,8 @@ from sublet.stack.contract import Ended, Room, StepFailed
 from sublet.stack.core.values import YIELD_MAX_BYTES
 
 _PROBE = "probe"
+# It becomes part of a folder's name, which the next agent reads back.
+_LABEL = re.compile(r"[\w-]+")
 
 
 def host_failure(error: BaseException) -> str:
@@ -30,6 +34,8 @@ def host_failure(error: BaseException) -> str:
 
 
 class StepPrograms:
+    """What `Programs` and `Supervised` describe, over the children of one sandbox."""
+
     def __init__(self, sandbox: Sandbox, operation: Operation) -> None:
         self._sandbox = sandbox
         self._operation = operation
@@ -73,9 +79,8 @@ class StepPrograms:
         children = self._children(label)
         if not children:
             return Ended(now_ms(), None, "Its host has no record of it.")
-        ended = sorted(
-            ((each.outcome, each) for each in children if each.outcome), key=lambda pair: pair[0].at_ms
-        )
+        ended = [(child.outcome, child) for child in children if child.outcome]
+        ended.sort(key=lambda pair: pair[0].at_ms)
         for outcome, child in ended:
             if outcome.code != 0:
                 return Ended(outcome.at_ms, outcome.code, self._failure(child, outcome))
@@ -87,7 +92,7 @@ class StepPrograms:
         return ended
 
     def output(self, label: str) -> str:
-        """Of the first part."""
+        """What it wrote on the first part, if it runs on several."""
         try:
             with open(os.open(self._children(label)[0].folder / "output", os.O_NONBLOCK), "rb") as file:
                 data = file.read(YIELD_MAX_BYTES + 1) or b""
@@ -166,6 +171,8 @@ class StepPrograms:
         return sorted((each for each in found if label in (None, each.id.label)), key=lambda each: each.id)
 
     def _create(self, label: str) -> None:
+        if not _LABEL.fullmatch(label):
+            raise StepFailed(f"{quoted(label)} cannot label a program. Use letters, digits, - and _.")
         operation, sandbox = self._operation, self._sandbox
         for part in sandbox.parts if self._spec.on_all_parts else sandbox.parts[:1]:
             child_id = ChildId(
@@ -238,12 +245,11 @@ class StepPrograms:
             return out_of_memory(limit_bytes)
         if outcome.error:
             return outcome.error
+        # Whoever ran it by hand has its output already.
         is_attached = self._spec.role is Role.GUEST or self._spec.settings.get("verbatim")
-        said = (
-            ""
-            if is_attached
-            else self._streams.last_complaint(self._lease, self._spec.name, self._log_offset)
-        )
+        said = ""
+        if not is_attached:
+            said = self._streams.last_complaint(self._lease, self._spec.name, self._log_offset)
         return f"It exited with code {outcome.code}" + (f", saying: {said.rstrip('.')}." if said else ".")
 
 

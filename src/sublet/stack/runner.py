@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from sublet.model.clock import now_ms
 from sublet.model.stack import Action, Operation, OperationId, Result, Stack, Step
@@ -19,6 +19,11 @@ class Journal(Protocol):
         """All is on disk when this returns. `head` is the stack without its steps, if that has changed."""
 
 
+class _Running(NamedTuple):
+    performance: Performance
+    task: asyncio.Task[None]
+
+
 class Runner:
     def __init__(self, journal: Journal, stage: Callable[[Operation, bool], Performance]) -> None:
         """`stage` makes an operation's performance, and is told whether a crash interrupted it."""
@@ -26,37 +31,44 @@ class Runner:
         self._journal = journal
         self._stage = stage
         self._stored_head = self.engine.head
-        self._running: dict[str, dict[OperationId, tuple[Performance, asyncio.Task[None]]]] = {}
+        self._running: dict[str, dict[OperationId, _Running]] = {}
+        """By step."""
         self._results: list[Result] = []
         self._work = asyncio.Event()
         self._rounds: list[asyncio.Future[None]] = []
         self._at_rest: list[asyncio.Future[None]] = []
-        self._failure: BaseException | None = None
+        self._failure: Exception | None = None
+        """Why it has stopped, or is about to. Whoever waits for it is told."""
 
     async def run(self) -> None:
-        """Until it is cancelled. Operations that are in flight then are recovered by the next runner."""
-        timer = None
+        """Until it fails or is cancelled. The next runner recovers the operations then in flight."""
+        loop, timer = asyncio.get_running_loop(), None
         try:
             for step in self.engine.steps.values():
                 self._reconcile(step.id, step, is_resumed=True)
-            while True:
+            while self._failure is None:
                 self._work.clear()
                 await self._round()
                 if timer is not None:
                     timer.cancel()
                 if (wake_ms := self.engine.next_wake_ms()) is not None:
-                    timer = asyncio.get_running_loop().call_later(
-                        (wake_ms - now_ms()) / SECOND, self._work.set
-                    )
+                    timer = loop.call_later((wake_ms - now_ms()) / SECOND, self._work.set)
                 await self._work.wait()
         except Exception as failure:
-            self._failure = failure
-            _wake(self._rounds + self._at_rest, failure)
+            self.fail(failure)
         finally:
-            tasks = [task for running in self._running.values() for _, task in running.values()]
+            tasks = [each.task for running in self._running.values() for each in running.values()]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    def fail(self, failure: Exception) -> None:
+        """Stop, and raise this for whoever waits, now or later. Only the first failure counts."""
+        self._failure = self._failure or failure
+        self._work.set()
+        for waiter in self._rounds + self._at_rest:
+            if not waiter.done():
+                waiter.set_exception(self._failure)
 
     async def committed(self) -> None:
         """Wait until all that has been done to the engine is on disk."""
@@ -101,23 +113,27 @@ class Runner:
         wanted = {each.id: each for each in operations(self._stored_head, step)} if step else {}
         running = self._running.pop(key, {})
         for unwanted in running.keys() - wanted.keys():
-            running.pop(unwanted)[1].cancel()
+            running.pop(unwanted).task.cancel()
         for operation in wanted.values():
             if operation.id in running:
-                running[operation.id][0].steer(operation.steering)
+                running[operation.id].performance.steer(operation.steering)
             else:
                 performance = self._stage(operation, is_resumed and operation.id.action is not Action.WATCH)
-                running[operation.id] = performance, asyncio.create_task(self._perform(performance))
+                running[operation.id] = _Running(performance, asyncio.create_task(self._perform(performance)))
         if running:
             self._running[key] = running
 
     async def _perform(self, performance: Performance) -> None:
-        result = await performance.perform()
-        self._results.append(result)
-        self._work.set()
+        try:
+            result = await performance.perform()
+        except Exception as failure:
+            self.fail(failure)
+        else:
+            self._results.append(result)
+            self._work.set()
 
 
-def _wake(waiters: list[asyncio.Future[None]], failure: BaseException | None = None) -> None:
+def _wake(waiters: list[asyncio.Future[None]]) -> None:
     for waiter in waiters:
         if not waiter.done():
-            waiter.set_exception(failure) if failure else waiter.set_result(None)
+            waiter.set_result(None)
