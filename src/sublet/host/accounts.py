@@ -42,6 +42,6 @@ def find_account(name: str, allowed: Collection[str]) -> Account:
 
 
 def _first_uid() -> int:
-    """Of those that are given to people."""
+    """The lowest that is given to a person."""
     found = re.findall(r'^[ \t]*UID_MIN[ \t]+"?([0-9]{1,10})\b', text_of(_LOGIN_DEFS), re.MULTILINE)
     return int(found[-1]) if found else _UID_MIN

@@ -154,7 +154,7 @@ class Agent:
             reader.wake()
 
     async def _watch(self) -> None:
-        """Neither the kernel nor NVML tells an unprivileged process of a change."""
+        """Look at the CPUs and GPUs. Neither the kernel nor NVML tells an ordinary process of a change."""
         present = self._this.present()
         while True:
             await asyncio.sleep(_WATCH_S)
@@ -227,14 +227,14 @@ class Agent:
                         case events.Power():
                             self._set_power(instruction.asleep)
                         case _:
-                            self._attempt_to(instruction)
+                            self._try_to_carry_out(instruction)
         finally:
             self._is_busy = False
             self._alarm.set(self._state.next_wake_ms(now))
         if report := self._state.report(now):
             self._send(report)
 
-    def _attempt_to(self, instruction: events.AttemptInstruction) -> None:
+    def _try_to_carry_out(self, instruction: events.AttemptInstruction) -> None:
         try:
             self._carry_out(instruction)
         except Exception as error:

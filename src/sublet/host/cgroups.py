@@ -53,11 +53,11 @@ def find_roots(delegated: Path | None = None) -> Roots:
     if tree is not None and not _may_use(tree, "cgroup.freeze"):
         tree = None
 
-    def root_for(controller: str, *proofs: str) -> Path | None:
-        candidates = (tree, own.get(controller))
-        return next(
-            (root for root, proof in zip(candidates, proofs, strict=True) if _may_use(root, proof)), None
-        )
+    def root_for(controller: str, file_in_2: str, file_in_1: str) -> Path | None:
+        """A file of the controller's, in either version, shows that it is there."""
+        if _may_use(tree, file_in_2):
+            return tree
+        return own[controller] if _may_use(own.get(controller), file_in_1) else None
 
     return Roots(
         tree,
@@ -101,7 +101,7 @@ def _may_use(root: Path | None, proof: str) -> bool:
 
 
 def _remove_orphaned_probes(root: Path) -> None:
-    """Those of processes that were killed while they tried."""
+    """Those that processes left, when they were killed inside `_may_use`."""
     for probe in root.glob(f"{_PROBE}*"):
         if not os.path.exists(f"/proc/{probe.name.removeprefix(_PROBE)}"):
             with suppress(OSError):

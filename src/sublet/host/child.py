@@ -6,6 +6,7 @@ import shutil
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ _SLICE_S = 0.1
 _CLEAR_RETRY_S = (0.001, 0.5)
 _SUPERVISOR_PATIENCE_S = 2.0
 _REPLACEMENTS_MAX = 10
+_EXIT_CODE_LOST = "Its supervisor was killed, so its exit code is not known."
+_SUPERVISOR_LOST = "Its supervisor ended unexpectedly. The log may say why."
 
 
 class ChildId(NamedTuple):
@@ -57,6 +60,16 @@ class Outcome(NamedTuple):
     error: str | None = None
 
 
+class _Termination(Enum):
+    """How it was told to end."""
+
+    TOO_LATE = auto()
+    """It had exited, so TERM went only to what it left behind."""
+    SIGNALLED = auto()
+    ASKED = auto()
+    """Through its FIFO. What it leaves behind gets TERM once it has exited."""
+
+
 class Child:
     def __init__(self, folder: Path, log: Path, within: Enclosure, premises: Premises) -> None:
         self.id = ChildId.parse(folder.name)
@@ -68,15 +81,21 @@ class Child:
         )
         self.outcome: Outcome | None = None
         self.started_ms: int | None = None
-        self.is_ready, self.has_ended, self.is_gone = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self.is_ready = asyncio.Event()
+        self.has_ended = asyncio.Event()
+        self.is_gone = asyncio.Event()
+        """Its descendants and its supervisor have ended too."""
         self.is_frozen = False
         self.on_ready: Callable[[], None] = lambda: None
         self.on_gone: Callable[[], None] = lambda: None
         self._premises = premises
         self._loop = asyncio.get_running_loop()
-        self._was_running_at_term: bool | None = None
-        self._is_doomed = self._is_cleared = self._was_asked = False
-        premises.listeners[f"{folder.parent.name}/{folder.name}"] = self._look
+        self._termination: _Termination | None = None
+        self._is_doomed = False
+        """It is not to run on, so a supervisor that ends is not replaced."""
+        self._is_cleared = False
+        self._rings_as = f"{folder.parent.name}/{folder.name}"
+        premises.listeners[self._rings_as] = self._look
 
     def prepare(self) -> None:
         self.within.build()
@@ -97,7 +116,7 @@ class Child:
             status.supervisor.send(signal.SIGKILL)
         else:
             self.supervisor.attach()
-        if self.supervisor.ended is not None:
+        if self.supervisor.pidfd is not None:
             self._watch()
             self._look()
         elif self.started_ms is not None:
@@ -108,27 +127,30 @@ class Child:
         return self.started_ms is not None
 
     def descendants(self) -> list[int]:
-        """Found without a cgroup. Its session finds the orphans of a supervisor that was killed."""
+        """Its processes, found without a cgroup. Its session has a killed supervisor's orphans."""
         if self._is_cleared:
             return []
         status = self.supervisor.status()
         command = status.command
-        if self.supervisor.ended is None and status.exit_code is not None:
+        if self.supervisor.pidfd is None and status.exit_code is not None:
             return []
         sessions = [command.pid] if command.pid and not command.is_replaced else []
         return descendants([self.supervisor.pid] if self.supervisor.pid else [], sessions)
 
     def terminate(self) -> None:
         """Once only, since many programs take a second TERM as an order to stop tidying up."""
-        if self._was_running_at_term is None and not self._is_cleared:
-            self._look()
-            self._was_running_at_term = self.outcome is None
-            self._is_doomed = self._is_doomed or self.started_ms is None
-            self._was_asked = self.outcome is None and self._ask_to_end()
-            if not self._was_asked:
-                self.enclosure.terminate()
-                # An interactive shell ignores TERM.
-                self.supervisor.hang_up()
+        if self._termination or self._is_cleared:
+            return
+        self._look()
+        if self.started_ms is None:
+            self._is_doomed = True
+        if self.outcome is None and self._ask_to_end():
+            self._termination = _Termination.ASKED
+            return
+        self._termination = _Termination.TOO_LATE if self.outcome else _Termination.SIGNALLED
+        self.enclosure.terminate()
+        # An interactive shell ignores TERM.
+        self.supervisor.hang_up()
 
     def terminate_through(self, fifo: str, text: str) -> None:
         write_whole(self.folder / "farewell", f"{fifo}\0{text}")
@@ -161,7 +183,8 @@ class Child:
         """TERM, and KILL once it has run for its grace period."""
         if self.started_ms is not None:
             self.terminate()
-            left_s = grace_s if self._was_running_at_term else min(grace_s, LEFTOVERS_GRACE_S)
+            was_running = self._termination in (_Termination.SIGNALLED, _Termination.ASKED)
+            left_s = grace_s if was_running else min(grace_s, LEFTOVERS_GRACE_S)
             while left_s > 0 and not await is_set_within(self.is_gone, min(left_s, _SLICE_S)):
                 left_s -= 0 if self.is_frozen else _SLICE_S
         await self.clear()
@@ -178,22 +201,21 @@ class Child:
         began, (delay_s, delay_max_s) = self._loop.time(), _CLEAR_RETRY_S
         while not self._is_cleared:
             self.kill()
-            if self.supervisor.ended is None:
+            if self.supervisor.pidfd is None:
                 with suppress(OSError):
                     self._is_cleared = self.enclosure.remove()
                 await asyncio.sleep(0 if self._is_cleared else delay_s)
-            elif (
-                not await is_set_within(self.is_gone, delay_s)
-                and self._loop.time() - began > _SUPERVISOR_PATIENCE_S
-            ):
-                self.supervisor.kill()
+            else:
+                is_gone = await is_set_within(self.is_gone, delay_s)
+                if not is_gone and self._loop.time() - began > _SUPERVISOR_PATIENCE_S:
+                    self.supervisor.kill()
             delay_s = min(2 * delay_s, delay_max_s)
 
     def detach(self) -> None:
         """Stop watching, and leave it running."""
-        self._premises.listeners.pop(f"{self.folder.parent.name}/{self.folder.name}", None)
-        if self.supervisor.ended is not None:
-            self._loop.remove_reader(self.supervisor.ended)
+        self._premises.listeners.pop(self._rings_as, None)
+        if self.supervisor.pidfd is not None:
+            self._loop.remove_reader(self.supervisor.pidfd)
         self.supervisor.let_go()
 
     def discard(self) -> None:
@@ -201,25 +223,21 @@ class Child:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _watch(self) -> None:
-        assert self.supervisor.ended is not None
-        self._loop.add_reader(self.supervisor.ended, self._supervisor_ended, self.supervisor.ended)
+        assert self.supervisor.pidfd is not None
+        self._loop.add_reader(self.supervisor.pidfd, self._supervisor_ended, self.supervisor.pidfd)
 
     def _look(self) -> Status:
         status = self.supervisor.status()
         if status.exited_ms is not None:
-            lost = "Its supervisor was killed, so its exit code is not known."
-            self._end(
-                Outcome(
-                    status.exited_ms, status.exit_code, lost if status.exit_code is None else status.error
-                )
-            )
+            error = _EXIT_CODE_LOST if status.exit_code is None else status.error
+            self._end(Outcome(status.exited_ms, status.exit_code, error))
         elif status.is_ready:
             self.is_ready.set()
             self.on_ready()
         return status
 
     def _end(self, outcome: Outcome) -> None:
-        if self._was_asked and self.outcome is None:
+        if self._termination is _Termination.ASKED and self.outcome is None:
             self.enclosure.terminate()
         self.outcome = self.outcome or outcome
         self.supervisor.forget_typing()
@@ -235,12 +253,7 @@ class Child:
         status = self._look()
         if self.outcome is None and not self._is_doomed and self._replace(status):
             return
-        cause = (
-            "It was stopped."
-            if self._is_doomed
-            else "Its supervisor ended unexpectedly. The log may say why."
-        )
-        self._end(Outcome(now_ms(), None, cause))
+        self._end(Outcome(now_ms(), None, "It was stopped." if self._is_doomed else _SUPERVISOR_LOST))
         self.is_gone.set()
         self.on_gone()
 

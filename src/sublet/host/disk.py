@@ -16,7 +16,7 @@ class Disk(NamedTuple):
 
 
 def divide_disk(settings: HostTable, folder: Path) -> Disk:
-    """By the file system's size and not by what is free, since a host that changes is planned afresh."""
+    """Defaults go by the file system's size and not by what is free, as a change is planned afresh."""
     total = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).total
     # Where file systems share a pool of storage, as on ZFS, even the size wavers.
     dropped = max(total.bit_length() - _SIGNIFICANT_BITS, 0)

@@ -26,10 +26,12 @@ _WEIGHTS = {"cpu.weight": (25, 10_000), "cpu.shares": (256, 262_144)}
 
 @dataclass(frozen=True, slots=True)
 class Allowance:
+    """The limits that an enclosure sets."""
+
     memory_bytes: int | None = None
     shared_cpus: int = 0
     huge_bytes: tuple[tuple[int, int], ...] = ()
-    """For each size of page that the host leases."""
+    """Each size of page that the host leases, with the most bytes in such pages."""
     binds_memory: bool = False
 
 
@@ -37,7 +39,6 @@ class Enclosure:
     def __init__(self, cgroup: Roots, allowance: Allowance, descendants: Callable[[], list[int]]) -> None:
         self.cgroup = cgroup
         self.allowance = allowance
-        self._memory_limit = allowance.memory_bytes
         self._descendants = descendants
 
     @property
@@ -47,10 +48,10 @@ class Enclosure:
 
     @property
     def needs_memory_checks(self) -> bool:
-        return self._memory_limit is not None and self.cgroup.memory is None
+        return self.allowance.memory_bytes is not None and self.cgroup.memory is None
 
     def build(self) -> None:
-        """It is safe to repeat."""
+        """Make its cgroups and set their limits. It is safe to repeat."""
         cpuset, allowance = self.cgroup.cpuset, self.allowance
         for folder in self.cgroup.folders:
             make_cgroup(folder)
@@ -67,10 +68,9 @@ class Enclosure:
                 self.cgroup.cpu, {name: min(each * cpus, top) for name, (each, top) in _WEIGHTS.items()}
             )
         for page_bytes, most in allowance.huge_bytes:
+            prefix = f"hugetlb.{exact_size(page_bytes)}B"
             names = ("rsvd.max", "max", "rsvd.limit_in_bytes", "limit_in_bytes")
-            _write_any(
-                self.cgroup.hugetlb, {f"hugetlb.{exact_size(page_bytes)}B.{name}": most for name in names}
-            )
+            _write_any(self.cgroup.hugetlb, {f"{prefix}.{name}": most for name in names})
 
     def bind(self, nodes: str) -> None:
         if self.allowance.binds_memory and nodes:
@@ -135,18 +135,18 @@ class Enclosure:
     def was_out_of_memory(self) -> bool:
         """Whether the kernel has killed anything here for going past the limit."""
         memory = self.cgroup.memory
-        if memory is None or self._memory_limit is None:
+        if memory is None or self.allowance.memory_bytes is None:
             return False
         lines = (_read(memory / "memory.events") + _read(memory / "memory.oom_control")).splitlines()
         return any(line.startswith("oom_kill ") and line != "oom_kill 0" for line in lines)
 
     def is_over_memory(self) -> bool:
         """Resident sizes count shared pages many times, so they only say when to look closer."""
-        assert self._memory_limit is not None
-        pids = self.pids()
+        limit_bytes, pids = self.allowance.memory_bytes, self.pids()
+        assert limit_bytes is not None
         return (
-            _total(pids, lambda process: process.memory_info().rss) > self._memory_limit
-            and _total(pids, lambda process: process.memory_full_info().pss) > self._memory_limit
+            _total(pids, lambda process: process.memory_info().rss) > limit_bytes
+            and _total(pids, lambda process: process.memory_full_info().pss) > limit_bytes
         )
 
     def _threads(self) -> set[int]:
@@ -176,7 +176,7 @@ class Enclosure:
 
 
 def _write_any(cgroup: Path | None, values: Mapping[str, object]) -> None:
-    """To those of the files that this version of cgroups has."""
+    """Write to those of the files that this version of cgroups has."""
     for name, value in values.items():
         if cgroup is not None and (cgroup / name).exists():
             (cgroup / name).write_text(str(value))

@@ -30,6 +30,8 @@ class Hardware(NamedTuple):
 
 
 class _Kind(NamedTuple):
+    """What makes cores interchangeable, and so one cell."""
+
     node: int
     use: Use
     threads: int
@@ -76,9 +78,8 @@ def _check_gpus_and_memory(settings: HostTable, hardware: Hardware) -> None:
         raise BadInput(
             f"host.gpus names node {unknown.pop()}, which this machine lacks. See `sublet doctor`."
         )
-    if unknown_sizes := settings.reserved_pages.keys() - {
-        size for node in nodes for size, _ in node.huge_pages
-    }:
+    page_sizes = {size for node in nodes for size, _ in node.huge_pages}
+    if unknown_sizes := settings.reserved_pages.keys() - page_sizes:
         raise BadInput(
             f"host.reserved_pages names {format_size(min(unknown_sizes))} pages, and none are set aside."
         )
@@ -90,7 +91,7 @@ def _check_gpus_and_memory(settings: HostTable, hardware: Hardware) -> None:
 
 
 def lay_out(name: str, settings: HostTable, hardware: Hardware) -> Machine:
-    """With as much as the machine has of what the settings name."""
+    """Divide it into cells. What the settings name and the machine lacks is left out."""
     topology, sets = hardware.topology, _sets(settings, hardware)
     overhead = (settings.overhead_cpus or sets[Use.SHARED]) & hardware.usable
     kinds: defaultdict[_Kind, list[tuple[int, ...]]] = defaultdict(list)
@@ -101,18 +102,18 @@ def lay_out(name: str, settings: HostTable, hardware: Hardware) -> Machine:
     memory = _leased_memory({bank.number: bank for bank in banks.values()}, settings, hardware.limits)
     cells = tuple(
         Cell(
-            len(layout),
-            kind.threads,
-            memory[banks[kind.node].number],
-            Ratio() if kind.use is Use.DEDICATED else settings.ratio,
-            kind.use,
-            kind.name,
-            kind.node,
-            banks[kind.node].number,
-            kind.slowness,
-            _leased_pages(banks[kind.node], settings),
-            hardware.can_isolate and kind.is_whole and kind.use is not Use.SHARED,
-            tuple(layout),
+            cores=len(layout),
+            threads_per_core=kind.threads,
+            memory_bytes=memory[banks[kind.node].number],
+            ratio=Ratio() if kind.use is Use.DEDICATED else settings.ratio,
+            use=kind.use,
+            name=kind.name,
+            node=kind.node,
+            bank=banks[kind.node].number,
+            slowness=kind.slowness,
+            huge_pages=_leased_pages(banks[kind.node], settings),
+            isolates=hardware.can_isolate and kind.is_whole and kind.use is not Use.SHARED,
+            layout=tuple(layout),
         )
         for kind, layout in sorted(kinds.items())
     )
@@ -135,9 +136,8 @@ def _sets(settings: HostTable, hardware: Hardware) -> dict[Use, CpuSet]:
     sets = {use: given.get(key, CpuSet()) & usable for use, key in _KEYS.items()}
     if isinstance(settings.cpus, int) or not given.keys() - {"overhead_cpus"}:
         spare = usable.difference(*given.values())
-        count = (
-            settings.cpus if isinstance(settings.cpus, int) else ceil(hardware.limits.cpu_quota or len(spare))
-        )
+        paid_for = ceil(hardware.limits.cpu_quota or len(spare))
+        count = settings.cpus if isinstance(settings.cpus, int) else paid_for
         in_order = [cpu for core in hardware.topology.cores for cpu in sorted(core.cpus & spare)]
         sets[Use.DYNAMIC] = CpuSet(in_order[-count:])
     return sets
@@ -176,9 +176,8 @@ def _leased_memory(banks: dict[int, Node], settings: HostTable, limits: Limits) 
         for number, node in banks.items()
     }
     total = sum(ordinary.values())
-    leased = min(
-        min(total, limits.memory_bytes or total) - settings.reserved_memory, settings.memory or total
-    )
+    allowed = min(total, limits.memory_bytes or total)
+    leased = min(allowed - settings.reserved_memory, settings.memory or total)
     return {number: size * max(leased, 0) // (total or 1) for number, size in ordinary.items()}
 
 

@@ -16,7 +16,7 @@ _AMOUNT = re.compile(r"[0-9]{1,20}")
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """None where there is no limit."""
+    """Each is None where there is no limit."""
 
     cpus: CpuSet | None = None
     nodes: frozenset[int] | None = None
@@ -26,7 +26,7 @@ class Limits:
 
 
 def read_limits(sysroot: Path = Path("/"), roots: Roots | None = None) -> Limits:
-    """Of the cgroups under which leases get their own, or else of this process's."""
+    """The limits of the cgroups under which leases get their own, or else of this process's."""
     own = own_cgroups(sysroot)
 
     def chain(controller: str, root: Path | None) -> list[Path]:

@@ -55,20 +55,18 @@ class ThisMachine:
         if self.power.asleep:
             self.power.set(CpuSet())
             self._look()
-        if self.settings.power == "offline" and not (
-            self.roots.tree and self.roots.cpuset == self.roots.tree
-        ):
+        has_version_2_cpuset = self.roots.tree is not None and self.roots.cpuset == self.roots.tree
+        if self.settings.power == "offline" and not has_version_2_cpuset:
             raise BadInput(
                 'host.power = "offline" needs the cpuset controller of cgroup version 2, '
-                "which gives a CPU back "
-                'to every process when it wakes. Use "governor".'
+                'which gives a CPU back to every process when it wakes. Use "governor".'
             )
 
     def check_settings(self) -> None:
         check_fit(self.settings, self.hardware())
 
     def keep_to_overhead(self) -> None:
-        """This process, and the supervisors that it will start."""
+        """Move this process to the overhead CPUs, and with it the supervisors that it will start."""
         if overhead := self.machine().overhead:
             for thread in os.listdir("/proc/self/task"):
                 os.sched_setaffinity(int(thread), overhead)
@@ -81,17 +79,20 @@ class ThisMachine:
         return (online_cpus() | self.power.asleep) - self.power.broken
 
     def hardware(self) -> Hardware:
-        present, known = self.present(), self._topology
-        if new := present - known.cpus - self.power.asleep:
-            allowed, fresh = self._limits.cpus or CpuSet(), read_topology()
-            self._limits = replace(self._limits, cpus=allowed | new if known.cpus <= allowed else allowed)
-            # What a CPU is cannot be read while it is offline.
-            sleeping = [core for core in known.cores if core.cpus.isdisjoint(fresh.cpus)]
-            self._topology = replace(
-                fresh, cores=tuple(sorted([*fresh.cores, *sleeping], key=lambda core: min(core.cpus)))
-            )
+        present = self.present()
+        if new := present - self._topology.cpus - self.power.asleep:
+            self._take_in(new)
         topology = self._topology.without(self._topology.cpus - present)
         return Hardware(topology, self._limits, self.gpus.all, self.partition is not None)
+
+    def _take_in(self, new: CpuSet) -> None:
+        """CPUs that are online for the first time. They may be used only if all the others could."""
+        known, fresh, allowed = self._topology, read_topology(), self._limits.cpus or CpuSet()
+        self._limits = replace(self._limits, cpus=(allowed | new) if known.cpus <= allowed else allowed)
+        # What a CPU is cannot be read while it is offline.
+        sleeping = [core for core in known.cores if core.cpus.isdisjoint(fresh.cpus)]
+        cores = sorted([*fresh.cores, *sleeping], key=lambda core: min(core.cpus))
+        self._topology = replace(fresh, cores=tuple(cores))
 
     def machine(self) -> Machine:
         machine = lay_out(self.name, self.settings, self.hardware())

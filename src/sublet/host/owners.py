@@ -35,7 +35,10 @@ class Owners:
         self._looks: set[asyncio.Task[str | None]] = set()
 
     async def objection(self, name: str, folder: str) -> str | None:
-        """With no answer in time there is none, since the start checks again."""
+        """Why this host cannot run a lease for that account in that folder.
+
+        With no answer in time there is no objection, since the start checks again.
+        """
         with suppress(TimeoutError):
             async with asyncio.timeout(_OBJECTION_PATIENCE_S):
                 await self._turns.acquire()
@@ -77,7 +80,7 @@ class LeaseOwner:
             self._found = None, caller
 
     async def look_up(self) -> tuple[Account | None, Caller]:
-        """Its account unless that is left to the agent, and its caller as this host completes it."""
+        """Its account, or None for the agent's own; and its caller, with this host's home filled in."""
         if self._found is None:
             try:
                 self._found = await asyncio.wait_for(in_own_thread(self._find), _LOOKUP_PATIENCE_S)
@@ -146,7 +149,10 @@ class LeaseOwner:
 
 
 def _becoming(account: Account | None) -> list[str]:
-    """If Python changed ids between fork and exec, the owner could stop that child, and so the agent."""
+    """The words that run a program under an account.
+
+    If Python changed ids between fork and exec, the owner could stop that child, and so the agent.
+    """
     if account is None or os.geteuid() != 0:
         return []
     ids = [

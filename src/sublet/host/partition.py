@@ -32,9 +32,9 @@ class Partition:
     @property
     def cpus(self) -> CpuSet:
         """Those that it has taken from its parent."""
-        return (
-            parse_cpus(text_of(self._folder / "cpuset.cpus")) if text_of(self._state) == "root" else CpuSet()
-        )
+        if text_of(self._state) != "root":
+            return CpuSet()
+        return parse_cpus(text_of(self._folder / "cpuset.cpus"))
 
     def set(self, cpus: CpuSet, everything: CpuSet) -> None:
         if not cpus:

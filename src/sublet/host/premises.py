@@ -36,7 +36,7 @@ class Premises:
         self.log_limit_bytes = settings.log_size if settings else 0
         self.bell = folder / "bell"
         self.listeners: dict[str, Callable[[], object]] = {}
-        """By the last two names of a supervisor's folder, which is what it rings with."""
+        """Whom to call when a supervisor rings, which it does with the last two names of its folder."""
         if not self.bell.is_fifo():
             os.mkfifo(self.bell, 0o600)
         # Open for writing too, so that it never reads as closed.

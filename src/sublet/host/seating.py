@@ -24,16 +24,18 @@ class Seating(NamedTuple):
         return sizes.pop() if len(sizes) == 1 else 1
 
     def seats(self, cpus: CpuSet) -> dict[int, int]:
-        """By the guest's number, for those that are dedicated. It numbers a core's threads consecutively."""
+        """The host's CPU for each dedicated one of the guest, which numbers a core's threads in a row."""
         own = cpus & parse_cpus(self.grant.dedicated)
         first = {cpu: min(core) for core in self.cores for cpu in core}
         in_order = sorted(own, key=lambda cpu: (first.get(cpu, cpu), cpu))
         has_the_mask = self.part.pinned and cpus == parse_cpus(self.grant.cpus)
-        return dict(zip(self.part.pinned if has_the_mask else range(len(own)), in_order, strict=False))
+        numbers = self.part.pinned if has_the_mask else range(len(own))
+        return dict(zip(numbers, in_order, strict=False))
 
     def apply(self, pid: int, seated: Sequence[int], cpus: CpuSet) -> None:
         """Only that process's own threads are moved, whatever `seated` names."""
-        seats, pool = self.seats(cpus), cpus - parse_cpus(self.grant.dedicated) or cpus
+        seats = self.seats(cpus)
+        pool = (cpus - parse_cpus(self.grant.dedicated)) or cpus
         masks = {thread: {seats[n]} if n in seats else pool for n, thread in enumerate(seated)}
         helpers = parse_cpus(self.grant.helper_cpus) or cpus
         with suppress(FileNotFoundError, ProcessLookupError):

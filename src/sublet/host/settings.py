@@ -74,7 +74,7 @@ def _count_or_list(written: object, info: ValidationInfo) -> int | CpuSet:
 
 
 def _ratio(text: str) -> Ratio:
-    """From its digits, since 45 times the float 1.4 is less than 63."""
+    """It is read from its digits, since 45 times the float 1.4 is less than 63."""
     try:
         ratio = (
             Fraction(with_points(plain(text)))
@@ -159,7 +159,7 @@ class HostTable(Table):
 
     @property
     def sets(self) -> dict[str, CpuSet]:
-        """Those that are given as lists, by their keys."""
+        """The sets of CPUs that are given as lists, by their keys."""
         given = {
             key: getattr(self, key) for key in ("cpus", "dedicated_cpus", "shared_cpus", "overhead_cpus")
         }
@@ -202,5 +202,5 @@ class HostTable(Table):
 
     @property
     def digest(self) -> str:
-        """Of the settings that decide what the host offers, which tells their change from the machine's."""
+        """It covers the settings that size the host, to tell their change from the machine's."""
         return hashlib.sha256(self.model_dump_json(include=_SIZING).encode()).hexdigest()[:16]

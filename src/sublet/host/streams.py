@@ -40,7 +40,7 @@ class Streams:
         self.log(lease, step).touch()
 
     def mark(self, lease: int, step: str, attempt: int) -> None:
-        """A lease may leave a host and come back, and its output is put in order by these."""
+        """Note where an attempt begins, by which the output of a lease that comes back is put in order."""
         if attempt > 1:
             with suppress(OSError), self.log(lease, step).open("ab") as log:
                 log.write(b"\n@%d.\n" % attempt)
@@ -89,12 +89,12 @@ class Streams:
         forget_typing(str(self.log(lease, step)))
 
     def let_age(self, lease: int) -> None:
-        """From now, however long ago it last wrote."""
+        """Count the age of its logs from now, however long ago it last wrote."""
         with suppress(OSError):
             os.utime(self._folder / str(lease))
 
     def sweep(self, kept_s: float, is_held: Callable[[int], bool]) -> None:
-        """It blocks. What cannot be removed is raised once the rest is gone."""
+        """Remove old logs. It blocks, and what cannot be removed is raised once the rest is gone."""
         leases, failure = sorted(self._leases()), None
         for lease in leases:
             folder = self._folder / str(lease)
@@ -122,7 +122,7 @@ def _is_untouched(folder: Path, for_s: float) -> bool:
 
 
 def _records(log: int, offset: int) -> list[Output]:
-    """Whole ones from an offset on. One that a crash or a full disk cut short is passed over."""
+    """The whole records from an offset on. One that a crash or a full disk cut short is passed over."""
     outputs: list[Output] = []
     dropped_bytes = resumed_at = 0
     while not outputs:
@@ -143,7 +143,7 @@ def _records(log: int, offset: int) -> list[Output]:
 
 
 def _past_hole(log: int, offset: int) -> int:
-    """And past what is left of the record in which it ends."""
+    """The offset past a hole, and past what is left of the record in which that ends."""
     while True:
         try:
             offset = os.lseek(log, offset, os.SEEK_DATA)
@@ -158,7 +158,7 @@ def _past_hole(log: int, offset: int) -> int:
 
 
 def _notice(dropped_bytes: int, next_offset: int) -> Output:
-    """Base64 takes four bytes for three."""
+    # Base64 takes four bytes for three.
     size = format_size(dropped_bytes * 3 // 4)
     text = f"\nsublet: About {size} of output was dropped here, to keep the log within host.log_size.\n"
     return Output("stderr", text.encode(), next_offset)

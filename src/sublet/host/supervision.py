@@ -69,11 +69,11 @@ class Supervisor:
         self._child: subprocess.Popen[bytes] | None = None
         self._spec: int | None = None
         self.pid = 0
-        self.ended: int | None = None
+        self.pidfd: int | None = None
         """While the supervisor lives, a descriptor that becomes readable when it ends."""
         self.replacements = 0
         self._orders: dict[int, tuple[int, int]] = {}
-        """By slot. They are kept for a supervisor that replaces this one before its start."""
+        """What it has written to the status, by slot, for a supervisor that replaces this one."""
 
     def status(self) -> Status:
         return read_status(self._folder)
@@ -130,16 +130,16 @@ class Supervisor:
 
     def let_go(self) -> None:
         self.call_off()
-        if self.ended is not None:
-            os.close(self.ended)
-            self.ended = None
+        if self.pidfd is not None:
+            os.close(self.pidfd)
+            self.pidfd = None
 
     def attach(self) -> None:
         """Watch the supervisor that an earlier agent started, if it still lives."""
         process = self.status().supervisor
         with suppress(ProcessLookupError):
             if process.is_alive:
-                self.pid, self.ended = process.pid, os.pidfd_open(process.pid)
+                self.pid, self.pidfd = process.pid, os.pidfd_open(process.pid)
 
     def take_over(self) -> None:
         """Replace a supervisor that was killed, so that its command can go on writing."""
@@ -147,11 +147,11 @@ class Supervisor:
         self.call_off()
 
     def limit_log(self, size_bytes: int) -> None:
-        """Before `prepare`."""
+        """The supervisor reads this only as it starts, so it must come before `prepare`."""
         self._order(supervisor.LOG_LIMIT, size_bytes, 0)
 
     def give_terminal(self, size: Terminal) -> None:
-        """Before `prepare`."""
+        """It must come before `prepare`."""
         self._order(supervisor.TERMINAL, True, False)
         self.resize(size)
 
@@ -177,17 +177,17 @@ class Supervisor:
         self.status().supervisor.send(signal.SIGUSR1)
 
     def kill(self) -> None:
-        if self.ended is not None:
+        if self.pidfd is not None:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self.ended, signal.SIGKILL)
+                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
 
     def reap(self) -> None:
-        assert self.ended is not None
-        os.close(self.ended)
+        assert self.pidfd is not None
+        os.close(self.pidfd)
         self.call_off()
         if self._child is not None:
             self._child.wait()
-        self.pid, self.ended, self._child = 0, None, None
+        self.pid, self.pidfd, self._child = 0, None, None
 
     def _spawn(self, arguments: list[str], keep: list[int]) -> None:
         self._child = subprocess.Popen(
@@ -199,4 +199,4 @@ class Supervisor:
             start_new_session=True,
             cwd="/",
         )
-        self.pid, self.ended = self._child.pid, os.pidfd_open(self._child.pid)
+        self.pid, self.pidfd = self._child.pid, os.pidfd_open(self._child.pid)

@@ -4,8 +4,8 @@
 
 It is started ahead of time. Its child joins the cgroups and waits for a byte on standard input, then
 reads the command from SPEC_FD, becomes its owner and executes it. Without a SPEC_FD it takes over from
-a supervisor that was killed. It imports little, and nothing of Sublet's, so that it starts quickly and
-stays small.
+a supervisor that was killed. So that it starts quickly and stays small, it is one file that is run by
+its path, and imports little and nothing of Sublet's.
 
 FOLDER holds `status`, whose slots are below, and the FIFOs `1` and `2`, for the two output streams.
 A command that has a terminal uses that instead.
@@ -45,6 +45,7 @@ ERROR = 128  # text
 UNKNOWN_EXIT = -1
 INPUT_SUFFIX, INPUT_END_SUFFIX = ".in", ".in.end"
 
+_STATE, _THREADS, _START_TIME = 0, 17, 19  # among `stat_fields`
 _CHUNK_BYTES = 65_536
 _PIPE_MAX_BYTES = 1 << 20
 _BLOCK_BYTES = 4096
@@ -66,13 +67,14 @@ def stat_fields(pid: int) -> list[bytes]:
     except OSError:
         return []
     # A process whose first thread has exited looks like a zombie while its other threads still run.
-    return [] if not fields or (fields[0] in b"ZX" and fields[17] in b"01") else fields
+    has_ended = not fields or (fields[_STATE] in (b"Z", b"X") and int(fields[_THREADS]) <= 1)
+    return [] if has_ended else fields
 
 
 def start_ticks(pid: int) -> int:
     """With its pid, this tells a process from any later one. It is 0 for one that has ended."""
     fields = stat_fields(pid)
-    return int(fields[19]) + 1 if fields else 0
+    return int(fields[_START_TIME]) + 1 if fields else 0
 
 
 def forget_typing(log: str) -> None:
@@ -86,7 +88,9 @@ def forget_typing(log: str) -> None:
         return
 
 
-class Status:
+class _Status:
+    """The file in which it and the agent leave word for each other."""
+
     def __init__(self, folder: str, bell: str) -> None:
         self._file = os.open(f"{folder}/status", os.O_RDWR)
         self._bell = bell
@@ -120,7 +124,10 @@ def _now_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
-def _become_command(status: Status, folder: str, spec: int, cgroups: list[str], stdin: int) -> int:
+# In the child, until it executes the command
+
+
+def _become_command(status: _Status, folder: str, spec: int, cgroups: list[str], stdin: int) -> int:
     """Runs in the child, and returns an exit code only if the command is not executed."""
     os.setsid()
     signal.set_wakeup_fd(-1)
@@ -142,9 +149,8 @@ def _become_command(status: Status, folder: str, spec: int, cgroups: list[str], 
         status.ring()
         if not os.read(0, 1):
             return 0
-        argv, cwd, environment, has_input, ids, *manners = marshal.loads(
-            os.pread(spec, os.fstat(spec).st_size, 0)
-        )
+        command = marshal.loads(os.pread(spec, os.fstat(spec).st_size, 0))
+        argv, cwd, environment, has_input, ids, umask, nice, limits = command
         os.dup2(stdin if has_input or is_terminal else os.open(os.devnull, os.O_RDONLY), 0)
         status.write(STARTED, _now_ms())
         if is_terminal and (parent := os.getppid()) == status.read(SUPERVISOR)[0]:
@@ -153,7 +159,7 @@ def _become_command(status: Status, folder: str, spec: int, cgroups: list[str], 
         doing = "take its owner's account and limits"
         if ids:
             _become_owner([f"{folder}/output", 1, 2, stdin], *ids)
-        _behave_as_caller(*manners)
+        _behave_as_caller(umask, nice, limits)
         doing = f"enter the folder {cwd!r}"
         os.chdir(cwd)
         doing = f"run {argv[0]!r}"
@@ -176,7 +182,7 @@ def _become_owner(belongings: list[str | int], uid: int, gid: int, groups: tuple
 
 
 def _behave_as_caller(umask: int, nice: int, limits: list[tuple[int, int]]) -> None:
-    """As far as the server's own limits allow."""
+    """Take on the client's umask, niceness and soft limits, as far as the agent's own allow."""
     os.umask(umask)
     if nice > os.getpriority(os.PRIO_PROCESS, 0):
         os.setpriority(os.PRIO_PROCESS, 0, nice)
@@ -194,6 +200,9 @@ def _execute(argv: list[str], environment: dict[str, str]) -> None:
             raise
     # As in a shell, a script without a #! line is a shell script.
     os.execve("/bin/sh", ["sh", "-c", '"$@"', "sh", *argv], environment)
+
+
+# In the supervisor
 
 
 class _Log:
@@ -254,7 +263,7 @@ class _Output:
 class _Input:
     """Feeds the command from the file in which the agent spools its input."""
 
-    def __init__(self, status: Status, log: str, pipe: int) -> None:
+    def __init__(self, status: _Status, log: str, pipe: int) -> None:
         self._status = status
         self._log = log
         self._offset = 0
@@ -293,9 +302,9 @@ class _Input:
 
 
 class _Terminal:
-    """It holds both ends, since the master would read as broken whenever nobody had the other open."""
+    """A pseudo-terminal. It holds both ends, since the master reads as broken while the other is closed."""
 
-    def __init__(self, status: Status, output: _Output, log: str) -> None:
+    def __init__(self, status: _Status, output: _Output, log: str) -> None:
         self._status = status
         self._output = output
         self.log = log
@@ -310,11 +319,14 @@ class _Terminal:
         output.streams[self._master] = b"1"
 
     def ends(self) -> tuple[int, int]:
-        """To read and to write, as of a pipe."""
+        """The command's end and the end to which its input is written, as `os.pipe` would give them."""
         return os.dup(self._slave), os.dup(self._master)
 
     def obey(self, feed: _Input) -> None:
-        """The kernel sends WINCH if the size is new, and HUP once the master is closed."""
+        """Resize it or hang it up, if the agent has said to.
+
+        The kernel sends WINCH if the size is new, and HUP once the master is closed.
+        """
         if self._master not in self._output.streams:
             return
         if (size := self._status.read(TERMINAL_SIZE)) != self._size:
@@ -328,7 +340,7 @@ class _Terminal:
 
 
 def _supervise(
-    status: Status, output: _Output, feed: _Input, terminal: _Terminal | None, child: int, woken: int
+    status: _Status, output: _Output, feed: _Input, terminal: _Terminal | None, child: int, woken: int
 ) -> None:
     """Until the last descendant has ended. Orphans become this process's children, so none is missed."""
     while True:
@@ -353,7 +365,7 @@ def _supervise(
             output.copy()
 
 
-def _take_over(status: Status, output: _Output) -> None:
+def _take_over(status: _Status, output: _Output) -> None:
     """The command is no child of this process, so its end can be seen but not its exit code."""
     pid, ticks = status.read(COMMAND)
     try:
@@ -374,7 +386,7 @@ def main(folder: str, log: str, bell: str, spec: str = "", *cgroups: str) -> Non
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     for number in (*_IGNORED, signal.SIGCHLD, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
-    status = Status(folder, bell)
+    status = _Status(folder, bell)
     output = _Output(folder, _Log(log, status.read(LOG_LIMIT)[0]))
     status.write(SUPERVISOR, os.getpid(), start_ticks(os.getpid()))
     if not spec:

@@ -189,7 +189,7 @@ class Tenancy:
         self._tell(events.Finished(self._attempt, result))
 
     def _watch_leftovers(self) -> bool:
-        """Returns whether there are any. The logic is then told when the last has gone."""
+        """Whether commands that have exited left anything running. The logic is told when that is gone."""
         self._has_leftovers = self._has_leftovers or self.sandbox.has_leftovers
         return self._has_leftovers
 
@@ -197,7 +197,7 @@ class Tenancy:
         if self._has_leftovers and not self.sandbox.has_leftovers:
             self._has_leftovers = False
             self._tell(events.Leftovers(self._attempt, exist=False))
-        if self._is_draining and all(child.supervisor.ended is None for child in self.sandbox.leased):
+        if self._is_draining and all(child.supervisor.pidfd is None for child in self.sandbox.leased):
             self._tell(events.Drained(self._attempt))
 
     async def _await_cue(self, task: OperationId, cue: asyncio.Event) -> None:

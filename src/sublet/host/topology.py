@@ -56,7 +56,7 @@ class Topology:
 
     @property
     def numa_nodes(self) -> int:
-        """Those that have CPUs."""
+        """How many have CPUs."""
         return len({core.node for core in self.cores} - {NO_NODE}) or 1
 
     @property
@@ -94,7 +94,7 @@ def read_topology(sysroot: Path = Path("/")) -> Topology:
 
 
 def online_cpus(sysroot: Path = Path("/")) -> CpuSet:
-    """Kernels that have no list mark each CPU."""
+    """From the kernel's list, or where there is none from a mark on each CPU."""
     folder = sysroot / "sys/devices/system/cpu"
     return cpus_in(folder, "online") or CpuSet(
         cpu for cpu, each in _numbered(folder, "cpu").items() if text_of(each / "online") != "0"
@@ -118,7 +118,7 @@ def cpus_in(folder: Path, listed: str, mask: str = "") -> CpuSet:
 
 
 def _groups(folder_of: dict[int, Path], name: str) -> tuple[CpuSet, ...]:
-    """Each CPU is in exactly one, whatever the files say."""
+    """The CPUs by core or by socket. Each is in exactly one group, whatever the files say."""
     groups, left = [], set(folder_of)
     for cpu, folder in folder_of.items():
         if cpu in left:
@@ -144,7 +144,8 @@ def _slowness(sysroot: Path, folder_of: dict[int, Path]) -> dict[int, int]:
         speeds = {cpu: _number(text_of(folder / name)) for cpu, folder in folder_of.items()}
         tops: list[int] = []
         for speed in sorted(set(speeds.values()), reverse=True):
-            tops += [speed] if not tops or speed < tops[-1] * _SAME_SPEED else []
+            if not tops or speed < tops[-1] * _SAME_SPEED:
+                tops.append(speed)
         if all(speeds.values()) and len(tops) > 1:
             return {cpu: sum(speed <= top for top in tops) - 1 for cpu, speed in speeds.items()}
     return dict.fromkeys(folder_of, 0)

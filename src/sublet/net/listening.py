@@ -1,4 +1,4 @@
-"""Serving HTTP: on a home's socket, where the kernel says who is calling, or on a port."""
+"""Serving HTTP, on a home's socket or on a port."""
 
 import asyncio
 import json
@@ -140,7 +140,7 @@ class _Protocol(HttpToolsProtocol):
 async def send_error(
     scope: Scope, send: Send, error: SubletError, headers: dict[str, str] | None = None
 ) -> None:
-    """As the answer to a request, or to the opening of a WebSocket."""
+    """Send it as the answer to a request, or to the opening of a WebSocket."""
     body = json.dumps(error_view(error)).encode()
     prefix = "websocket." if scope["type"] == "websocket" else ""
     fields = {"content-type": "application/json", "content-length": str(len(body)), **(headers or {})}

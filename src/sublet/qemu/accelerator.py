@@ -39,7 +39,7 @@ timeout -s KILL "$5" "$3" -accel "$4" -m 16 -nodefaults -no-user-config -display
 echo $?; rm -f "$firmware"'''
 
 _verdicts: dict[str | None, tuple[bool, float]] = {}
-"""With the time until which each stands. By account, since not every one may open /dev/kvm."""
+"""Whether KVM works, and until when that stands. By account, since not every one may open /dev/kvm."""
 
 
 async def runs_guests(run: Run, accelerator: Accelerator) -> bool:
@@ -87,6 +87,7 @@ async def check(run: Run, manifest: Manifest) -> None:
 
 def processor() -> str:
     first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    facts = {key.strip(): value.strip() for key, _, value in (e.partition(":") for e in first.splitlines())}
+    lines = (line.partition(":") for line in first.splitlines())
+    facts = {key.strip(): value.strip() for key, _, value in lines}
     features = hashlib.sha256(" ".join(sorted(facts.get("flags", "").split())).encode()).hexdigest()[:8]
     return f"{facts.get('model name', 'a processor')} (features {features})"

@@ -37,7 +37,7 @@ class Source(NamedTuple):
 
 
 async def link(run: Run, reference: str, place: Path) -> Source:
-    """Under a name of ours, which needs no quoting. Only the owner ever follows a link to a path."""
+    """Link a file under a name of ours, which needs no quoting. Only the owner follows a link to a path."""
     if is_a_path(reference):
         path = await run.owner.path(reference)
         place.symlink_to(path)  # noqa: ASYNC240
@@ -73,5 +73,5 @@ async def create_overlay(place: Path, size_bytes: int) -> None:
 
 
 def overlay_max_bytes(size_bytes: int) -> int:
-    """With its tables."""
-    return size_bytes and size_bytes + size_bytes // 4096 + MIB
+    """The most that the overlay of such a disk can take, with its tables."""
+    return size_bytes + size_bytes // 4096 + MIB if size_bytes else 0

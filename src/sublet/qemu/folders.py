@@ -40,7 +40,7 @@ async def clear_after(host_folder: str, attempt: str) -> None:
 
 
 def sweep(host_folder: Path, known: Collection[str]) -> None:
-    """The folders of attempts of which the agent has no record."""
+    """Remove the folders of attempts of which the agent has no record."""
     if strays := [each for each in _of(host_folder, "*") if each.name.rpartition(".")[0] not in known]:
         _remove(strays)
 

@@ -69,7 +69,7 @@ class Guest:
             raise StepFailed("QEMU has hung up.") from None
 
     async def release(self) -> None:
-        """It is safe to repeat. If QEMU has ended, its exit code is left to say so."""
+        """Let it run. It is safe to repeat, and if QEMU has ended, its exit code is left to say so."""
         programs = self.run.programs
         if not programs.pid(QEMU):
             return

@@ -26,7 +26,7 @@ _PASSES_MAX = 20
 
 
 class _Session:
-    """All that it opens is closed with it."""
+    """One end's conduits and relays, which are all closed with it."""
 
     def __init__(self, guest: Guest, key: str, held: AsyncExitStack) -> None:
         self.held = held
@@ -129,7 +129,7 @@ async def receive(start: Start) -> None:
 
 
 async def _disk_server(guest: Guest, monitor: Monitor) -> socket.socket:
-    """A connection to it, which is the only one that there can ever be."""
+    """Have QEMU serve the guest's disk. Returns the only connection to it that there can ever be."""
     with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as connection:
         with short_name(guest.folder.path) as folder:
             listener.bind(f"{folder}/nbd")

@@ -113,7 +113,7 @@ async def _connection(path: Path, pid: Callable[[], int | None]) -> socket.socke
 
 @contextmanager
 def short_name(path: Path, flags: int = 0) -> Iterator[str]:
-    """A socket's address has room for only 107 bytes."""
+    """Another name for a path, since a socket's address has room for only 107 bytes."""
     descriptor = os.open(path, os.O_PATH | flags)
     try:
         yield f"/proc/self/fd/{descriptor}"

@@ -50,7 +50,7 @@ async def plug_in(
 
 
 async def _forward(monitor: Monitor, address: str, preferred: Mapping[int, int]) -> dict[int, int]:
-    """Another process may take a port before QEMU does."""
+    """Forward free ports, and try again if another process takes one before QEMU does."""
 
     async def attempt() -> dict[int, int]:
         ports = _free_ports(address, preferred)

@@ -33,7 +33,7 @@ def speed_since(began_s: float, transfer: Transfer, size_bytes: int) -> Speed:
 
 
 async def save(guest: Guest) -> int:
-    """One that a crash kept from being reported is still good, as the guest has not run since."""
+    """Returns the save's size. One that a crash left unreported is good, as the guest has not run since."""
     folder, cargo, began_s = guest.folder, cargo_of(guest.run), time.monotonic()
     try:
         is_new = not folder.save.exists()
@@ -83,7 +83,7 @@ async def _write_memory(monitor: Monitor, path: Path, most_bytes: int, moved: Ca
 
 
 def _write_back(path: Path) -> int:
-    """Returns its size. Its cache counts against the lease's memory, and can go only once it is on disk."""
+    """Begin writing it to disk, as its cache counts against the lease's memory. Returns its size."""
     with path.open("rb") as file:
         size_bytes = os.fstat(file.fileno()).st_size
         whole = ctypes.c_int64(0)

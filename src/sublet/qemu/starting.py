@@ -47,7 +47,7 @@ class Start:
             pass
 
     async def gather(self) -> None:
-        """Whatever an earlier try has left is thrown away."""
+        """Make the guest's folder afresh, and link the files to boot from into it."""
         if missing := what_to_install():
             raise StepFailed(f"Its host cannot run a virtual machine. Install {missing}.")
         network.check(self._settings, self._run.host.guests)
@@ -132,10 +132,11 @@ class Start:
         self.guest.mark_loaded(manifest.changed(machine=machine, ports=ports))
 
     async def _furnish(self, manifest: Manifest, disk: Path | None) -> None:
-        """With all that QEMU writes to, since it cannot make a file here."""
-        folder, belongings = self._folder, [SOCKETS, CONSOLE, f"{BUTTON}.in"]
+        """Make all that QEMU writes to, since it cannot make a file in the guest's folder."""
+        folder, fifos = self._folder, (CONSOLE, f"{BUTTON}.in")
+        belongings = [SOCKETS, *fifos]
         (folder / SOCKETS).mkdir(0o700)
-        for name in belongings[1:]:
+        for name in fifos:
             os.mkfifo(folder / name, 0o600)
         (folder / f"{BUTTON}.out").symlink_to(os.devnull)
         if manifest.disk_bytes:

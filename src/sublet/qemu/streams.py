@@ -74,7 +74,7 @@ async def serve_disk(monitor: Monitor, listener: int) -> None:
 
 
 async def mirror_disk(monitor: Monitor, descriptor: int) -> None:
-    """Only the overlay. Each new write waits for its copy, so the mirror catches up with any guest."""
+    """Mirror only the overlay. Each new write waits for its copy, so it catches up with any guest."""
     await monitor.hand_over("disk", descriptor)
     server = {"type": "fd", "str": "disk"}
     await monitor("blockdev-add", driver="nbd", node_name=_TARGET, server=server, export=DISK_NODE)
@@ -110,7 +110,7 @@ async def _mirror(monitor: Monitor) -> Any:
 
 
 async def abandon(monitor: Monitor) -> None:
-    """Whatever is being sent, however far it has got."""
+    """Give up whatever is being sent, however far it has got."""
 
     async def memory_rests() -> bool:
         status = (await monitor("query-migrate")).get("status")

@@ -71,11 +71,14 @@ class Room(NamedTuple):
     """More than 1 only if its CPUs are dedicated, and are that many to a core."""
     memory_bytes: int = 0
     page_bytes: int = 0
-    """Of its huge pages, if that memory is in such."""
+    """The size of a page if that memory is in huge pages, and otherwise 0."""
 
 
 class Programs(Protocol):
-    """One attempt's programs, each known by a label. They outlive a crash, and end with their step."""
+    """One attempt's programs, each known by a label. They outlive a crash, and end with their step.
+
+    A label is letters, digits, dashes and underscores. "probe" is taken by `succeeds`.
+    """
 
     async def prepare(self, label: str) -> None:
         """Do the slow part of starting one ahead of time."""
@@ -95,13 +98,14 @@ class Programs(Protocol):
     async def succeeds(self, argv: Sequence[str], variables: Mapping[str, str]) -> bool:
         """Run a program that may be repeated at will, and drop its output."""
 
-    def terminate(self) -> None: ...
+    def terminate(self) -> None:
+        """Send them all TERM, once, without waiting."""
 
     async def discard(self, label: str) -> None:
         """Kill it and forget it, so that it can be started afresh."""
 
     def pid(self, label: str) -> int | None:
-        """While it runs."""
+        """None unless it is running."""
 
     def room(self) -> Room: ...
 
@@ -116,7 +120,7 @@ class Owner(Protocol):
     """The lease's owner. Hooks have the agent's rights, so they touch what a lease names through this."""
 
     async def path(self, name: str) -> str:
-        """Relative to the folder in which its programs run. Nothing is opened."""
+        """The name joined to the folder in which its programs run. Nothing is opened."""
 
     async def run(self, *argv: str) -> str:
         """Run a brief program as the owner, and return what it writes. If it fails, so does the step."""
@@ -135,6 +139,8 @@ class Owner(Protocol):
 
 
 class Keyed(Protocol):
+    """Orders work that the steps of one host share. See `sublet.stack.keyed`."""
+
     async def run(
         self,
         key: str,
@@ -159,7 +165,8 @@ class Cargo(Protocol):
 
     def dial(self, name: ConduitName) -> AbstractAsyncContextManager[Conduit]: ...
 
-    def note(self, speed: Speed) -> None: ...
+    def note(self, speed: Speed) -> None:
+        """Report how fast a transfer went, which the pool plans the next ones by."""
 
 
 class GuestRules(NamedTuple):
@@ -201,6 +208,7 @@ class Run(Protocol):
     programs: Programs
     arrival: Arrival | None
     is_forced: bool
+    """Whether the stack is being taken down by force."""
     ended: Ended | None
     """Set this to make a program's exit code the step's own."""
 
@@ -258,6 +266,7 @@ class StepType:
     acts_only_through_programs: bool = False
     """If so, an `up` that was called off before it started any has nothing to take down."""
     first_check_s: float = 0.001
+    """The shortest wait between two calls of `check`."""
     image_keys: ClassVar[Sequence[str]] = ()
     """Settings that may name an image of the pool. A step is given its digest, and the pool brings it."""
     is_a_guest: ClassVar[bool] = False

@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 
 
 def _conflict(one: str, other: str) -> bool:
-    """Sub-keys of one key. The empty one stands for the whole key."""
+    """Whether two sub-keys of one key exclude each other. The empty one stands for the whole key."""
     return one == other or not one or not other
 
 
@@ -74,10 +74,8 @@ class KeyedOperations:
     def backoff_s(self, key: str, name: str, sub_key: str = "") -> float:
         now = asyncio.get_running_loop().time()
         failures = self._failures.get(key, {}).items()
-        waits = (
-            each.until - now for other, each in failures if each.name == name and _conflict(other, sub_key)
-        )
-        return max([0, *waits])
+        ends = [each.until for other, each in failures if each.name == name and _conflict(other, sub_key)]
+        return max([now, *ends]) - now
 
     def _admit(self, key: str) -> None:
         earlier: set[str] = set()

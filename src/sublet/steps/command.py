@@ -42,9 +42,9 @@ class Command(ProgramStep):
     async def up(self, run: Run) -> None:
         program = self.settings.run
         argv, variables = self.invocation(run, program)
-        await run.programs.start(
-            _RUN, program if self.settings.verbatim and not isinstance(program, str) else argv, variables
-        )
+        if self.settings.verbatim and not isinstance(program, str):
+            argv = list(program)
+        await run.programs.start(_RUN, argv, variables)
 
     async def check(self, run: Run) -> Values | bool:
         answer = await self.readiness_while_it_lives(run, _RUN) if self.settings.ready else True

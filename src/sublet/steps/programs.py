@@ -85,7 +85,7 @@ def filled(word: str, values: Values) -> str:
 
 
 class ReadiedStep(StepType):
-    """One whose settings have `ready`."""
+    """A step type that runs programs, and whose settings have `ready`."""
 
     sees_all = acts_only_through_programs = True
 
@@ -105,10 +105,9 @@ class ReadiedStep(StepType):
         variables = {
             variable(name if "." in name else f"in.{name}"): as_text(value) for name, value in values.items()
         }
-        argv = (
-            ["sh", "-c", program] if isinstance(program, str) else [filled(word, values) for word in program]
-        )
-        return argv, variables
+        if isinstance(program, str):
+            return ["sh", "-c", program], variables
+        return [filled(word, values) for word in program], variables
 
     async def readiness(self, run: Run) -> Values | bool:
         ready = self.settings.ready
@@ -152,6 +151,8 @@ class ReadiedStep(StepType):
 
 
 class ProgramStep(ReadiedStep):
+    """A step type whose inputs and outputs are declared in the stack file."""
+
     def __init__(self, settings: ProgramSettings, programs: Iterable[str | Sequence[str] | None]) -> None:
         super().__init__(settings, programs)
         self.accepts = ports(settings.accepts)
@@ -168,7 +169,7 @@ def succeeded(run: Run, ended: Ended) -> Ended:
 
 
 def yielded(output: str, declared: Ports) -> Values:
-    """From lines of `key=value`."""
+    """The values in lines of `key=value`."""
     texts = {}
     for line in output.split("\n"):
         key, equals, text = line.removesuffix("\r").partition("=")

@@ -39,18 +39,20 @@ class Vm(ReadiedStep):
         super().__init__(settings, [list(self._references.values())])
 
     def disk_bytes(self, images: Mapping[str, ImageRecord]) -> int:
-        wanted, least = self.settings.disk, images["image"].disk_bytes if "image" in images else 0
+        wanted = self.settings.disk
+        least = images["image"].disk_bytes if "image" in images else 0
         if wanted and wanted < least:
             raise ValueError(f"disk is {format_size(wanted)}, but its image needs {format_size(least)}.")
         return disks.overlay_max_bytes(wanted or least)
 
     def files(self, inputs: Values) -> dict[str, str]:
-        """What another step yields is a path. As a digest it would open an image of anyone's."""
-        values = {key: (each, filled(each, inputs)) for key, each in self._references.items()}
-        return {
-            key: f"./{value}" if is_a_path(given) and not is_a_path(value) else value
-            for key, (given, value) in values.items()
-        }
+        """The digest or path to boot from, for each key that is given."""
+        files = {}
+        for key, given in self._references.items():
+            value = filled(given, inputs)
+            # What another step yields is a path. As a digest it would open an image of anyone's.
+            files[key] = f"./{value}" if is_a_path(given) and not is_a_path(value) else value
+        return files
 
     def can_stand_beside(self, old: VmSettings) -> bool:
         """Both would want the part's memory."""

@@ -182,7 +182,10 @@ class _Use:
 
 def _remove_link_or_empty_folder(place: Path) -> None:
     with suppress(FileNotFoundError):
-        place.unlink() if place.is_symlink() else place.rmdir()
+        if place.is_symlink():
+            place.unlink()
+        else:
+            place.rmdir()
 
 
 def _is_mounted(place: Path) -> bool:

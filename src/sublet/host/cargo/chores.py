@@ -41,14 +41,14 @@ class _Chore:
             try:
                 return await self.job.work()
             except OSError as error:
-                cause, (least_s, most_s) = (
-                    f"{error.strerror or str(error) or 'It stalled'}.",
-                    _AFTER_A_BREAK_S,
-                )
+                cause = f"{error.strerror or str(error) or 'It stalled'}."
+                least_s, most_s = _AFTER_A_BREAK_S
             except Exception as error:
-                cause, (least_s, most_s) = self._tell_of(error, said), _AFTER_A_FAULT_S
+                cause = self._tell_of(error, said)
+                least_s, most_s = _AFTER_A_FAULT_S
             if cause != said:
-                log.warning("Cannot %s for now. %s", self.job.title, said := cause)
+                said = cause
+                log.warning("Cannot %s for now. %s", self.job.title, cause)
             delay_s = min(max(2 * delay_s, least_s), most_s)
             self.is_called_for.clear()
             await is_set_within(self.is_called_for, delay_s)

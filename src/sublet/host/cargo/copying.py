@@ -47,7 +47,7 @@ async def send_save(conduit: Conduit, folder: Path) -> None:
 
 
 async def receive_save(conduit: Conduit, folder: Path, size_bytes: int) -> Speed:
-    """Into a folder that may hold its beginning. The files are then whole, checked and on disk."""
+    """Fetch into a folder that may hold its beginning. The files are then whole, checked and on disk."""
     began_s, begun = time.monotonic(), await on_disk(_whole_blocks_in, folder)
     await conduit.send(_SIZES.dump(begun).encode())
     sizes = _sizes_in(await expect(conduit))
@@ -108,7 +108,7 @@ class _Blocks:
         return self._hash.digest()
 
     def next_before(self, end: int) -> tuple[int, bytes] | None:
-        """Its offset, and its bytes unless they are all zeros."""
+        """The next block that is no hole: its offset, and its bytes unless they are all zeros."""
         # QEMU wrote it as the lease's owner, so a link is not followed and a pipe is not waited for.
         with open(os.open(self.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             offset = self._next_data(file)

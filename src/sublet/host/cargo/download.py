@@ -10,8 +10,11 @@ from sublet.model.moving import Speed, Transfer
 from sublet.model.units import SECOND
 from sublet.protocol.freight import NUMBER, expect, expect_number
 
+# The first may be this host's doing, such as a beginning that its disk has spoilt.
+_WRONG_COPIES_MAX = 2
 
-class Tally:
+
+class RunningDigest:
     """The digest of a file so far."""
 
     def __init__(self, path: Path) -> None:
@@ -28,7 +31,7 @@ class Tally:
         self.length += len(data)
 
     async def catch_up(self) -> None:
-        """A piece at a time, so that it can be cancelled."""
+        """Read the rest of the file, a piece at a time so that it can be cancelled."""
         while await on_disk(self._read_on):
             pass
 
@@ -47,44 +50,45 @@ class Download:
         self._digest = digest
         self._size_bytes = size_bytes
         self._file = Growing(partial)
-        self._tally = Tally(partial)
-        self._is_a_retry = False
+        self._so_far = RunningDigest(partial)
+        self._wrong_copies = 0
 
-    def left_bytes(self) -> int:
+    def prepare(self) -> int:
+        """Make its file ready to be written. Returns how many bytes are still to come."""
         self.partial.parent.mkdir(0o700, exist_ok=True)
         self.partial.touch()
         self.partial.chmod(0o600)
-        if (length := self.partial.stat().st_size) < self._tally.length:
-            self._tally = Tally(self.partial)
+        if (length := self.partial.stat().st_size) < self._so_far.length:
+            self._so_far = RunningDigest(self.partial)
         return self._size_bytes - length
 
     async def finish(self, dial: Dial) -> Speed | None:
-        """None if the server has nothing with that digest. The first wrong one may be this host's doing."""
-        await self._tally.catch_up()
+        """Fetch the rest. Returns None if the server has nothing with that digest."""
+        await self._so_far.catch_up()
         while speed := await self._receive(dial):
-            if self._tally.digest == self._digest:
+            if self._so_far.digest == self._digest:
                 return speed
             await on_disk(self._start_afresh)
-            self._is_a_retry = not self._is_a_retry
-            if not self._is_a_retry:
+            self._wrong_copies += 1
+            if self._wrong_copies >= _WRONG_COPIES_MAX:
                 break
         return None
 
     async def _receive(self, dial: Dial) -> Speed | None:
-        offset, began_s = self._tally.length, time.monotonic()
+        offset, began_s = self._so_far.length, time.monotonic()
         if offset < self._size_bytes:
             async with dial(ConduitName(Load.IMAGE, self._digest)) as conduit:
                 await conduit.send(NUMBER.pack(offset))
                 if await expect_number(conduit) != self._size_bytes:
                     return None
-                while self._tally.length < self._size_bytes:
+                while self._so_far.length < self._size_bytes:
                     await on_disk(self._append, await expect(conduit))
-        return Speed(Transfer.COPY, self._tally.length - offset, int((time.monotonic() - began_s) * SECOND))
+        return Speed(Transfer.COPY, self._so_far.length - offset, int((time.monotonic() - began_s) * SECOND))
 
     def _append(self, data: bytes) -> None:
-        self._file.write(self._tally.length, data)
-        self._tally.add(data)
+        self._file.write(self._so_far.length, data)
+        self._so_far.add(data)
 
     def _start_afresh(self) -> None:
         self.partial.write_bytes(b"")
-        self._tally = Tally(self.partial)
+        self._so_far = RunningDigest(self.partial)

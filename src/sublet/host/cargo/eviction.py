@@ -13,7 +13,7 @@ class Copy(NamedTuple):
 
 
 def evicted(copies: Collection[Copy], wanted: Mapping[str, int], bound_bytes: int) -> list[str]:
-    """Those used longest ago. What is wanted counts from before it comes, and may pass the bound."""
+    """The digests used longest ago. What is wanted counts before it comes, and may pass the bound."""
     others = [copy for copy in copies if copy.digest not in wanted]
     excess_bytes = sum(wanted.values()) + sum(copy.size_bytes for copy in others) - bound_bytes
     digests = []

@@ -36,7 +36,7 @@ async def on_disk(work: Callable[..., _Result], *arguments: object) -> _Result:
 
 
 def check_room(folder: Path, size_bytes: int) -> None:
-    """Filling the disk first would harm all else that writes to it."""
+    """Fail the step before it fills the disk, which would harm all else that writes there."""
     if size_bytes > (free_bytes := shutil.disk_usage(folder).free):
         raise StepFailed(
             f"The host's disk is too full: it needs {format_size(size_bytes)} in {folder}, "
@@ -101,4 +101,7 @@ class Bin:
 
 
 def _delete(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()

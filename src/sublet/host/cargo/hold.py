@@ -1,4 +1,4 @@
-"""The agent's Cargo. It follows the desired state, serves steps, and says what is in stock."""
+"""A host's images and saves together, kept as the desired state says. It is the `Cargo` that steps use."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -95,7 +95,7 @@ class Hold:
         self._speeds.append(speed)
         self.review()
 
-    # Within
+    # Keeping to the desired state
 
     def _reconcile(self) -> None:
         if self._desired is None:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from sublet.host.cargo.chores import Chores, Job, NotItsFault
-from sublet.host.cargo.download import Download, Tally
+from sublet.host.cargo.download import Download, RunningDigest
 from sublet.host.cargo.eviction import Copy, evicted
 from sublet.host.cargo.files import Bin, check_room, names_in, on_disk, put_in_place
 from sublet.model.conduits import Dial
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _FILE = re.compile(r"([0-9a-f]{64})(\..+)?")
 
 _Stamp = tuple[int, int, int]
+"""A file's inode, size and time of change. While they stay the same, it need not be checked again."""
 
 
 class ImageCache:
@@ -129,15 +130,15 @@ class ImageCache:
 
     async def _has_its_digest(self, digest: str) -> bool:
         """A copy that cannot be read is as bad as a wrong one."""
-        tally = Tally(self._path(digest))
+        running = RunningDigest(self._path(digest))
         with suppress(StepFailed):
-            await tally.catch_up()
-        return tally.digest == digest
+            await running.catch_up()
+        return running.digest == digest
 
     async def _fetch(self, digest: str, size_bytes: int) -> None:
         path = self._path(digest)
         download = self._downloads.setdefault(digest, Download(path.with_suffix(".part"), digest, size_bytes))
-        await self._make_room(await on_disk(download.left_bytes))
+        await self._make_room(await on_disk(download.prepare))
         speed = await download.finish(self._dial)
         self._downloads.pop(digest, None)
         if speed is None:

@@ -106,9 +106,8 @@ def lost_by(machine: Machine, workload: Workload) -> CpuSet:
     lost = CpuSet()
     for share, grant in zip(workload.shares, workload.grants, strict=True):
         if grant.held:
-            lost |= parse_cpus(grant.held).difference(
-                *(c for each in share.slices for c in machine.cores(each.cell))
-            )
+            cores = (core for each in share.slices for core in machine.cores(each.cell))
+            lost |= parse_cpus(grant.held).difference(*cores)
     return lost
 
 

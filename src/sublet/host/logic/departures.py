@@ -37,7 +37,7 @@ def by_the_clock(workload: Workload, assignment: Assignment | None, now: int) ->
 
 
 def next_ms(workload: Workload, assignment: Assignment) -> int | None:
-    """A failed save is tried again, ever less often. Another migration is for the controller to order."""
+    """When to depart. A failed save is tried ever less often, and a migration only on a new order."""
     leaving, wanted = workload.leaving, assignment.departure
     if wanted is None or leaving is None or leaving.departure != wanted:
         return wanted.at_ms if wanted else None
@@ -60,7 +60,7 @@ def after(event: Departed, workload: Workload, now: int) -> Workload:
 
 
 def adopted(workload: Workload) -> Workload:
-    """A migration's conduits went with the last agent."""
+    """A migration that was under way has failed, since its conduits went with the last agent."""
     leaving = workload.leaving
     if leaving and leaving.departure.to and leaving.stage is Stage.UNDER_WAY:
         return replace(
@@ -70,7 +70,7 @@ def adopted(workload: Workload) -> Workload:
 
 
 def is_being_saved(workload: Workload) -> bool:
-    """By its first try, which no time limit interrupts."""
+    """Whether the first try at a save is under way, which no time limit interrupts."""
     leaving = workload.leaving
     return bool(
         leaving and leaving.stage is Stage.UNDER_WAY and not (leaving.departure.to or leaving.failures)

@@ -56,7 +56,7 @@ def _task_difference(
             yield events.Prepare(new.attempt, replace(operation, steering=task.steering), task.is_resumed)
         if was and was.steering != task.steering and task.result is None:
             yield events.Steer(new.attempt, task.id, task.steering)
-        if was and was.state is not task.state is TaskState.RUNNING:
+        if was and was.state is not TaskState.RUNNING and task.state is TaskState.RUNNING:
             yield events.Cue(new.attempt, task.id)
     for gone in before:
         yield events.Drop(new.attempt, gone)

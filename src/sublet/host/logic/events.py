@@ -12,7 +12,12 @@ from sublet.protocol.orders import Attempt, Departure, Desired
 
 @dataclass(frozen=True, slots=True)
 class About:
+    """An event or an instruction that concerns one attempt."""
+
     attempt: Attempt
+
+
+# Events
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +76,8 @@ class CutOff:
 
 @dataclass(frozen=True, slots=True)
 class Troubled:
+    """Something is wrong with the host that its admin should hear of."""
+
     text: str
 
 
@@ -100,14 +107,19 @@ AttemptEvent = Ready | Finished | Drained | Leftovers | OverMemory | Broken | De
 Event = Desired | Tick | CutOff | Troubled | Reshaped | GpusSeen | Powered | Unfenced | AttemptEvent
 
 
+# Instructions
+
+
 @dataclass(frozen=True, slots=True)
 class Record(About):
+    """Write it to the journal."""
+
     workload: Workload
 
 
 @dataclass(frozen=True, slots=True)
 class Terminate(About):
-    """Answered by Drained."""
+    """Send TERM to all but the steps that are spared. Answered by Drained."""
 
     spared: tuple[str, ...]
 
@@ -137,7 +149,7 @@ class Thaw(About):
 
 @dataclass(frozen=True, slots=True)
 class Cue(About):
-    """Answered by Finished."""
+    """Begin an operation that is prepared. Answered by Finished."""
 
     task: OperationId
 
@@ -150,6 +162,8 @@ class Steer(About):
 
 @dataclass(frozen=True, slots=True)
 class Drop(About):
+    """The operation is no longer wanted, or the controller has its result."""
+
     task: OperationId
 
 
@@ -176,7 +190,7 @@ class Stay(About):
 
 
 class Forget(About):
-    pass
+    """The controller knows that it is over, so all that is left of it can go."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,7 +202,7 @@ class Fence:
 
 @dataclass(frozen=True, slots=True)
 class Power:
-    """Answered by Powered."""
+    """Put these CPUs to sleep, and wake the others. Answered by Powered."""
 
     asleep: CpuSet
 

@@ -22,9 +22,8 @@ def with_gpus(
     for share, grant in zip(workload.shares, workload.grants, strict=True):
         chosen: list[int] = []
         for kind, count in share.place.gpus or [(None, share.part.gpus)]:
-            chosen += [gpu.number for gpu in ranked if gpu.number not in taken and kind in (None, gpu.kind)][
-                :count
-            ]
+            free = [gpu.number for gpu in ranked if gpu.number not in taken and kind in (None, gpu.kind)]
+            chosen += free[:count]
         if len(chosen) < share.part.gpus:
             return None
         taken.update(chosen)
@@ -33,7 +32,7 @@ def with_gpus(
 
 
 def intrusion(workload: Workload, users: Iterable[GpuUser]) -> str | None:
-    """Once it has started, a process whose account cannot be seen may well be its own."""
+    """The strangers on its GPUs. Once it has started, a process of no known account may be its own."""
     own = {gpu for grant in workload.grants for gpu in grant.gpus}
     friends = (workload.owner, None) if workload.has_memory else (workload.owner,)
     found = [f"{user} on GPU {user.gpu}" for user in users if user.gpu in own and user.account not in friends]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sublet.host.logic.machine import Machine
 from sublet.host.logic.workload import Workload
-from sublet.model.cpuset import parse_cpus
+from sublet.model.cpuset import CpuSet, parse_cpus
 
 
 def landlord(workload: Workload, workloads: Iterable[Workload]) -> Workload | None:
@@ -32,11 +32,9 @@ def neighbours(booking: Workload | None, workloads: Collection[Workload]) -> lis
 def machine_inside(machine: Machine, booking: Workload | None) -> Machine:
     if booking is None:
         return machine
-    held, cpus, helper_cpus = (
-        parse_cpus(",".join(getattr(each, name) for each in booking.grants))
-        for name in ("held", "cpus", "helper_cpus")
-    )
-    held -= helper_cpus
+    grants = booking.grants
+    held = _union(each.held for each in grants) - _union(each.helper_cpus for each in grants)
+    cpus = _union(each.cpus for each in grants)
     host, cells = machine.host.inside([(share.part, share.place) for share in booking.shares]), []
     for cell in host.cells:
         cores = machine.cores(cell.name)
@@ -45,3 +43,7 @@ def machine_inside(machine: Machine, booking: Workload | None) -> Machine:
     booked = {gpu for grant in booking.grants for gpu in grant.gpus}
     gpus = tuple(gpu for gpu in machine.gpus if gpu.number in booked)
     return replace(machine, host=replace(host, cells=tuple(cells)), gpus=gpus)
+
+
+def _union(lists: Iterable[str]) -> CpuSet:
+    return parse_cpus(",".join(lists))

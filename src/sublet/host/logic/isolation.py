@@ -9,7 +9,7 @@ from sublet.model.cpuset import CpuSet, parse_cpus
 
 
 def fenced_parts(machine: Machine, workload: Workload, booking: Workload | None) -> tuple[int, ...]:
-    """Those that run only on dedicated cores. A mixed part also floats, so it stays outside."""
+    """The parts that belong in the partition: those on dedicated cores alone, and so no mixed one."""
     if not any(cell.isolates for cell in machine.host.cells):
         return ()
     if booking is None:
@@ -19,7 +19,7 @@ def fenced_parts(machine: Machine, workload: Workload, booking: Workload | None)
 
 
 def fence(machine: Machine, workloads: Iterable[Workload]) -> CpuSet:
-    """Nothing, if that would leave the system no CPU. A core for helpers stays outside, as they are."""
+    """The partition's CPUs, or none if the system would be left none. Helpers' cores stay outside."""
     cpus = CpuSet()
     for workload in workloads:
         for grant in workload.grants if workload.has_cores else ():

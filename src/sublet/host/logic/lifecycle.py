@@ -47,19 +47,19 @@ def adopted(workload: Workload, *, has_programs: bool) -> Workload:
     """As the next agent takes it up. A start that a crash cut short, before anything ran, is made again."""
     workload = departures.adopted(workload)
     has_run = has_programs or workload.has_used_cores or not any(task.needs_cores for task in workload.tasks)
-    tasks = tuple(
-        task
-        if task.result
-        else replace(
-            task, state=TaskState.PREPARING, is_resumed=task.is_resumed or task.state is TaskState.RUNNING
-        )
-        for task in workload.tasks
-    )
+    tasks = tuple(map(_taken_up, workload.tasks))
     if has_run or workload.stopping or workload.is_lent:
         return replace(workload, tasks=tasks)
     return replace(
         workload, tasks=tasks, grants=(), started_ms=None, running_since_ms=None, worked_before_ms=0
     )
+
+
+def _taken_up(task: Task) -> Task:
+    if task.result:
+        return task
+    had_begun = task.is_resumed or task.state is TaskState.RUNNING
+    return replace(task, state=TaskState.PREPARING, is_resumed=had_begun)
 
 
 def by_the_clock(workload: Workload, assignment: Assignment | None, now: int) -> Workload:
@@ -121,6 +121,8 @@ def wants_cores(workload: Workload, assignment: Assignment, now: int) -> bool:
 
 
 def cued(workload: Workload) -> Workload:
+    """With each prepared task running, unless it has to wait for the leased cores."""
+
     def may_run(task: Task) -> bool:
         if task.is_resumed and (workload.started_ms is not None or workload.stopping):
             return True

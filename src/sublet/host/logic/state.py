@@ -75,9 +75,8 @@ class HostState:
         """What the controller has not heard yet. Send it once the instructions have been carried out."""
         is_acknowledged = self._reported_revision == self._revision
         report = self._news(now)
-        return (
-            None if is_acknowledged and not (report.changed or report.reshaped or report.trouble) else report
-        )
+        has_news = report.changed or report.reshaped or report.trouble
+        return report if has_news or not is_acknowledged else None
 
     def next_wake_ms(self, now: int) -> int | None:
         instants = [self._sleep.next_ms or now]
@@ -125,7 +124,7 @@ class HostState:
             workloads[attempt] = lifecycle.with_operations(workload, assignment)
         for attempt, workload in workloads.items():
             workloads[attempt] = with_its_booking(workload, workloads.values(), now)
-        is_drowsy = self._sleep.review(self._machine, neighbours(None, workloads.values()), now)
+        sleepers_changed = self._sleep.review(self._machine, neighbours(None, workloads.values()), now)
         awake = self._machine.without(self._sleep.unavailable)
         # Whatever else is free while a booking's lodgers stop may be promised to another.
         occupied = {each.lender for each in assignments.values() if not workloads[each.attempt].released}
@@ -135,11 +134,13 @@ class HostState:
                 workloads[assignment.attempt] = self._with_cores(awake, workloads[assignment.attempt], now)
         self._float(awake, None)
         landlords = {each.within for each in workloads.values()}
-        for booking in [
-            each for each in workloads.values() if each.attempt.lease in landlords and each.has_memory
-        ]:
-            self._float(awake, booking)
-        return [*self._isolate(awake, now), *([events.Power(self._sleep.wanted)] if is_drowsy else [])]
+        for booking in list(workloads.values()):
+            if booking.attempt.lease in landlords and booking.has_memory:
+                self._float(awake, booking)
+        instructions = self._isolate(awake, now)
+        if sleepers_changed:
+            instructions.append(events.Power(self._sleep.wanted))
+        return instructions
 
     def _new(self, new: Assignment) -> Workload:
         workload = Workload(new.attempt, new.shares, new.hosts, new.limits_memory, new.within, new.owner)
@@ -161,6 +162,7 @@ class HostState:
         return workload
 
     def _with_cores(self, awake: Machine, workload: Workload, now: int) -> Workload:
+        """Started or thawed, if there is really room for it."""
         booking = landlord(workload, self._workloads.values())
         machine = machine_inside(awake, booking)
         others = [each for each in neighbours(booking, self._workloads.values()) if each is not workload]
@@ -183,6 +185,7 @@ class HostState:
         return replace(served, started_ms=started_ms, running_since_ms=now, is_lent=False, notice=notice)
 
     def _float(self, awake: Machine, booking: Workload | None) -> None:
+        """Spread the shared work of a booking, or of the host, and cue the operations that may now run."""
         machine, workloads = machine_inside(awake, booking), neighbours(booking, self._workloads.values())
         pools = cores.shared_pools(machine, workloads)
         for workload in workloads:
@@ -194,17 +197,13 @@ class HostState:
         if not any(cell.isolates for cell in self._machine.host.cells):
             return []
         fence, old = isolation.fence(awake, self._workloads.values()), self._fence
-        self._fence, self._fence_error = fence, self._fence_error if fence == old else None
+        if fence != old:
+            self._fence, self._fence_error = fence, None
+        error = self._fence_error
         for attempt, workload in self._workloads.items():
-            workload = isolation.with_isolation(awake, workload, CpuSet() if self._fence_error else fence)
-            if (
-                self._fence_error
-                and workload.has_cores
-                and any(e.part.requires_isolation for e in workload.shares)
-            ):
-                workload = workload.killed_for(
-                    Cause.ERROR, now, f"It cannot be isolated: {self._fence_error}."
-                )
+            workload = isolation.with_isolation(awake, workload, CpuSet() if error else fence)
+            if error and workload.has_cores and any(each.part.requires_isolation for each in workload.shares):
+                workload = workload.killed_for(Cause.ERROR, now, f"It cannot be isolated: {error}.")
             self._workloads[attempt] = workload
         return [] if fence == old else [events.Fence(fence)]
 

@@ -44,7 +44,7 @@ def run_agent(
     *,
     force: bool = False,
 ) -> None:
-    """In a home that this process occupies, until TERM or INT."""
+    """Run in a home that this process occupies, until TERM or INT."""
     name_own_host(membership.name)
     uvloop.run(_run(home, membership, settings, catalogue, force=force))
 
@@ -71,13 +71,12 @@ async def _run(
         async def offer(scope: Scope, receive: Receive, send: Send) -> None:
             await relay(uplink.route, scope, receive, send)
 
-        loop, stopping, http = asyncio.get_running_loop(), asyncio.Event(), Http(offer)
+        loop, stopping = asyncio.get_running_loop(), asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, stopping.set)
         loop.call_later(ALONE_AFTER_S, agent.go_it_alone)
-        serving = asyncio.create_task(
-            http.serve([resources.enter_context(on_its_socket(home, is_shared=True))])
-        )
+        http, listener = Http(offer), resources.enter_context(on_its_socket(home, is_shared=True))
+        serving = asyncio.create_task(http.serve([listener]))
         log.info("Running host %s as process %d.", membership.name, os.getpid())
         try:
             await first_of(uplink.run(), stopping.wait())

@@ -56,12 +56,16 @@ class Session:
         while True:
             await connection.send(await self._outbox.get())
 
+    @property
+    def _patience_s(self) -> float:
+        """How long the server may be silent."""
+        if self.welcome is None or not self.welcome.heartbeat_ms:
+            return OPEN_PATIENCE_S
+        return (wire.BEATS_MISSED_MAX + 1) * self.welcome.heartbeat_ms / SECOND
+
     async def _listen(self, connection: ClientConnection) -> None:
         while True:
-            silence_s = (
-                (wire.BEATS_MISSED_MAX + 1) * self.welcome.heartbeat_ms / SECOND if self.welcome else None
-            )
-            async with asyncio.timeout(silence_s or OPEN_PATIENCE_S):
+            async with asyncio.timeout(self._patience_s):
                 text = await connection.recv(decode=True)
             self._hear(wire.decode(text))
 

@@ -93,7 +93,8 @@ class Uplink:
             if asyncio.get_running_loop().time() - began_s > delay_max_s:
                 delay_s = _RETRY_S[0]
             if complaint != last_complaint:
-                log.warning("No connection to %s: %s", server, last_complaint := complaint)
+                last_complaint = complaint
+                log.warning("No connection to %s: %s", server, complaint)
             await asyncio.sleep(delay_s * random.uniform(0.5, 1))
             delay_s = min(2 * delay_s, delay_max_s)
 

@@ -21,7 +21,9 @@ def check(declared: Mapping[str, Any], catalogue: Catalogue) -> dict[str, Spec]:
     specs, steps = {}, {}
     for name, declaration in declared.items():
         specs[name], steps[name] = catalogue.read(name, declaration)
-    _check_names(specs, steps)
+    _check_needs(specs, steps)
+    _check_main(specs)
+    _check_variables(steps)
     for name in reversed(_in_order(specs)):
         _hand_down_lead(specs, specs[name])
     needs = {name: spec.needs for name, spec in specs.items()}
@@ -51,31 +53,32 @@ def variable(source: str) -> str:
     return "SUBLET_" + source.upper().replace(".", "_").replace("-", "_")
 
 
-def _check_names(specs: dict[str, Spec], steps: dict[str, StepType]) -> None:
-    main = None
-    variables: dict[str, str] = {}
+def _check_needs(specs: dict[str, Spec], steps: dict[str, StepType]) -> None:
     for name, spec in specs.items():
         for index, need in enumerate(spec.needs):
             if need not in specs:
-                raise fault(
-                    name,
-                    f"it needs {quoted(need)}, which is no step. {suggestion(need, specs)}",
-                    "needs",
-                    index,
-                )
+                cause = f"it needs {quoted(need)}, which is no step. {suggestion(need, specs)}"
+                raise fault(name, cause, "needs", index)
             if specs[need].role is Role.MAIN and not steps[need].has("watch"):
                 cause = f"it could never run, as the lease ends as soon as {need}, its main step, is done."
                 raise fault(name, cause, "needs", index)
-        if spec.role is Role.MAIN and main:
-            raise fault(name, f"only one step can be main, and {main} is.", "main")
-        if spec.role is Role.MAIN and spec.ahead_ms:
-            raise fault(name, "the main step runs on the leased cores, so it cannot run ahead.", "ahead")
-        main = name if spec.role is Role.MAIN else main
-        for source in (f"{name}.{key}" for key in steps[name].yields):
-            if (other := variables.setdefault(variable(source), source)) != source:
-                raise fault(
-                    name, f"{source} and {other} would both be ${variable(source)}. Rename one.", "yields"
-                )
+
+
+def _check_main(specs: dict[str, Spec]) -> None:
+    mains = [spec for spec in specs.values() if spec.role is Role.MAIN]
+    if mains and mains[0].ahead_ms:
+        raise fault(mains[0].name, "the main step runs on the leased cores, so it cannot run ahead.", "ahead")
+    if len(mains) > 1:
+        raise fault(mains[1].name, f"only one step can be main, and {mains[0].name} is.", "main")
+
+
+def _check_variables(steps: dict[str, StepType]) -> None:
+    sources: dict[str, str] = {}
+    for name, step in steps.items():
+        for source in (f"{name}.{key}" for key in step.yields):
+            if (other := sources.setdefault(variable(source), source)) != source:
+                cause = f"{source} and {other} would both be ${variable(source)}. Rename one."
+                raise fault(name, cause, "yields")
 
 
 def _in_order(specs: dict[str, Spec]) -> list[str]:

@@ -29,7 +29,7 @@ class Graph:
             key: after.get(key, step.spec) for key, step in steps.items() if key not in self.leaving
         }
         self._wanted_ids = {spec.name: key for key, spec in self.wanted.items()}
-        self._leaving_ids = {spec.name: key for key, spec in before.items()}
+        self._former_ids = {spec.name: key for key, spec in before.items()}
         self.needs: dict[str, list[str]] = {}
         self.dependents: dict[str, list[str]] = {key: [] for key in steps}
         for key in steps:
@@ -42,7 +42,7 @@ class Graph:
         """The step that this one replaces, or that replaces it."""
         if not self.leaving:
             return None
-        others = self._wanted_ids if key in self.leaving else self._leaving_ids
+        others = self._wanted_ids if key in self.leaving else self._former_ids
         twin = others.get(self._steps[key].spec.name)
         return None if twin == key else twin
 
@@ -68,7 +68,7 @@ class Graph:
         return values
 
     def _ids_beside(self, key: str) -> dict[str, str]:
-        return self._leaving_ids if key in self.leaving else self._wanted_ids
+        return self._former_ids if key in self.leaving else self._wanted_ids
 
     def _link(self, key: str, spec: Spec) -> None:
         ids = self._ids_beside(key)

@@ -31,9 +31,10 @@ def plan_revision(stack: Stack, wanted: dict[str, Spec], catalogue: Catalogue) -
     moves: dict[str, Move] = {}
     for name in TopologicalSorter({name: spec.needs for name, spec in wanted.items()}).static_order():
         spec = wanted[name]
-        moves[name] = (
-            _move(current[name], spec, moves, catalogue) if name in current else Move(name, Verb.ADD)
-        )
+        if name not in current:
+            moves[name] = Move(name, Verb.ADD)
+            continue
+        moves[name] = _move(current[name], spec, moves, catalogue)
         if moves[name].verb is Verb.REPLACE and spec.replace is Replace.NEVER:
             raise Refused(
                 f"Step {name} would have to be replaced, as {moves[name].why}, and it says never to."
@@ -89,21 +90,16 @@ def _move(step: Step, spec: Spec, moves: dict[str, Move], catalogue: Catalogue) 
     else:
         why = "its settings changed"
     can_overlap = spec.role is not Role.MAIN and (not is_alike or new.can_stand_beside(old_settings))
-    old_first = spec.replace is Replace.OLD_FIRST or (
-        spec.replace is not Replace.NEW_FIRST and not can_overlap
-    )
+    is_chosen = spec.replace in (Replace.OLD_FIRST, Replace.NEW_FIRST)
+    old_first = spec.replace is Replace.OLD_FIRST if is_chosen else not can_overlap
     return Move(spec.name, Verb.REPLACE, why, old_first)
 
 
 def _renewed_source(step: Step, spec: Spec, moves: dict[str, Move]) -> str | None:
     """A step that is new or replaced, and whose values this one was given or will be."""
-    given = {source.partition(".")[0] for source in step.inputs if "." in source}
-    given |= {
-        source.partition(".")[0]
-        for wiring in (step.spec.wiring, spec.wiring)
-        for source in wiring.sources.values()
-    }
-    return next(
-        (name for name in sorted(given) if name in moves and moves[name].verb in (Verb.REPLACE, Verb.ADD)),
-        None,
-    )
+    sources = [name for name in step.inputs if "." in name]
+    sources += [*step.spec.wiring.sources.values(), *spec.wiring.sources.values()]
+    for name in sorted({source.partition(".")[0] for source in sources}):
+        if name in moves and moves[name].verb in (Verb.REPLACE, Verb.ADD):
+            return name
+    return None
