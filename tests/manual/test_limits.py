@@ -2,6 +2,8 @@
 
 import re
 
+from pydantic import TypeAdapter
+
 from sublet.cli.sbatch import script
 from sublet.client import guests, stack_file
 from sublet.host import agent
@@ -12,8 +14,9 @@ from sublet.net import listening
 from sublet.protocol import requests
 from sublet.protocol.administration import FetchRequest
 from sublet.qemu import settings as qemu
-from sublet.server import settings
-from sublet.server.api import guard, leases, throttle, timeline
+from sublet.server import feeds, settings
+from sublet.server.api import guard, leases, throttle, timeline, usage
+from sublet.server.api.context import IdempotencyKey
 from sublet.server.control import images, roll, series, stack_calls
 from sublet.server.images import fetching, intake
 from sublet.server.notices import receivers
@@ -94,7 +97,11 @@ IN_THE_CODE = {
     "A request's body": [requests.BODY_MAX_BYTES],
     "Keys of an object in it, such as an environment": [requests.KEYS_MAX],
     "A page of leases or events": [leases.PAGE_MAX],
+    "An Idempotency-Key": [TypeAdapter(IdempotencyKey).json_schema()["anyOf"][0]["maxLength"]],
     "Ended leases in a timeline": [timeline.ENDED_MAX],
+    "Ended leases that usage counts": [usage.ENDED_MAX],
+    "Bookings in a calendar feed": [feeds.AHEAD_MAX, feeds.PAST_MAX],
+    "A number in XML": [elements._WHOLE_MAX],
     "A message on an agent's link": [listening.MESSAGE_MAX_BYTES],
     "Tokens of a user": [roll.TOKENS_MAX],
     "Images of a user": [images.IMAGES_MAX],

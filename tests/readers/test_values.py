@@ -88,6 +88,7 @@ def test_an_unclear_value_is_refused_with_the_cause(parse, typed, cause):
         (parse_duration, "1s" * 32, "1s" * 33, "64 characters"),
         (parse_duration, "36500d", "36501d", "100 years"),
         (parse_size, "1048576T", "1048577T", "1048576T"),
+        (parse_rate, "131072TB/s", "131073TB/s", "to 131072TB/s"),
         (values.number, "9" * 18, "9" * 19, "18 digits"),
         (parse_amount, "9" * 18, "9" * 5000, "18 digits"),
         (moment, "8999-12-31 12:00", "9000-01-01 12:00", "1971 to 8999"),

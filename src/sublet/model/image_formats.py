@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from sublet.model.errors import BadInput
 from sublet.model.images import Format
-from sublet.model.units import MIB, TIB
+from sublet.model.units import MIB, TIB, format_size
 
 HEAD_BYTES = 2 * MIB
 """The largest cluster of a qcow2, whose header and extensions lie in its first."""
@@ -112,13 +112,15 @@ def _extensions(cluster: bytes, offset: int) -> Iterator[int]:
 def _check_tables(fixed: _Qcow2, size_bytes: int, l2_entry_bytes: int) -> None:
     cluster_bytes = 1 << fixed.cluster_bits
     mapped_bytes = fixed.l1_entries * (cluster_bytes // l2_entry_bytes) * cluster_bytes
-    if not 0 < fixed.disk_bytes <= min(mapped_bytes, _DISK_MAX_BYTES):
+    if fixed.disk_bytes > _DISK_MAX_BYTES:
+        raise _broken(f"its disk has an impossible size, over {format_size(_DISK_MAX_BYTES)}")
+    if not 0 < fixed.disk_bytes <= mapped_bytes:
         raise _broken("its disk has an impossible size")
     l1 = (fixed.l1_offset, 8 * fixed.l1_entries)
     refcounts = (fixed.refcounts_offset, fixed.refcounts_clusters * cluster_bytes)
     for offset, length in (l1, refcounts):
         if not (offset and 0 < length <= _TABLE_MAX_BYTES) or offset % cluster_bytes:
-            raise _broken("its tables are where none can be")
+            raise _broken(f"its tables are where none can be, or over {format_size(_TABLE_MAX_BYTES)}")
         if offset + length > size_bytes:
             raise _broken("it is cut short")
 

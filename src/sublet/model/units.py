@@ -93,8 +93,10 @@ def parse_rate(text: str) -> int:
     """Bytes a second in `50MB/s` or `100Mbit/s`, with the same megabyte as sizes."""
     amount, slash, second = plain(text).lower().rpartition("/")
     bits = _amounts(amount, _BIT_UNITS) if (slash, second.strip()) == ("/", "s") else []
-    if len(bits) != 1 or not 8 <= bits[0] <= SIZE_MAX_BYTES:
+    if len(bits) != 1:
         raise unreadable(text, "a rate", "Give a unit, as in 50MB/s or 100Mbit/s.")
+    if not 8 <= bits[0] <= SIZE_MAX_BYTES:
+        raise BadInput(f"{quoted(text)} is not a rate from 1B/s to {format_size(SIZE_MAX_BYTES // 8)}B/s.")
     return bits[0] // 8
 
 
