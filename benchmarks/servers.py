@@ -5,15 +5,15 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from sublet.client import Client
+from sublet.model.errors import WrongState
 from sublet.protocol.home import Home
 
 SUBLET = str(Path(sys.executable).with_name("sublet"))
@@ -57,13 +57,14 @@ class PersonalPool:
         return json.loads(printed)
 
     def close(self) -> None:
-        """Workloads would outlive the server, so whatever has begun is cancelled until nothing has."""
+        """Workloads would outlive the server. Draining its host keeps the queue from taking their place."""
         if not self.home.socket.exists():
             return
+        self.client.drain(self.client.hosts()[0]["name"], {})
         while begun := [each["id"] for each in self.client.leases() if each["state"] != "queued"]:
-            self.client.drain(self.client.hosts()[0]["name"], {})
-            self.sublet("cancel", *begun)
-            time.sleep(0.1)
+            for lease in begun:
+                with suppress(WrongState):
+                    self.client.cancel(lease)
         self.client.stop_server()
 
 

@@ -14,7 +14,7 @@ from sublet.store.store import Store
 
 TARGET_SPEEDUP, TARGET_PER_S = 10, 800
 SLOTS, JOBS = 2, 200
-CLIENTS, SUBMISSIONS, SLURM_SUBMISSIONS = 32, 5000, 2000
+CLIENTS, SUBMISSIONS = 32, 5000
 ENVIRONMENT = {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8"}
 SETTINGS = f"[host]\ncpus = {SLOTS}"
 BLOCKER = "sleep 3000"
@@ -75,7 +75,7 @@ def submissions() -> Iterator[Figure]:
     )
     with slurm.throwaway(SLOTS) as peer:
         send_all(peer.socket, [peer.submission(BLOCKER, SLOTS, ENVIRONMENT)], clients=1)
-        requests = [peer.submission("true", 1, ENVIRONMENT)] * SLURM_SUBMISSIONS
+        requests = [peer.submission("true", 1, ENVIRONMENT)] * SUBMISSIONS
         peer_per_s = len(requests) / send_all(peer.socket, requests, CLIENTS)[1]
         assert peer.states().count("PENDING") == len(requests)
     yield Figure(
