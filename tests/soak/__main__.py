@@ -30,7 +30,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--minutes", type=float, default=10, help="of work, besides the rests")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--stories", type=float, default=2.5, help="a second, in each pool")
+    parser.add_argument("--stories", type=float, default=2, help="a second, in each pool")
     parser.add_argument("--kills", type=float, default=0.2, help="a second, in each pool")
     parser.add_argument("--postgres", action="store_true", help="in place of SQLite")
     options = parser.parse_args()

@@ -23,7 +23,8 @@ from tests.soak.stories import STORIES, Person, breaches
 KEPT_S = 45
 """How long history and logs are kept, so that the disk reaches its level early in a run."""
 
-_STORIES_AT_ONCE = 40
+_STORIES_AT_ONCE = 16
+"""A machine that cannot keep up gets fewer stories, and not a backlog that would pass for a leak."""
 _HOST = f'ratio = 6\ngpus = 2\nlogs_kept = "{KEPT_S}s"\nlog_size = "64K"'
 
 
@@ -66,10 +67,15 @@ class Site(Cluster):
 
     def work(self, seconds, stories_per_s, kills_per_s):
         """Returns once every story that it began is over."""
+        end_s, room = time.monotonic() + seconds, threading.Semaphore(_STORIES_AT_ONCE)
         with ThreadPoolExecutor(_STORIES_AT_ONCE) as people, ThreadPoolExecutor(1) as reaper:
             killing = reaper.submit(self._kill_now_and_then, seconds, kills_per_s)
             for _ in self._instants(self._chance, seconds, stories_per_s):
-                people.submit(self._tell, self._next_story(), f"{self.name}{next(self._numbers)}")
+                room.acquire()
+                if time.monotonic() > end_s and len(self.told) == len(STORIES):
+                    break
+                telling = people.submit(self._tell, self._next_story(), f"{self.name}{next(self._numbers)}")
+                telling.add_done_callback(lambda _: room.release())
             killing.result()
 
     def _instants(self, chance, seconds, per_s):

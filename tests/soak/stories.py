@@ -10,6 +10,7 @@ from base64 import b64decode
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
+from sublet.client.patience import Deadline, TimedOut
 from sublet.model.clock import now_ms
 from sublet.model.errors import BadInput, Refused, Unavailable
 from sublet.model.lease import State
@@ -80,19 +81,18 @@ class Person:
 
     def until(self, record, *states):
         """Until it is in one of them, or over."""
-        deadline = time.monotonic() + PATIENCE_S
-        while True:
-            view = self.ask(self.client.lease, record.lease)
-            if State(view["state"]).is_final:
-                record.view = view
-            if record.view or view["state"] in states:
-                return view
-            assert time.monotonic() < deadline, f"It is still {view['state']}: {json.dumps(view)}"
-            if view["state"] == "stuck":
-                # A teardown whose supervisor was killed waits for someone to say that it may run again.
-                assert record.lease in self.site.bereft, json.dumps(view)
-                self.try_to(self.client.recover, record.lease)
-            time.sleep(_LOOK_AGAIN_S)
+        view = None
+        with suppress(TimedOut):
+            for view in self.client.watch(record.lease, Deadline.after(PATIENCE_S)):
+                if State(view["state"]).is_final:
+                    record.view = view
+                if record.view or view["state"] in states:
+                    return
+                if view["state"] == "stuck":
+                    # A teardown whose supervisor was killed waits for someone to let it run again.
+                    assert record.lease in self.site.bereft, json.dumps(view)
+                    self.try_to(self.client.recover, record.lease)
+        raise AssertionError(f"It has come no further than {json.dumps(view)}")
 
     def see_out(self, record):
         self.until(record)
