@@ -1,0 +1,216 @@
+"""All that a real agent and its supervisors keep on disk, at the moment when that agent stops.
+
+What differs between machines is a word in braces: the boot, the cgroups, and each process.
+"""
+
+import hashlib
+import json
+import os
+import re
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from unittest.mock import patch
+
+from sublet.host import supervisor
+from sublet.host.cgroups import find_roots
+from sublet.host.child import ChildId
+from sublet.host.journal import Page
+from sublet.host.machine import boot_id
+from sublet.host.power import Power
+from sublet.host.premises import cgroup_prefix
+from sublet.host.remote.membership import Membership, write_membership
+from sublet.host.supervision import read_status
+from sublet.model.clock import now_ms
+from sublet.model.stack import Caller, Input, Steering, Terminal
+from sublet.model.units import GIB, HOUR
+from sublet.protocol.home import Home
+from sublet.protocol.orders import Attempt, Desired, Duty, WantedImage, WantedSave
+from sublet.protocol.system import SystemSettings
+from sublet.qemu import folders
+from sublet.qemu.manifest import Manifest
+from tests.formats.documents import form_of, meaning_of
+from tests.host import sysfs
+from tests.host.agents import PATH, Bench
+from tests.pools import until, wait_for
+
+KINDS = {"page": Page, "membership": Membership}
+ENDED, RUNNING, FROZEN = 1, 2, 3
+IMAGE = b"Stands for an image.\n"
+DIGEST = f"sha256:{hashlib.sha256(IMAGE).hexdigest()}"
+SAVE = Attempt(9, 1)
+GOVERNOR = f"{sysfs.SYSTEM}/cpu/cpu1/cpufreq/scaling_governor"
+FIFO = "{fifo}"
+
+
+def form():
+    constants = [
+        f"{title} {name}: {value}"
+        for title, module in (("supervisor", supervisor), ("guest", folders))
+        for name, value in vars(module).items()
+        if name.isupper() and not name.startswith("_") and isinstance(value, int | str)
+    ]
+    return [
+        *constants,
+        f"supervisor PAIR: {supervisor.PAIR.format}",
+        f"folder of a program: {ChildId('main', 1, 'up', 0, is_aside=False)}",
+        f"cgroups of /pool/host: {cgroup_prefix(Path('/pool/host'))}",
+        *form_of(**KINDS, manifest=Manifest, client=SystemSettings),
+    ]
+
+
+class Host(Bench):
+    """It is given the same orders when a sample is written and when it is opened."""
+
+    def __init__(self):
+        self._is_told = False
+        super().__init__(cpus=1)
+        self.stop_agent()
+        caller = Caller(str(self.folder), PATH)
+        self.start("echo out; echo err >&2; exit 3", caller)
+        step = {"type": "script", "cpus": 1, "up": f"head -n 1; {wait_for('finish')}; echo last; exit 5"}
+        self.begin(step, caller, steering=Steering(input=Input.OPEN))
+        self.start("echo ready; sleep 600", caller, steering=Steering(terminal=Terminal(24, 80)))
+
+    def give_orders(self):
+        self._is_told = True
+        self._desire()
+
+    def freeze(self, lease):
+        now = now_ms()
+        self.change(lease, runs=((now - HOUR, now), (now + HOUR // 2, now + 2 * HOUR)))
+
+    def _desire(self):
+        if self._is_told and self.agent:
+            self._revision += 1
+            cargo = (WantedImage(DIGEST, len(IMAGE), False),), (WantedSave(SAVE, 1, Duty.KEEP),)
+            self.call(self.agent.desire, Desired(self._revision, tuple(self.assignments.values()), *cargo))
+
+    def close(self):
+        self._is_told = True
+        super().close()
+
+
+def write(sample, scratch):
+    assert find_roots().tree, "A sample of a host needs cgroups, so run this as root."
+    with closing(Host()) as host:
+        host.start_agent()
+        host.give_orders()
+        host.result(ENDED)
+        host.until_it_says(FROZEN, "ready")
+        host.freeze(FROZEN)
+        host.send(RUNNING, b"typed\n")
+        host.until_it_says(RUNNING, "typed")
+        until(lambda: host.progress[FROZEN].phase == "paused")
+        host.stop_agent()
+
+        meanings, words = _write_the_rest(host.folder, scratch), _words(host.home)
+        files, cgroups = _pack(host.folder, words), _cgroups(host.home, words)
+        (host.folder / "finish").touch()
+        (status,) = host.home.glob(f"journal/{RUNNING}.1/*/status")
+        until(lambda: not read_status(status.parent).supervisor.is_alive)
+        (host.folder / "finish").unlink()
+        later = {name: each for name, each in _pack(host.folder, words).items() if files.get(name) != each}
+    parts = {"files": files, "later": later, "cgroups": cgroups, "meanings": meanings}
+    (sample / "home.json").write_text(f"{json.dumps(parts, indent=1)}\n")
+
+
+def _write_the_rest(folder, scratch):
+    """What other parts of a host keep. Returns what each means."""
+    membership = Membership("h1", "sha256:" + "0" * 64, "not a secret", ("https://server-1.example:7420",))
+    write_membership(Home(folder).membership, membership)
+    client = SystemSettings("unix:/var/lib/sublet/sublet.sock", membership.fingerprint, "sublet")
+    with patch.dict(os.environ, SUBLET_SYSTEM_SETTINGS=str(folder / "client.toml")):
+        client.write()
+    sysroot = sysfs.write(scratch / "sysroot", {GOVERNOR: "performance"})
+    Power("governor", folder / "host/asleep.json", sysroot).set(frozenset({1}))
+
+    hardware = {"cpus": 4, "threads_per_core": 2, "memory_bytes": GIB, "mac": "52:54:00:00:00:09"}
+    disk = {"disk_bytes": 2 * GIB, "image": DIGEST, "ports": {22: 40022}}
+    manifest = Manifest(
+        machine="pc-q35-7.2", accelerator="kvm", cpu="host", processor="Any", **hardware, **disk
+    )
+    (save := folders.GuestFolder(str(folder / "host"), f"{SAVE}.vm").save).mkdir(parents=True)
+    (save / folders.MANIFEST).write_text(manifest.model_dump_json())
+    for name in (folders.MEMORY, folders.DISK):
+        (save / name).write_text("Stands for a file of QEMU's.\n")
+    (folder / "host/images").mkdir(exist_ok=True)
+    (folder / "host/images" / DIGEST.removeprefix("sha256:")).write_bytes(IMAGE)
+    return meaning_of({"membership": membership, "client": client, "manifest": manifest})
+
+
+def _words(home):
+    """For each text that is this machine's own, the word that stands for it."""
+    words = {boot_id(): "{boot}", cgroup_prefix(home): "{prefix}"}
+    for folder in (each.parent for each in home.glob("journal/*/*/status")):
+        status, lease = read_status(folder), folder.parent.name.partition(".")[0]
+        for role in ("supervisor", "command"):
+            words[supervisor.PAIR.pack(*getattr(status, role)).hex()] = f"{{{role} of {lease}}}"
+    return words
+
+
+def _pack(folder, words):
+    def content(path):
+        if path.is_fifo():
+            return FIFO
+        if path.name == "status":
+            return {"hex": _replaced(path.read_bytes().hex(), words)}
+        text = _replaced(path.read_text(), words)
+        return re.sub(r'(?<="cgroups":)\{.*?\}', "{cgroups}", text)
+
+    paths = sorted(each for each in folder.rglob("*") if not each.is_dir())
+    return {str(each.relative_to(folder)): content(each) for each in paths}
+
+
+def _cgroups(home, words):
+    """Below the version 2 root, each with the commands that are in it."""
+    root, found = find_roots().tree, {}
+    commands = {
+        read_status(each.parent).command.pid: f"{{command of {each.parent.parent.name.partition('.')[0]}}}"
+        for each in home.glob("journal/*/*/status")
+    }
+    for procs in sorted(root.glob(f"{cgroup_prefix(home)}-*/**/cgroup.procs")):
+        inside = [commands[pid] for pid in map(int, procs.read_text().split()) if pid in commands]
+        found[_replaced(str(procs.parent.relative_to(root)), words)] = inside
+    return found
+
+
+def _replaced(text, replacements):
+    for old, new in replacements.items():
+        text = text.replace(old, new)
+    return text
+
+
+class Unpacked:
+    """A sample in a folder. A process that `processes` does not name has ended."""
+
+    def __init__(self, sample, folder, *, boot="an earlier boot", roots=None, processes=None):
+        self.parts = json.loads((sample / "home.json").read_text())
+        self._folder, self._roots, self._processes = folder, roots, processes or {}
+        self._words = {
+            "{boot}": boot,
+            "{prefix}": cgroup_prefix(folder / "host"),
+            "{cgroups}": json.dumps(asdict(roots) if roots else {}, default=str),
+        } | {word: supervisor.PAIR.pack(*each).hex() for word, each in self._processes.items()}
+        self.write("files")
+
+    def write(self, part):
+        for name, content in self.parts[part].items():
+            (path := self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if content == FIFO:
+                path.unlink(missing_ok=True)
+                os.mkfifo(path)
+            elif isinstance(content, dict):
+                # No process can have so high a number.
+                ended = supervisor.PAIR.pack(2**22 + 1, 1).hex()
+                path.write_bytes(
+                    bytes.fromhex(re.sub(r"\{.*?\}", ended, _replaced(content["hex"], self._words)))
+                )
+            else:
+                path.write_text(_replaced(content, self._words))
+
+    def make_cgroups(self):
+        for name, inside in self.parts["cgroups"].items():
+            (cgroup := self._roots.tree / _replaced(name, self._words)).mkdir()
+            for word in inside:
+                (cgroup / "cgroup.procs").write_text(str(self._processes[word].pid))

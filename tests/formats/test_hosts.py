@@ -1,0 +1,119 @@
+"""A real agent takes over from the one that wrote each sample of a host's files."""
+
+import subprocess
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+
+from sublet.host.cgroups import Roots, find_roots
+from sublet.host.machine import boot_id
+from sublet.host.power import Power
+from sublet.host.premises import cgroup_prefix
+from sublet.host.processes import Process
+from sublet.host.remote.membership import read_membership
+from sublet.host.supervisor import start_ticks
+from sublet.protocol.home import Home
+from sublet.protocol.system import SystemSettings
+from sublet.qemu.folders import MANIFEST
+from sublet.qemu.manifest import Manifest
+from tests import needs
+from tests.formats.documents import losses, meaning_of
+from tests.formats.host_sample import DIGEST, ENDED, FROZEN, GOVERNOR, RUNNING, SAVE, Host, Unpacked
+from tests.formats.shelf import FORM, samples_of
+from tests.host import sysfs
+from tests.pools import until
+
+pytestmark = pytest.mark.parametrize("sample", samples_of("host"), ids=lambda sample: sample.name)
+
+
+@pytest.fixture
+def host():
+    with closing(Host()) as made:
+        yield made
+
+
+@pytest.fixture
+def stand_ins():
+    """For the supervisors and commands that outlive the old agent. They do nothing."""
+    with ExitStack() as resources:
+        children = {
+            f"{{{role} of {lease}}}": resources.enter_context(subprocess.Popen(["sleep", "600"]))
+            for role in ("supervisor", "command")
+            for lease in (RUNNING, FROZEN)
+        }
+        yield children
+        for child in children.values():
+            child.kill()
+
+
+def test_work_that_outlived_the_old_agent_is_adopted_and_seen_to_its_end(sample, host, stand_ins):
+    needs.root()
+    roots = Roots(tree=find_roots().tree)
+    processes = {word: Process(each.pid, start_ticks(each.pid)) for word, each in stand_ins.items()}
+    unpacked = Unpacked(sample, host.folder, boot=boot_id(), roots=roots, processes=processes)
+    unpacked.make_cgroups()
+
+    host.freeze(FROZEN)
+    host.start_agent()
+    host.give_orders()
+
+    assert [host.progress[each].phase for each in (RUNNING, FROZEN)] == ["running", "paused"]
+    assert host.result(ENDED).error == "It exited with code 3, saying: err."
+    assert [(each.stream, each.data) for each in host.outputs(ENDED)] == [
+        ("stdout", b"out\n"),
+        ("stderr", b"err\n"),
+    ]
+    until(lambda: (host.stocks[-1].images, host.stocks[-1].saves) == ((DIGEST,), (SAVE,)))
+
+    unpacked.write("later")
+    for role in ("command", "supervisor"):
+        stand_ins[f"{{{role} of {RUNNING}}}"].kill()
+    assert host.result(RUNNING).error == "It exited with code 5."
+    assert host.output(RUNNING) == "typed\nlast\n"
+
+    assert stand_ins[f"{{command of {FROZEN}}}"].poll() is None
+    stand_ins[f"{{supervisor of {FROZEN}}}"].kill()
+    for lease in (FROZEN, RUNNING, ENDED):
+        host.forget(lease)
+    assert stand_ins[f"{{command of {FROZEN}}}"].wait(30) == -9
+    assert (list(roots.tree.glob(f"{cgroup_prefix(host.home)}-*")), host.troubles) == ([], [])
+
+
+def test_after_a_reboot_its_work_is_reported_lost_and_its_logs_and_saves_are_kept(sample, host):
+    Unpacked(sample, host.folder)
+
+    host.start_agent()
+
+    hello = host.heard[0]
+    assert {each.attempt.lease: each.cause for each in hello.attempts} == dict.fromkeys((1, 2, 3), "reboot")
+    assert (hello.last_lease, host.stocks[-1].saves) == (FROZEN, (SAVE,))
+    assert host.output(FROZEN) == "ready\r\n"
+
+
+def test_its_credential_its_settings_and_the_hardware_of_a_saved_guest_are_read(
+    sample, tmp_path, monkeypatch
+):
+    meanings = Unpacked(sample, tmp_path).parts["meanings"]
+    monkeypatch.setenv("SUBLET_SYSTEM_SETTINGS", str(tmp_path / "client.toml"))
+
+    read = {
+        "membership": read_membership(Home(tmp_path)),
+        "client": SystemSettings.read(),
+        "manifest": Manifest.read((tmp_path / f"host/saves/{SAVE}" / MANIFEST).read_bytes()),
+    }
+
+    assert losses(meanings, meaning_of(read)) == []
+
+
+def test_a_cpu_that_the_old_agent_left_asleep_is_woken(sample, tmp_path):
+    Unpacked(sample, tmp_path)
+    sysroot = sysfs.write(tmp_path / "sysroot", {GOVERNOR: "powersave"})
+
+    Power("off", tmp_path / "host/asleep.json", sysroot).close()
+
+    assert (sysroot / GOVERNOR).read_text() == "performance"
+
+
+def test_cgroups_are_looked_for_under_the_name_that_they_were_given(sample):
+    assert f"cgroups of /pool/host: {cgroup_prefix(Path('/pool/host'))}\n" in (sample / FORM).read_text()
