@@ -14,6 +14,7 @@ from sublet.host.processes import Process
 from sublet.host.remote.membership import read_membership
 from sublet.host.supervisor import start_ticks
 from sublet.protocol.home import Home
+from sublet.protocol.reports import Hello
 from sublet.protocol.system import SystemSettings
 from sublet.qemu.folders import MANIFEST
 from sublet.qemu.manifest import Manifest
@@ -85,7 +86,7 @@ def test_after_a_reboot_its_work_is_reported_lost_and_its_logs_and_saves_are_kep
 
     host.start_agent()
 
-    hello = host.heard[0]
+    hello = [each for each in host.heard if isinstance(each, Hello)][-1]
     assert {each.attempt.lease: each.cause for each in hello.attempts} == dict.fromkeys((1, 2, 3), "reboot")
     assert (hello.last_lease, host.stocks[-1].saves) == (FROZEN, (SAVE,))
     assert host.output(FROZEN) == "ready\r\n"

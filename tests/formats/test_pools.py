@@ -66,7 +66,9 @@ def assert_carries_on(sample, store, folder):
         main = lease.stack.main
         if main and not lease.guest:
             is_owed = not lease.attempt and pool.state(lease.id).is_final
-            assert len(pool.starts(lease.id)) == is_owed * len(lease.request.shape.parts), f"{lease.request} started too often, or never"
+            assert len(pool.starts(lease.id)) == is_owed * len(lease.request.shape.parts), (
+                f"{lease.request} started too often, or never"
+            )
     assert set(pool.boots.values()) == {1}
     assert pool.queue(1) > before.last_id
 

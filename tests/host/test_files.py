@@ -8,6 +8,7 @@ from sublet.host.cgroups import Roots
 from sublet.host.journal import Journal, Page
 from sublet.host.logic.workload import Workload
 from sublet.host.streams import Streams
+from sublet.model.errors import Unavailable
 from sublet.protocol.orders import Attempt
 
 
@@ -50,3 +51,11 @@ def test_a_page_is_read_back_with_its_cgroups(tmp_path, cgroup):
     Journal(tmp_path).write(page)
 
     assert list(Journal(tmp_path).pages()) == [page]
+
+
+def test_a_page_of_a_newer_format_is_refused_and_kept(tmp_path):
+    Journal(tmp_path).write(Page("boot", Roots(), Workload(Attempt(1, 1), (), ()), format=2))
+
+    with pytest.raises(Unavailable, match="written by a newer Sublet"):
+        list(Journal(tmp_path).pages())
+    assert (tmp_path / "1.1/page.json").exists()

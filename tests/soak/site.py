@@ -18,13 +18,14 @@ from sublet.model.units import DAY
 from tests.clusters import Cluster
 from tests.pools import until
 from tests.soak import gauges
-from tests.soak.stories import STORIES, Person, breaches
+from tests.soak.stories import PATIENCE_S, STORIES, Person, breaches
 
-KEPT_S = 45
+KEPT_S = 90
 """How long history and logs are kept, so that the disk reaches its level early in a run."""
 
 _STORIES_AT_ONCE = 16
 """A machine that cannot keep up gets fewer stories, and not a backlog that would pass for a leak."""
+_TWICE, _STARTING_S = 0.2, 3
 _HOST = f'ratio = 6\ngpus = 2\nlogs_kept = "{KEPT_S}s"\nlog_size = "64K"'
 
 
@@ -32,7 +33,7 @@ class Site(Cluster):
     """Its server is a host too. Each host has an anchor: a lease that runs, and writes, throughout."""
 
     def __init__(self, name, seed, database=None):
-        super().__init__(f'[pool]\nhistory = "{KEPT_S}s"\n', database=database)
+        super().__init__(f'[pool]\nhistory = "{KEPT_S}s"\nlost_after = "{PATIENCE_S}s"\n', database=database)
         self.name, self.seed = name, seed
         self.members, self.anchors, self.records, self.failures = {}, [], [], []
         self.bereft, self.kills, self.told = set(), Counter(), Counter()
@@ -97,29 +98,36 @@ class Site(Cluster):
         try:
             story(Person(self, name, self.seed))
         except Exception:
-            self.failures.append(f"{name}, who {story.__name__.replace('_', ' ')}: {traceback.format_exc()}")
+            self.failures.append(f"{name}, who {story.__name__.replace('_', ' ')}: {traceback.format_exc(limit=3)}")
 
     # Faults
 
     def _kill_now_and_then(self, seconds, per_s):
+        """Each kind of victim at least once, and then for as long as the spell lasts."""
+        end_s = time.monotonic() + seconds
         for _ in self._instants(self._fate, seconds, per_s):
             if not self._bag:
+                if time.monotonic() > end_s:
+                    return
                 self._bag = [*self.mortal, "supervisor", "supervisor"]
                 self._fate.shuffle(self._bag)
             victim, draw = self._bag.pop(), self._fate.random()
             if victim == "supervisor":
                 self._kill_a_supervisor(draw)
             else:
-                self._kill_member(victim, down_s=draw)
+                self._kill_member(victim, draw)
 
-    def _kill_member(self, name, down_s):
-        """It may still be starting."""
+    def _kill_member(self, name, draw):
+        """Now and then again while it starts. It is waited for, or on a slow machine it would never be up."""
         member = self.members[name]
-        assert member.process.poll() is None, member.log
-        member.kill()
-        self.kills["server" if member is self.server else "agent"] += 1
-        time.sleep(down_s)
-        member.run()
+        for is_last in (False, True) if draw < _TWICE else (True,):
+            assert member.process.poll() is None, member.log
+            member.kill()
+            self.kills["server" if member is self.server else "agent"] += 1
+            time.sleep(draw)
+            member.run()
+            time.sleep(0 if is_last else _STARTING_S * draw / _TWICE)
+        until(member.home.socket.exists, PATIENCE_S)
 
     def _kill_a_supervisor(self, draw):
         anchors = {each.lease for each in self.anchors}

@@ -74,7 +74,7 @@ class Person:
 
     def submit(self, *endings, programs=("main.0",), shape=None, **asked):
         shape = {"memory_bytes": 32 * MIB, **(shape or {})}
-        asked = {"name": self.name, "duration_ms": MINUTE, "grace_ms": 500, "shape": shape, **asked}
+        asked = {"name": self.name, "duration_ms": 10 * MINUTE, "grace_ms": 500, "shape": shape, **asked}
         lease = self.ask(self.client.submit, asked, key=self.name)["id"]
         self.site.records.append(record := Record(self.name, lease, endings, list(programs)))
         return record
@@ -99,7 +99,9 @@ class Person:
 
     def output(self, record, step="main"):
         def read():
-            events = self.client.output(record.lease, step, follow=True, attach=True)
+            events = list(self.client.output(record.lease, step, follow=True, attach=True))
+            if any("missing" in each for each in events):
+                raise Unavailable("Its host is not answering.")
             return b"".join(b64decode(each.get("data", "")) for each in events).decode()
 
         return self.ask(read)

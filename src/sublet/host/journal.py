@@ -4,6 +4,7 @@ Nothing here is synced to disk. It has to outlast a crash of the agent, but a cr
 the work too, and the controller then settles whatever the journal has lost.
 """
 
+import json
 import logging
 import shutil
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from sublet.host.cgroups import Roots
 from sublet.host.logic.workload import Workload
 from sublet.model.documents import Codec
 from sublet.model.files import write_whole
+from sublet.model.errors import Unavailable
 from sublet.protocol.orders import Attempt
 
 log = logging.getLogger(__name__)
@@ -68,10 +70,12 @@ class Journal:
             try:
                 if (folder / _NEXT).exists():
                     _turn_page(folder)
-                yield _PAGE.load((folder / _KEPT).read_text())
+                json.loads(text := (folder / _KEPT).read_text())
             except (FileNotFoundError, ValueError):
                 log.warning("Dropping %s, whose page was never written in full.", folder)
                 shutil.rmtree(folder, ignore_errors=True)
+            else:
+                yield _whole_page(text, folder)
 
     def erase(self, attempt: Attempt) -> None:
         shutil.rmtree(self.folder(attempt), ignore_errors=True)
@@ -80,3 +84,14 @@ class Journal:
 def _turn_page(folder: Path) -> None:
     (folder / _KEPT).unlink(missing_ok=True)
     (folder / _NEXT).rename(folder / _KEPT)
+
+
+def _whole_page(text: str, folder: Path) -> Page:
+    """To drop one that cannot be understood would leave its work running, with nobody to end it."""
+    try:
+        return _PAGE.load(text)
+    except ValueError:
+        raise Unavailable(
+            f"{folder} was written by a newer Sublet, and its work may still run. "
+            "Upgrade Sublet, or else end that work and delete the folder."
+        ) from None
