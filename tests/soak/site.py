@@ -98,7 +98,9 @@ class Site(Cluster):
         try:
             story(Person(self, name, self.seed))
         except Exception:
-            self.failures.append(f"{name}, who {story.__name__.replace('_', ' ')}: {traceback.format_exc(limit=3)}")
+            self.failures.append(
+                f"{name}, who {story.__name__.replace('_', ' ')}: {traceback.format_exc(limit=3)}"
+            )
 
     # Faults
 

@@ -15,8 +15,8 @@ from typing import Literal
 from sublet.host.cgroups import Roots
 from sublet.host.logic.workload import Workload
 from sublet.model.documents import Codec
-from sublet.model.files import write_whole
 from sublet.model.errors import Unavailable
+from sublet.model.files import write_whole
 from sublet.protocol.orders import Attempt
 
 log = logging.getLogger(__name__)
