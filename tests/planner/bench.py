@@ -48,8 +48,8 @@ class Bench:
     def book(self, start, duration, wanted, least=None, **more):
         return self._submit(wanted, Term(Kind.AT, duration, start, least_ms=least), "never", **more)
 
-    def by(self, deadline, duration, wanted, on_preempt="freeze", earliest=0, **more):
-        term = Term(Kind.BY, duration, earliest_ms=earliest, deadline_ms=deadline)
+    def by(self, deadline, duration, wanted, on_preempt="freeze", earliest=0, grace=0, **more):
+        term = Term(Kind.BY, duration, grace=Grace(grace), earliest_ms=earliest, deadline_ms=deadline)
         return self._submit(wanted, term, on_preempt, **more)
 
     def _submit(self, wanted, term, on_preempt, **more):

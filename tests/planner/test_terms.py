@@ -107,3 +107,13 @@ def test_a_wait_for_maintenance_names_the_window_and_the_longest_time_that_would
     why = bench.outlook.why_waiting(job)
     assert f"maintenance window {window}" in why.reason
     assert why.way_out == "With -t 4d4h or less it would start now."
+
+
+def test_a_deadline_is_kept_from_its_latest_start_if_no_earlier_one_is_found():
+    bench = Bench()
+    bench.by(100, 100, ALL, grace=20)
+    bench.go_to(1)
+
+    lease = bench.by(160, 50, ALL, "never")
+
+    assert bench.runs(lease) == [(110, 160)]

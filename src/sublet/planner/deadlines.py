@@ -33,9 +33,13 @@ def _in_free_room(calendar: Calendar, entry: Entry) -> bool:
 def _in_one_piece(calendar: Calendar, entry: Entry) -> bool:
     if entry.rest.saved_on or entry.demand.is_shut_out:
         return False
-    start = earliest_start(calendar, entry, max(calendar.now, entry.rest.ready_ms), notice_ms=0)
-    is_in_time = start + entry.request.term.duration_ms <= _by_deadline(entry)
-    return is_in_time and Admission(calendar, entry, ((start, start + entry.left_ms),)).admit()
+    since, latest = (
+        max(calendar.now, entry.rest.ready_ms),
+        _by_deadline(entry) - entry.request.term.duration_ms,
+    )
+    # The search for the earliest start can miss one, and a deadline that was offered rests on the latest.
+    start = min(earliest_start(calendar, entry, since, notice_ms=0), latest)
+    return start >= since and Admission(calendar, entry, ((start, start + entry.left_ms),)).admit()
 
 
 def _with_all_reshuffled(calendar: Calendar, entry: Entry, urgency: Callable[[Entry], int]) -> bool:
