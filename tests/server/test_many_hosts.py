@@ -347,3 +347,15 @@ def test_a_booking_says_so_if_only_one_of_its_parts_starts_late(fleet):
     fleet.connect(late)
 
     assert fleet.view(lease)["reason"].startswith("Started 5s late, because its host was not ready")
+
+
+def test_a_step_that_was_coming_up_is_taken_down_although_a_reboot_lost_the_journal(fleet):
+    lease, agent = fleet.book(MINUTE, shape={"host": "h1"}, stack=WITH_A_TEARDOWN), fleet["h1"]
+    fleet.go(MINUTE - SECOND)
+    fleet.cut("h1", is_noticed=False)
+    fleet.go(2 * SECOND)
+
+    agent.journal, agent.boot_id = {}, "another"
+    agent.restart()
+
+    assert [action for _, action, _ in fleet.performed[lease]][:2] == ["up", "down"]

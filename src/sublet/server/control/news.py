@@ -5,6 +5,7 @@ from dataclasses import replace
 from sublet.model.events import Topic
 from sublet.model.lease import Cause, Ending, Grant, Lease
 from sublet.model.records import HostRecord
+from sublet.model.stack import Action, Approach
 from sublet.model.times import stamp
 from sublet.model.units import counted, format_duration
 from sublet.planner.capacity.timeline import FOREVER
@@ -117,12 +118,11 @@ def _greet(pool: Pool, hello: Hello) -> None:
 
 def _after_outage(pool: Pool, lease: Lease, hello: Hello, *, is_missing: bool, has_rebooted: bool) -> Lease:
     assert lease.plan is not None
+    had_started = any(lease.cells[grant.part].host == hello.host.name for grant in lease.grants)
+    if is_missing and (has_rebooted or had_started):
+        return _forgotten(pool, lease, has_rebooted=has_rebooted)
     if lease.ending:
         return lease
-    if is_missing and has_rebooted:
-        return replace(lease, ending=Ending(Cause.REBOOT, pool.now, pool.now))
-    if is_missing and any(lease.cells[grant.part].host == hello.host.name for grant in lease.grants):
-        return begun_ending(pool, lease, Cause.ERROR, "Its host has no record of it any more.")
     # An agent that still has its orders may be starting it at this moment, and so may its other hosts.
     cannot_start = (is_missing or not hello.revision) and len(lease.holders) == 1
     is_late = lease.started_ms is None and pool.now - lease.plan.start_ms > DRIFT_MAX_MS
@@ -131,6 +131,18 @@ def _after_outage(pool: Pool, lease: Lease, hello: Hello, *, is_missing: bool, h
         if cannot_start and is_late and not lease.term.is_fixed
         else lease
     )
+
+
+def _forgotten(pool: Pool, lease: Lease, *, has_rebooted: bool) -> Lease:
+    """Its host cannot say which steps it had begun, so each that was on its way up is taken down."""
+    steps = (
+        replace(step, approach=Approach.RETRY) if step.action is Action.UP else step
+        for step in lease.stack.steps
+    )
+    lease = replace(lease, stack=replace(lease.stack, steps=tuple(steps)))
+    if has_rebooted:
+        return replace(lease, ending=lease.ending or Ending(Cause.REBOOT, pool.now, pool.now))
+    return begun_ending(pool, lease, Cause.ERROR, "Its host has no record of it any more.")
 
 
 def _hear_progress(pool: Pool, host: str, progress: Progress) -> None:
