@@ -1,5 +1,6 @@
 """Runs many seeds, or tells the story of one: `python -m tests.faults --help`."""
 
+import gc
 import sys
 import time
 import traceback
@@ -16,6 +17,8 @@ from tests.faults.world import World, replay
 @click.option("--count", default=1000, show_default=True, help="How many seeds to run.")
 def main(seed, first, count):
     """Run the fault simulation. It exits with 1 if any seed fails."""
+    gc.freeze()
+    gc.set_threshold(50_000)
     seeds, failures = range(first, first + count) if seed is None else [seed], 0
     for each in seeds:
         world, failure = World(each), None

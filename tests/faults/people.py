@@ -11,6 +11,7 @@ from sublet.protocol.administration import DrainRequest
 from sublet.server.control import events
 from tests.faults.requests import Requests
 from tests.faults.site import OWNERS
+from tests.faults.tastes import Tastes
 
 ADMIN = "admin"
 
@@ -20,14 +21,20 @@ class People:
         self.repeats_until_ms = 0
         self.unanswered = 0
         self._world, self._dice, self._numbers = world, world.dice("people"), count(1)
-        self._requests = Requests(self._dice, [each.machine for each in world.agents.values()])
+        self._tastes = Tastes(self._dice)
+        self._requests = Requests(self._dice, self._tastes, [each.machine for each in world.agents.values()])
 
     def act(self):
-        if self._dice.random() < 0.55 or not self._world.store.live:
+        if self._dice.random() < 0.5:
             self._submit()
-        else:
-            acts = [self._change, self._change, self._enter, self._repair, self._migrate, self._administer]
-            self._requests.pick("act", acts)()
+            return
+        self._tastes.pick(
+            change=self._change,
+            enter=self._enter,
+            repair=self._repair,
+            migrate=self._migrate,
+            administer=self._administer,
+        )()
 
     def call(self, kind, author, *facts):
         key = Key(author, str(next(self._numbers)), "")
@@ -58,11 +65,13 @@ class People:
         self.call(events.Submit, owner, asked)
 
     def _edit(self, edit, suits):
-        """Mostly a lease that suits the edit, and sometimes any."""
-        live = self._world.store.live
-        suitable = list(filter(suits, live))
-        lease = self._dice.choice(suitable if suitable and self._dice.random() < 0.9 else live)
-        self.call(events.Change, lease.request.owner, lease.id, edit)
+        """Mostly a lease that suits the edit, and sometimes any. If there is none, one is submitted."""
+        leases = [each for each in self._world.store.live if suits(each) or self._dice.random() < 0.02]
+        if leases:
+            lease = self._dice.choice(leases)
+            self.call(events.Change, lease.request.owner, lease.id, edit)
+        else:
+            self._submit()
 
     def _change(self):
         dice = self._dice
@@ -77,7 +86,9 @@ class People:
 
     def _enter(self):
         command = requests.CommandRequest(**self._requests.command(10 * SECOND))
-        self._edit(command, lambda lease: _has_started(lease) and lease.term.is_fixed)
+        self._edit(
+            command, lambda lease: lease.state == "running" and (lease.is_lent or not lease.stack.steps)
+        )
 
     def _repair(self):
         revision = requests.ReviseRequest(steps=self._requests.steps(20 * SECOND))
@@ -95,15 +106,18 @@ class People:
         self._edit(requests.MigrateRequest(), lambda lease: lease.guest and lease.state == "running")
 
     def _administer(self):
-        dice, hosts = self._dice, sorted(self._world.store.hosts)
+        dice, hosts = self._dice, list(self._world.agents)
         host, at = dice.choice(hosts), dice.choice([None, "+5s", "+40s"])
         edits = [
             events.Drain(host, DrainRequest()),
             events.Drain(host, DrainRequest(at=at, duration_ms=20 * SECOND, force=dice.random() < 0.7)),
             events.Drain(host, DrainRequest(at=at, duration_ms=20 * SECOND, dry_run=True)),
-            *[events.Undrain(host)] * 2,
+            events.Undrain(host),
         ]
-        self.call(events.Administer, ADMIN, dice.choice(edits))
+        self.call(events.Administer, ADMIN, edit := dice.choice(edits))
+        if edit is edits[0]:
+            again_ms = dice.choice([2, 15, 50]) * SECOND
+            self._world.agenda.after(again_ms, self.call, events.Administer, ADMIN, events.Undrain(host))
 
 
 def _has_started(lease):

@@ -1,4 +1,4 @@
-"""The leases that people ask for. Each seed has tastes of its own, so that some are all of one kind."""
+"""The leases that people ask for."""
 
 from sublet.model.units import MIB, SECOND
 from sublet.protocol.requests import LeaseRequest
@@ -8,29 +8,21 @@ SECRETS = {"PASSWORD": "secret", "SUBLET_TOKEN": "token"}
 
 
 class Requests:
-    def __init__(self, dice, machines):
-        self._dice, self._hosts = dice, [each.host for each in machines]
-        self._tastes = {}
-
-    def pick(self, what, choices):
-        """Among choices whose weights this seed has drawn, the first of which is never left out."""
-        if what not in self._tastes:
-            self._tastes[what] = [2, *(self._dice.choice([0, 1, 1, 3]) for _ in choices[1:])]
-        return self._dice.choices(choices, self._tastes[what])[0]
+    def __init__(self, dice, tastes, machines):
+        self._dice, self._tastes, self._hosts = dice, tastes, [each.host for each in machines]
 
     def lease(self, name, bookings, others):
-        """It may go inside one of its owner's `bookings`, or after one of the `others`."""
-        dice = self._dice
+        """It may go inside one of the `bookings`, or after one of the `others`."""
+        dice, tastes = self._dice, self._tastes
         duration_ms = dice.choice([3, 10, 20, 20, 40, 60, 120]) * SECOND
         asked = {"name": name, "duration_ms": duration_ms, "grace_ms": dice.choice([None, None, 0, 2000])}
         asked |= self._term(duration_ms, bookings, others)
         is_fixed = asked.get("kind") in ("at", "now")
-        work = self.pick(("work", is_fixed), ["command", "stack", "guest", "idle" if is_fixed else "command"])
+        work = tastes.among("command", "stack", "guest", *["idle"] * is_fixed)
         asked["shape"] = self._shape(is_small="within" in asked, is_single=work == "guest")
         asked |= self._work(work, duration_ms)
         if not is_fixed:
-            pauses = ["save" if work == "guest" else "requeue", "freeze", "never"]
-            asked["on_preempt"] = self.pick(("pause", work == "guest"), pauses)
+            asked["on_preempt"] = tastes.among("freeze", "save" if work == "guest" else "requeue", "never")
             if work == "command" and asked["on_preempt"] == "requeue" and dice.random() < 0.2:
                 asked["checkpoint"] = {"signal": "USR1", "wait_ms": SECOND}
         if work == "command" and "kind" not in asked and dice.random() < 0.15:
@@ -48,29 +40,30 @@ class Requests:
             by | {"not_before": "+4s"},
             at | {"every": "FREQ=HOURLY;COUNT=2"},
         ]
-        within = {"within": dice.choice(bookings), "duration_ms": duration_ms // 4} if bookings else {}
-        return self.pick("term", [{}, at, at, {"kind": "now"}, by, within, dice.choice(rare), {}])
+        inside = {"within": dice.choice(bookings), "duration_ms": duration_ms // 4} if bookings else at
+        return self._tastes.pick(
+            queued={}, at=at, now={"kind": "now"}, by=by, inside=inside, rare=dice.choice(rare)
+        )
 
     def _shape(self, *, is_small, is_single):
-        dice, host = self._dice, self._dice.choice(self._hosts)
-        cpus = 1 if is_small else dice.choice([1, 1, 2, 2, host.cells[-1].cpus, host.cpus])
+        dice, pick, host = self._dice, self._tastes.pick, self._dice.choice(self._hosts)
+        cpus = 1 if is_small else dice.choice([1, 2, host.cells[-1].cpus, host.cells[-1].cpus, host.cpus])
         shape = {"cpus": cpus, "memory_bytes": dice.choice([128, 256, 256, 512, 1024]) * MIB}
         mixed = {"dedicated_cpus": 1} if cpus > 1 else {}
-        shape |= self.pick(
-            "cpus", [{}, {"dedicated": True}, mixed, {"dedicated": True, "threads": "isolate"}]
-        )
+        unshared = {"dedicated": True, "threads": "isolate", "cpus": -(-cpus // 2)}
+        shape |= pick(shared={}, dedicated={"dedicated": True}, mixed=mixed, unshared=unshared)
         if is_small:
             return shape | {"memory_bytes": 128 * MIB}
         gpus = {"gpus": dice.randint(1, 2)} if host.gpus else {}
-        counters = {"counters": {dice.choice(["licence", "scratch"]): dice.randint(1, 2)}}
-        shape |= self.pick("extras", [{}, {}, gpus, counters])
-        many = {"parts": dice.randint(1, len(self._hosts))}
-        places = [{}, {"host": host.name}, many, {"parts": 2, "pack": True}]
-        return shape | self.pick(("place", is_single), places[:2] if is_single else places)
+        counter = dice.choice(["licence", "scratch"]) if "scratch" in dict(host.counters) else "licence"
+        shape |= pick(plain={}, gpus=gpus, counters={"counters": {counter: 1}})
+        parts = {} if is_single else {"parts": dice.randint(1, len(self._hosts))}
+        packed = {} if is_single else {"parts": 2, "pack": True}
+        return shape | pick(anywhere={}, named={"host": host.name}, parts=parts, packed=packed)
 
     def _work(self, kind, duration_ms):
         if kind == "idle":
-            return {"sublet": self._dice.random() < 0.6}
+            return {"sublet": self._dice.random() < 0.8}
         if kind == "command":
             return {"command": self.command(duration_ms)}
         if kind == "guest":

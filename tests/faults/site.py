@@ -21,7 +21,7 @@ NODE_BYTES = 2 * GIB
 
 def machines_for(dice):
     """Half of all pools have hosts that are alike."""
-    names, first = [f"h{n + 1}" for n in range(dice.choice([1, 2, 2, 3, 3, 4]))], _machine(dice)
+    names, first = [f"h{n + 1}" for n in range(dice.choice([1, 1, 2, 2, 2, 3, 4]))], _machine(dice)
     are_alike = dice.random() < 0.5
     machines = [first if are_alike else _machine(dice) for _ in names]
     return [replace(m, host=replace(m.host, name=name)) for name, m in zip(names, machines, strict=True)]
@@ -38,7 +38,7 @@ def _machine(dice):
     hardware = Hardware(*_read(nodes, cores, threads), gpus, can_isolate=dice.random() < 0.4)
     machine = lay_out("", HostTable.model_validate(settings), hardware)
     disks = {"disk_bytes": 100 * GIB, "save_disk_bytes": dice.choice([None, 3 * GIB])}
-    return replace(machine, host=replace(machine.host, runs_vms=dice.random() < 0.9, **disks))
+    return replace(machine, host=replace(machine.host, runs_vms=True, **disks))
 
 
 @cache
@@ -67,7 +67,12 @@ def settings_for(dice):
             "pool": pool,
             "defaults": {"time": "1m", "max_time": "10m", "pause": "20s", "grace": "5s"},
             "notices": {"ending_soon": "30s"},
-            "vms": {"save_patience": "20s"},
+            "vms": {
+                "save_patience": "20s",
+                "save_rate": "500MB/s",
+                "restore_rate": "500MB/s",
+                "copy_rate": "100MB/s",
+            },
             "counters": {"licence": 2},
             "quotas": dice.choice([{}, {}, {"user": {"lab2": {"cpus": 4, "gpus": 2, "leases": 3}}}]),
         }

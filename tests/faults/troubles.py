@@ -47,9 +47,12 @@ class Troubles:
                 if self._world.now - since_ms > LATE_MS:
                     self._delayed.add(lease)
 
+    def had_wrong_clocks(self, since_ms):
+        return self._clocks_ms >= since_ms
+
     def was_unwell(self, hosts, since_ms):
         """Whether any of these could not follow its orders on time, or any clock was wrong."""
-        return max([self._clocks_ms, *(self._unwell_ms[each] for each in hosts)]) >= since_ms
+        return self.had_wrong_clocks(since_ms) or any(self._unwell_ms[each] >= since_ms for each in hosts)
 
     def was_out_of_reach(self, hosts, since_ms):
         return any(self._out_of_reach_ms[each] >= since_ms for each in hosts)

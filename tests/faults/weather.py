@@ -1,5 +1,6 @@
 """The faults. Each seed has only some kinds of them, and some have none, so that those excuse nothing."""
 
+from sublet.host.logic.events import Cue, Depart, Forget, Freeze, Kill, Prepare, Terminate, Thaw
 from sublet.model.moving import Speed, Transfer
 from sublet.model.units import GIB, SECOND
 from sublet.server.control.events import Administer, RemoveHost
@@ -9,6 +10,7 @@ from tests.faults.people import ADMIN
 from tests.faults.server import Mishap
 
 SPELL_MAX_MS = 60 * SECOND
+_MOMENTS = (Prepare, Cue, Freeze, Thaw, Terminate, Kill, Depart, Depart, Forget)
 
 
 def crash_server(weather, _host):
@@ -118,15 +120,28 @@ class Weather:
         self.world, self.dice = world, world.dice("weather")
         self.faults = self.dice.sample(FAULTS, self.dice.choice([0, 1, 2, 3, 5, 8, len(FAULTS)]))
         self._odds = self.dice.choice([0.15, 0.3, 0.5])
+        self._ambushes = {}
 
     def act(self):
+        """A fault strikes at once, or lies in wait for one of the moments at which it does most harm."""
         if self.faults and self.dice.random() < self._odds:
-            fault, host = self.dice.choice(self.faults), self.dice.choice(list(self.world.agents.values()))
-            self.world.note("fault", fault.__name__, host.name)
-            fault(self, host)
+            fault = self.dice.choice(self.faults)
+            if self.dice.random() < 0.5:
+                self._strike(fault, self.dice.choice(list(self.world.agents)))
+            else:
+                self._ambushes[self.dice.choice(_MOMENTS)] = fault
+
+    def on_instruction(self, host, act):
+        if fault := self._ambushes.pop(type(act), None):
+            self.world.agenda.after(self.dice.choice([0, 1, 4, 10, 400]), self._strike, fault, host)
+
+    def _strike(self, fault, host):
+        self.world.note("fault", fault.__name__, host)
+        fault(self, self.world.agents[host])
 
     def clear(self):
         """Whatever has begun is over after the longest spell."""
+        self._ambushes.clear()
         self.world.server.mishaps.clear()
         for host in self.world.agents.values():
             host.instructions_left = None

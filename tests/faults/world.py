@@ -38,7 +38,7 @@ class World(Lineage):
         self.server = Server(self)
         self.agents = {each.host.name: Host(self, each) for each in site.machines_for(self.dice("site"))}
         self.people, self.weather, self.troubles = People(self), Weather(self), Troubles(self)
-        for watcher in (self.troubles, *(promise(self) for promise in PROMISES)):
+        for watcher in (self.weather, self.troubles, *(promise(self) for promise in PROMISES)):
             self.watch(watcher)
 
     @property

@@ -7,11 +7,13 @@ from tests.faults.promises.isolation import OnlyWhatIsEnforcedIsClaimed
 from tests.faults.promises.leaks import NothingLeaks
 from tests.faults.promises.punctuality import BookingsStartOnTime
 from tests.faults.promises.quiet import NothingIsPolled
+from tests.faults.promises.readiness import StepsKeepTheirOrder
 from tests.faults.promises.work import NoWorkIsLostBySurprise
 
 PROMISES = (
     NothingIsSoldTwice,
     BookingsStartOnTime,
+    StepsKeepTheirOrder,
     NoWorkIsLostBySurprise,
     AcknowledgedChangesSurvive,
     NothingLeaks,

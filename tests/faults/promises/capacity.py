@@ -59,7 +59,9 @@ class NothingIsSoldTwice(Promise):
 
     def _fit_inside(self, sandboxes, booking):
         cpus = parse_cpus(",".join(f"{each.cpus},{each.held}".strip(",") for each in booking.grants))
-        for sandbox in (each for each in sandboxes if each.has_cores and not booking.is_killed):
+        for sandbox in (
+            each for each in sandboxes if each.has_cores and not (each.is_killed or booking.is_killed)
+        ):
             is_inside = all(parse_cpus(each.cpus) <= cpus for each in sandbox.grants)
             self.require(is_inside, f"{sandbox.attempt} runs outside {booking.attempt}, its booking.")
         used = sum(share.part.memory_bytes for each in sandboxes for share in each.shares)
@@ -79,10 +81,12 @@ class NothingIsSoldTwice(Promise):
             )
 
     def _stays(self):
-        """What a borrower has of a booking is counted as the booking's."""
+        """What is borrowed counts as the lender's. A borrower has its own room for the work that is left."""
+        now = self.world.server.controller.pool.now
         for lease in self.store.live:
             plan = lease.loan.fallback if lease.loan else lease.plan
             if plan and lease.has_claims and lease.request.within is None:
+                plan = plan.limited(now, lease.plan.left_ms(now)) if lease.loan else plan
                 yield from ((lease, stay) for stay in plan.stays)
 
     def _can_be_kept(self, stays, instant):

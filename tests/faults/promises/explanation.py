@@ -1,6 +1,7 @@
 """A refusal, a wait or a failure names its cause, and what a refusal offers instead would be accepted."""
 
 from dataclasses import replace
+from math import inf
 
 from sublet.model.errors import SubletError
 from sublet.model.times import stamp
@@ -19,8 +20,21 @@ class EveryAnswerIsExplained(Promise):
     def __init__(self, world):
         super().__init__(world)
         self._dice, self._changed = world.dice("questions"), {}
+        self._waiting = None, 0
+        """The controller of the last round, and until when it had nothing to do."""
 
     def on_round(self, heard, calls, outcome):
+        server = self.world.server
+        is_all_refused = calls and all(isinstance(each, SubletError) for each in outcome.answers)
+        if (
+            is_all_refused
+            and not heard
+            and server.controller is self._waiting[0]
+            and server.controller.pool.now < self._waiting[1]
+        ):
+            changed = [each.id for each in outcome.changes.leases if each.plan and each.sent]
+            self.require(not changed, f"A refusal has changed leases {changed}.")
+        self._waiting = server.controller, server.controller.next_wake_ms() or inf
         for call, answer in zip(calls, outcome.answers, strict=True):
             if isinstance(answer, SubletError):
                 self._is_a_sentence(answer.message, call)

@@ -1,10 +1,18 @@
 """What the checkers share. A world calls a checker's `on_NAME` for each note of that name."""
 
+from sublet.server.control.events import Done
+
 
 class Broken(AssertionError):
     def __init__(self, promise, text):
         super().__init__(f"Promise {promise.number} is broken. {text}")
         self.number = promise.number
+
+
+def losers(outcome):
+    """An admin who forces a window or a removal is shown who loses by it."""
+    effects = (effect for each in outcome.answers if isinstance(each, Done) for effect in each.effects)
+    return {each["lease"] for each in effects if each["fate"] == "loses"}
 
 
 class Promise:

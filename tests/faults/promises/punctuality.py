@@ -3,7 +3,7 @@
 from sublet.model.events import Topic
 from sublet.model.units import SECOND
 from sublet.server.control.schedule import SEND_AHEAD_MS
-from tests.faults.promises.promise import Promise
+from tests.faults.promises.promise import Promise, losers
 from tests.faults.troubles import LATE_MS
 
 
@@ -13,11 +13,15 @@ class BookingsStartOnTime(Promise):
     def __init__(self, world):
         super().__init__(world)
         self._late, self._warned = {}, set()
+        self._may_fail = set()
 
     def on_commit(self, before, outcome):
         self._warned |= {each.lease for each in outcome.changes.events if each.topic is Topic.AT_RISK}
+        self._may_fail |= losers(outcome)
         for lease in outcome.changes.leases:
             old, start_ms = before[lease.id], lease.term.start_ms
+            if old and old.term.is_booking and old.started_ms is None and lease.state == "failed":
+                self._fails_for_a_cause(lease, old)
             is_new = old is None or old.term.start_ms != start_ms
             if start_ms is not None and is_new and not lease.request.is_maintenance:
                 self._late.pop(lease.id, None)
@@ -27,20 +31,38 @@ class BookingsStartOnTime(Promise):
         for lease in self.store.live if outcome.changes.hosts or outcome.changes.leases else ():
             self._is_told_of_a_closed_host(lease)
 
+    def on_result(self, _host, sandbox, result):
+        if result.error:
+            self._may_fail.add(sandbox.attempt.lease)
+
+    def _fails_for_a_cause(self, lease, old):
+        hosts, since_ms = set(old.plan.hosts if old.plan else ()), self.world.now - LATE_MS
+        if old.plan and old.plan.start_ms <= self.world.server.controller.pool.now:
+            since_ms = old.plan.start_ms - SECOND
+            if self.troubles.was_out_of_reach(hosts, since_ms):
+                return
+        has_cause = lease.id in self._may_fail | self._warned or self.troubles.was_unwell(hosts, since_ms)
+        self.require(has_cause, f"Lease {lease.id} fails before its start. {lease.reason}")
+
     def _look(self, number, start_ms):
         lease = self.store.leases[number]
         if lease.term.start_ms != start_ms or self._is_not_due(lease):
             return
         hosts = set(lease.plan.hosts)
         here = (pair for pair in self.sandboxes_of(number) if pair[1].attempt.number == lease.attempt)
-        waiting = sorted(hosts - {name for name, sandbox in here if sandbox.started_ms is not None})
-        if not waiting or lease.risk:
+        waiting = sorted(hosts - {name for name, sandbox in here if self._has_started(name, sandbox)})
+        if not waiting or lease.risk or self.troubles.had_wrong_clocks(start_ms):
             return
         since_ms = start_ms - max(SEND_AHEAD_MS, lease.request.ahead_ms) - SECOND
         had_no_orders = not self._was_told(waiting, lease) and self.troubles.was_out_of_reach(hosts, since_ms)
         has_cause = had_no_orders or self.troubles.was_unwell(hosts, start_ms - SECOND)
         self.require(has_cause or number in self._warned, f"Lease {number} has not started on {waiting}.")
         self._late[number] = waiting
+
+    def _has_started(self, host, sandbox):
+        """One with nothing to run needs only that its cores are set aside."""
+        page = self.world.agents[host].journal[sandbox.attempt]
+        return sandbox.started_ms is not None or (page.started_ms is not None and not page.tasks)
 
     def _is_not_due(self, lease):
         """It is over already, or is lent and so needs nothing yet."""

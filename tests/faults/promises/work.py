@@ -7,8 +7,8 @@ from sublet.model.lease import OnPreempt, State
 from sublet.model.stack import Action, Role
 from sublet.protocol.requests import CancelRequest, ReviseRequest
 from sublet.server.control.endings import is_lone_command
-from sublet.server.control.events import Change, Done, StopStep
-from tests.faults.promises.promise import Promise
+from sublet.server.control.events import Change, StopStep
+from tests.faults.promises.promise import Promise, losers
 from tests.faults.troubles import LATE_MS
 
 
@@ -30,9 +30,7 @@ class NoWorkIsLostBySurprise(Promise):
             self._may_repeat.add(call.lease)
 
     def on_commit(self, _before, outcome):
-        """An admin who forces a window or a removal is shown who loses by it."""
-        effects = (effect for each in outcome.answers if isinstance(each, Done) for effect in each.effects)
-        self._may_end |= {each["lease"] for each in effects if each["fate"] == "loses"}
+        self._may_end |= losers(outcome)
         for lease in outcome.changes.leases:
             if lease.state is State.DONE and is_lone_command(lease):
                 unfinished = set(lease.plan.hosts) - self._finished[lease.id, lease.attempt]
@@ -60,6 +58,14 @@ class NoWorkIsLostBySurprise(Promise):
         lease = self.store.leases[sandbox.attempt.lease]
         if operation.spec.role is not Role.MAIN or operation.id.action is not Action.UP:
             return
+        for other, earlier in self.sandboxes_of(lease.id):
+            if earlier.attempt != sandbox.attempt and earlier.leased:
+                is_given_up = (
+                    self.troubles.was_unwell([other], earlier.started_ms) or other not in self.store.hosts
+                )
+                self.require(
+                    is_given_up, f"{sandbox.attempt} starts while {earlier.attempt} runs on {other}."
+                )
         runs = self._runs[lease.id]
         runs[sandbox.shares[0].number] += 1
         may_repeat = lease.request.on_preempt is OnPreempt.REQUEUE or lease.id in self._may_repeat
