@@ -2,6 +2,7 @@
 
 import pytest
 
+from sublet.host.logic.events import Kill
 from sublet.model.errors import BadInput, Refused, WrongState
 from sublet.model.moving import Speed, Transfer
 from sublet.model.units import GIB, HOUR, MIB, MINUTE, SECOND
@@ -407,3 +408,22 @@ def test_a_restart_at_any_point_of_a_save_and_a_restore_leaves_one_guest(guests,
 
     assert (guests.running_on(lease), guests.boots[lease], guests.saved_on(lease)) == (["h2"], 1, [])
     assert lateness_ms(guests, booking) == 0
+
+
+def test_a_guest_with_a_deadline_resumes_after_its_host_was_lost_between_its_save_and_its_release(
+    make_guests,
+):
+    fleet = make_guests(hosts=1)
+    lease, agent = fleet.vm(kind="by", by="+2h"), fleet["h1"]
+    fleet.go(MINUTE)
+    answers = agent._answers
+    agent._answers = lambda act: [] if isinstance(act, Kill) else answers(act)
+    fleet.call(Change(lease, PauseRequest(for_ms=SECOND)))
+    fleet.go(3 * SECOND)
+    del agent._answers
+
+    fleet.lose("h1")
+    agent.restart()
+    fleet.go(MINUTE)
+
+    assert (fleet.state(lease), fleet.boots[lease]) == ("running", 1)

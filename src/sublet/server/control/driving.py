@@ -46,7 +46,9 @@ def drive(pool: Pool, lease: Lease, act: Callable[[Engine], None] | None = None)
     if not (lease.is_released and engine.condition is Condition.DOWN):
         pool.put(lease.became(_state(pool, lease, engine.condition)))
     elif again := concluded(pool, lease):
-        drive(pool, again, Engine.rewind)
+        engine = engine_of(again)
+        engine.rewind()
+        drive(pool, replace(again, stack=engine.stack))
 
 
 def fail(pool: Pool, lease: Lease, reason: str) -> None:
