@@ -359,3 +359,16 @@ def test_a_step_that_was_coming_up_is_taken_down_although_a_reboot_lost_the_jour
     agent.restart()
 
     assert [action for _, action, _ in fleet.performed[lease]][:2] == ["up", "down"]
+
+
+def test_a_booking_says_so_if_it_began_before_its_host_heard_that_it_was_moved(fleet):
+    lease = fleet.book(5 * SECOND, shape={"host": "h1"})
+    fleet.cut("h1", is_noticed=False)
+    fleet.call(Change(lease, MoveRequest(at="+1m")))
+    fleet.go(10 * SECOND)
+
+    fleet.connect("h1")
+    fleet.go(MINUTE)
+
+    assert fleet.starts(lease) == ["h1", "h1"]
+    assert fleet.view(lease)["reason"].startswith("Its host heard of the move too late")

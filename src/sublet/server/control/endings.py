@@ -20,6 +20,9 @@ DRIFT_MAX_MS = 250
 
 # HUP, KILL and TERM, which is how a shutdown ends a command.
 _SHUTDOWN_CODES = (129, 137, 143)
+_MOVED_TOO_LATE = (
+    "Its host heard of the move too late, so it began at its old time, was stopped, and begins again."
+)
 
 
 def begun_ending(pool: Pool, lease: Lease, cause: Cause, detail: str | None = None) -> Lease:
@@ -67,7 +70,7 @@ def concluded(pool: Pool, lease: Lease) -> Lease | None:
             pool, saves.after_an_attempt(pool, lease, [] if ending.cause is Cause.LOST else failures)
         )
     elif ending.cause is Cause.MOVED:
-        return _again(pool, lease, lease.reason)
+        return _again(pool, lease, _MOVED_TOO_LATE if lease.started_ms else lease.reason)
     elif ending.cause is Cause.STACK or _ended_by_itself(lease, ending):
         if main and main.code and not failures:
             failures = [f"It exited with code {main.code}."]
