@@ -3,14 +3,14 @@
 from sublet.host.logic.events import Cue, Depart, Forget, Freeze, Kill, Prepare, Terminate, Thaw
 from sublet.model.moving import Speed, Transfer
 from sublet.model.units import GIB, SECOND
-from sublet.server.control.events import Administer, RemoveHost
+from sublet.server.control.events import Administer, Change, RemoveHost
 from tests.faults.clock import LOOKS_AGAIN_MS
 from tests.faults.host import SAVE_MS
 from tests.faults.people import ADMIN
 from tests.faults.server import Mishap
 
 SPELL_MAX_MS = 60 * SECOND
-_MOMENTS = (Prepare, Cue, Freeze, Thaw, Terminate, Kill, Depart, Depart, Forget)
+_MOMENTS = (Prepare, Cue, Freeze, Thaw, Terminate, Kill, Depart, Depart, Forget, Change, Change, Change)
 
 
 def crash_server(weather, _host):
@@ -134,6 +134,11 @@ class Weather:
     def on_instruction(self, host, act):
         if fault := self._ambushes.pop(type(act), None):
             self.world.agenda.after(self.dice.choice([0, 1, 4, 10, 400]), self._strike, fault, host)
+
+    def on_call(self, call):
+        hosts = self.world.store.leases[call.lease].holders if isinstance(call, Change) else ()
+        if hosts and (fault := self._ambushes.pop(Change, None)):
+            self._strike(fault, self.dice.choice(hosts))
 
     def _strike(self, fault, host):
         self.world.note("fault", fault.__name__, host)

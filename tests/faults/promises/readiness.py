@@ -1,4 +1,4 @@
-"""A lease's software is ready when its work begins, and stays until that is over. That is part of promise 2."""
+"""A step stands for as long as those that need it. That is the ready software of promise 2."""
 
 from collections import defaultdict
 

@@ -32,6 +32,8 @@ class NoWorkIsLostBySurprise(Promise):
     def on_commit(self, _before, outcome):
         self._may_end |= losers(outcome)
         for lease in outcome.changes.leases:
+            if "move too late" in (lease.reason or "") and self.troubles.had_late_orders(lease.id):
+                self._may_repeat.add(lease.id)
             if lease.state is State.DONE and is_lone_command(lease):
                 unfinished = set(lease.plan.hosts) - self._finished[lease.id, lease.attempt]
                 self.require(not unfinished, f"Lease {lease.id} is done, and did not finish on {unfinished}.")
