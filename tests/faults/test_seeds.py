@@ -13,7 +13,7 @@ from tests.faults.story import digest
 from tests.faults.world import World, replay
 
 QUICK = range(20)
-STORMY = 7
+STORMY = 10
 """One with faults of many kinds."""
 
 

@@ -118,7 +118,7 @@ FAULTS = (
 class Weather:
     def __init__(self, world):
         self.world, self.dice = world, world.dice("weather")
-        self.faults = self.dice.sample(FAULTS, self.dice.choice([0, 1, 2, 3, 5, 8, len(FAULTS)]))
+        self.faults = self.dice.sample(FAULTS, self.dice.choice([0, 2, 3, 5, 8, 12, len(FAULTS)]))
         self._odds = self.dice.choice([0.15, 0.3, 0.5])
         self._ambushes = {}
 
