@@ -147,15 +147,18 @@ class Site(Cluster):
 
     # Judging
 
-    def at_rest(self):
-        """What each member, and the supervisor of its anchor, holds once nothing else runs."""
+    def settle(self):
+        """Until nothing runs but the anchors."""
         anchors = {each.lease for each in self.anchors}
         for name, member in self.members.items():
             member.ready()
             self.until_host(name, "up")
         with suppress(AssertionError):
             until(lambda: all(_journalled(each) <= anchors for each in self.members.values()))
-        holdings = {}
+
+    def holdings(self):
+        """Of each member, and of the supervisor of its anchor."""
+        holdings, anchors = {}, {each.lease for each in self.anchors}
         for name, member in self.members.items():
             holdings[name] = gauges.of_member(member, KEPT_S, anchors)
             for lease, process in _supervisors(member):

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import uvloop
 
+from sublet.host.heap import trim_when_quiet
 from sublet.host.log_lines import name_own_host, start_logging
 from sublet.host.machine import host_name
 from sublet.model.clock import now_ms
@@ -121,6 +122,7 @@ async def _serve(
         async with asyncio.TaskGroup() as tasks:
             loop.add_signal_handler(signal.SIGUSR2, lambda: tasks.create_task(_log_stacks(office)))
             duties = [tasks.create_task(office.switchboard.beat())] if address else []
+            duties.append(tasks.create_task(trim_when_quiet()))
             if embedded and service.identity:
                 duties.append(tasks.create_task(follow_others(embedded, service.identity)))
             contending = tasks.create_task(office.run())

@@ -13,6 +13,7 @@ import uvloop
 from starlette.types import Receive, Scope, Send
 
 from sublet.host.agent import Agent
+from sublet.host.heap import trim_when_quiet
 from sublet.host.log_lines import name_own_host
 from sublet.host.machine import ThisMachine
 from sublet.host.remote.conduit import dial
@@ -79,7 +80,7 @@ async def _run(
         serving = asyncio.create_task(http.serve([listener]))
         log.info("Running host %s as process %d.", membership.name, os.getpid())
         try:
-            await first_of(uplink.run(), stopping.wait())
+            await first_of(uplink.run(), stopping.wait(), trim_when_quiet())
         except Unauthenticated:
             await _end_all_work(agent, home)
             raise Unauthenticated(
