@@ -6,11 +6,14 @@ import sys
 from collections import Counter
 from contextlib import ExitStack, closing
 
+from sublet.host import heap
 from sublet.model.units import MIB
 from tests.postgres import Postgres
 from tests.soak.soaking import soak
 
 SPELLS = 5
+REST_S = 3 * heap.LOOK_AGAIN_S
+"""Long enough for each process to see that it is quiet."""
 
 
 def show_rest(findings):
@@ -40,6 +43,7 @@ def main():
             options.seed,
             spells=SPELLS,
             spell_s=options.minutes * 60 / SPELLS,
+            rest_s=REST_S,
             stories_per_s=options.stories,
             kills_per_s=options.kills,
             database=resources.enter_context(closing(Postgres())).url if options.postgres else None,

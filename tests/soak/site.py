@@ -99,7 +99,7 @@ class Site(Cluster):
             story(Person(self, name, self.seed))
         except Exception:
             self.failures.append(
-                f"{name}, who {story.__name__.replace('_', ' ')}: {traceback.format_exc(limit=3)}"
+                f"{name}, who {story.__name__.replace('_', ' ')}: {traceback.format_exc(limit=4)}"
             )
 
     # Faults

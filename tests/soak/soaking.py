@@ -4,6 +4,7 @@ A process that is killed often cannot show a leak. So one pool's server is kille
 lives throughout, and the other's server lives while its agent is killed.
 """
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -44,7 +45,7 @@ class Findings:
         ]
 
 
-def soak(seed, *, spells, spell_s, stories_per_s, kills_per_s, pools=POOLS, database=None, on_rest=None):
+def soak(seed, *, spells, spell_s, stories_per_s, kills_per_s, rest_s=0, pools=POOLS, database=None, on_rest=None):
     """The rates are for each pool. `database` gives the URL of an empty one, in place of SQLite."""
     with ExitStack() as resources, ThreadPoolExecutor(len(pools)) as threads:
         sites = [
@@ -61,7 +62,10 @@ def soak(seed, *, spells, spell_s, stories_per_s, kills_per_s, pools=POOLS, data
                 raise
 
         def rest():
-            held = {f"{site.name}: {name}": each for site in sites for name, each in site.at_rest().items()}
+            for site in sites:
+                site.settle()
+            time.sleep(rest_s)
+            held = {f"{site.name}: {name}": each for site in sites for name, each in site.holdings().items()}
             findings.rests.append(held)
             if on_rest:
                 on_rest(findings)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from sublet.client.patience import Deadline, TimedOut
 from sublet.model.clock import now_ms
-from sublet.model.errors import BadInput, Refused, Unavailable
+from sublet.model.errors import BadInput, Refused, Unavailable, WrongState
 from sublet.model.lease import State
 from sublet.model.units import HOUR, MIB, MINUTE, SECOND
 from tests.clusters import request
@@ -49,8 +49,9 @@ class Person:
         while True:
             try:
                 return call(*arguments, **options)
-            except Unavailable:
-                if time.monotonic() > deadline:
+            except (Unavailable, WrongState) as error:
+                is_passing = isinstance(error, Unavailable) or error.code == "host_silent"
+                if not is_passing or time.monotonic() > deadline:
                     raise
             time.sleep(_LOOK_AGAIN_S)
 
@@ -188,10 +189,12 @@ def books_and_works_inside(person):
         return
     person.until(record, "running")
     command, key = person.command("echo inside", "exec"), f"{person.name} enters"
-    entered = person.try_to(person.client.add_step, record.lease, command, key=key)
-    heard = entered and person.output(record, entered["step"])
-    person.try_to(person.client.cancel, record.lease)
-    person.see_out(record)
+    try:
+        entered = person.ask(person.client.add_step, record.lease, command, key=key)
+        heard = person.output(record, entered["step"])
+    finally:
+        person.try_to(person.client.cancel, record.lease)
+        person.see_out(record)
     assert heard == "inside\n" or record.lease in person.site.bereft, heard
 
 
@@ -266,6 +269,12 @@ def breaches(records, starts, bereft):
         if (state, code) in record.endings or (state, None) in record.endings:
             missing = (each for each in record.programs if f"{record.name} {each} {record.lease}" not in ran)
             found += [f"{each} of {about} never ran" for each in missing]
-        elif not (record.lease in bereft and state == "failed" and "supervisor" in reason):
+        elif not (state == "failed" and _is_excused(record, reason, bereft)):
             found.append(f"{about} ended as {state}, with code {code}: {reason}")
     return found
+
+
+def _is_excused(record, reason, bereft):
+    """A job that was to reach its limit anyway is stopped at its planned end, if no server can say more."""
+    was_to_expire = ("expired", None) in record.endings
+    return (record.lease in bereft and "supervisor" in reason) or (was_to_expire and "held up" in reason)

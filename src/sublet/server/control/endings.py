@@ -24,6 +24,9 @@ _MOVED_TOO_LATE = (
     "Its host heard of the move too late, so it began at its old time, was stopped, and begins again."
 )
 
+_FOR_A_BOOKING = " to make room for a booking."
+_HELD_UP = ", before it had had all its time. It was held up, and no server could extend its plan in time."
+
 
 def begun_ending(pool: Pool, lease: Lease, cause: Cause, detail: str | None = None) -> Lease:
     """By the controller's decision. It keeps its claims for its grace period, if it has started."""
@@ -147,7 +150,8 @@ def _timed_out(pool: Pool, lease: Lease, ending: Ending, failures: list[str]) ->
     if failures:
         _close(pool, lease, State.FAILED, *failures, ended_ms=ended_ms)
     elif not term.is_fixed and (was_cut_short or prefers_to_restart):
-        return _interrupted(pool, lease, f"Stopped at {stamp(ending.at_ms)} to make room for a booking.")
+        why = _FOR_A_BOOKING if lease.plan.cut_ms or prefers_to_restart else _HELD_UP
+        return _interrupted(pool, lease, f"Stopped at {stamp(ending.at_ms)}{why}")
     elif lease.stack.has_been_up and (lease.stack.main is None or (term.is_fixed and _runs_vms(lease))):
         _close(pool, lease, State.DONE, ended_ms=ended_ms)
     else:
