@@ -11,6 +11,7 @@ from sublet.model.term import Kind, Term
 from sublet.model.times import stamp
 from sublet.model.units import DAY, GIB, HOUR, MINUTE, SECOND
 from sublet.protocol.orders import Attempt
+from sublet.protocol.reports import Phase
 from sublet.protocol.requests import CancelRequest, ExtendRequest, MoveRequest, PauseRequest
 from sublet.server.control.events import Change, Done
 from tests.server.site import NOON, Site, booking, job
@@ -256,3 +257,14 @@ def test_a_clock_that_steps_back_breaks_nothing(site):
 
     with pytest.raises(Refused):
         site.call(booking("now", HOUR))
+
+
+def test_a_job_that_an_outage_has_cut_short_does_not_blame_a_booking(site):
+    lease = site.start(job(duration_ms=MINUTE))
+    site.now += 2 * MINUTE
+
+    while lease in site.orders:
+        site.finish_operations(lease, Phase.RELEASED, 143, cause=Cause.TIME, worked_ms=MINUTE // 2)
+
+    assert site.view(lease)["state"] == "failed"
+    assert "It was held up, and no server could extend its plan in time." in site.view(lease)["reason"]

@@ -45,7 +45,9 @@ class Findings:
         ]
 
 
-def soak(seed, *, spells, spell_s, stories_per_s, kills_per_s, rest_s=0, pools=POOLS, database=None, on_rest=None):
+def soak(
+    seed, *, spells, spell_s, stories_per_s, kills_per_s, rest_s=0, pools=POOLS, database=None, on_rest=None
+):
     """The rates are for each pool. `database` gives the URL of an empty one, in place of SQLite."""
     with ExitStack() as resources, ThreadPoolExecutor(len(pools)) as threads:
         sites = [

@@ -63,3 +63,10 @@ def test_memory_counts_from_before_the_middle_of_a_run_and_only_in_one_process()
     assert grown(90, 92, 94, 96, 98, 100)
     assert not grown(90, 99, 100, 100, 101, 100)
     assert not grown(90, 92, 94, 96, 98, 100, last_pid=8)
+
+
+def test_only_a_job_that_was_to_reach_its_limit_may_be_stopped_early():
+    job = ended("job", 1, "failed", None, "It was held up.")
+
+    assert len(breaches([job], [], bereft=set())) == 1
+    assert breaches([replace(job, endings=(("expired", None),))], [], bereft=set()) == []
