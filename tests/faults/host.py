@@ -6,6 +6,7 @@ from sublet.host.logic import events, lifecycle
 from sublet.host.logic.state import HostState
 from sublet.host.remote.process import ALONE_AFTER_S
 from sublet.model.lease import Cause
+from sublet.model.stack import Result
 from sublet.model.units import SECOND
 from sublet.protocol.orders import Desired
 from tests.faults.agenda import Timer
@@ -103,6 +104,11 @@ class Host(GuestAgent, Shell):
     def tell(self, *waiting):
         if self.state:
             super().tell(*waiting)
+
+    def _bring_up(self, attempt, operation):
+        if self.sandboxes[attempt].is_killed:
+            return [events.Finished(attempt, Result(operation.id, error="Its lease has ended."))]
+        return super()._bring_up(attempt, operation)
 
     def _follow(self, desired):
         if self.state:
