@@ -2,6 +2,7 @@
 
 import pytest
 
+from sublet.host.logic.events import Reshaped
 from sublet.model.errors import Refused, WrongState
 from sublet.model.units import HOUR, MINUTE, SECOND
 from tests.server.guest_agent import MIGRATION_MS
@@ -159,3 +160,15 @@ def test_a_fault_at_any_point_of_a_drain_leaves_one_guest_which_still_moves(gues
 
     assert (guests.running_on(lease), guests.boots[lease]) == (["h2"], 1)
     assert not guests["h1"].journal
+
+
+def test_a_migration_is_called_off_if_its_other_host_loses_a_core_that_it_needs(guests):
+    lease = running_guest(guests)
+    guests.migrate(lease)
+
+    guests["h2"].tell(Reshaped(guests["h2"].machine.without(frozenset({3}))))
+    guests.step()
+
+    assert guests.view(lease)["migration_error"] == "Host h2 no longer has room for it."
+    guests.go(MINUTE)
+    assert (guests.state(lease), guests.running_on(lease)) == ("running", ["h1"])

@@ -12,6 +12,7 @@ from sublet.planner.capacity.timeline import NEVER
 from sublet.planner.impossible import impossible
 from sublet.planner.overstays import Overstays
 from sublet.planner.roster import Roster
+from sublet.planner.search.continuing import fits
 
 
 class Moves:
@@ -102,16 +103,18 @@ class Moves:
         return twin.planned.cells
 
     def restore_reservation(self, lease: int, migration: Migration) -> None:
-        """None is made if the other host no longer has that place."""
+        """None is made if the other host no longer has that place, or room in it."""
         calendar = self._calendar
         if not all(cell in calendar.ledger for cell in migration.cells):
             return
         twin = migrating.twin_of(calendar, self._roster.find(lease)[1], None)
-        self._roster.enter(self._queue, twin)
+        plan = Plan(migration.cells, ((calendar.now, calendar.now + twin.left_ms),))
         if migration.is_decided:
+            self._roster.enter(self._queue, twin)
             migrating.linger(calendar, twin, migration.cells)
-        else:
-            calendar.assign(twin, Plan(migration.cells, ((calendar.now, calendar.now + twin.left_ms),)))
+        elif fits(calendar, twin, plan):
+            self._roster.enter(self._queue, twin)
+            calendar.assign(twin, plan)
 
     def switch(self, request: Request) -> None:
         """The guest has moved. Its old room stays claimed as its reservation."""
