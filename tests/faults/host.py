@@ -24,6 +24,7 @@ class Host(GuestAgent, Shell):
     def __init__(self, world, machine):
         super().__init__(world, machine)
         self.line, self.is_member = None, True
+        self.whole_machine = machine
         self.save_ms = self.restore_ms = SAVE_MS
         self.cut_off_until_ms = 0
         self._revival = Timer(world.agenda, self._start)
@@ -36,7 +37,8 @@ class Host(GuestAgent, Shell):
         """Whether it can carry out on time the orders that it has."""
         is_slow = self.cannot or any(e.takes_ms > SAVE_MS for k, e in self.chores.items() if k[0] != "fetch")
         has_orders = self.state is not None and self.desired.revision > 0
-        return has_orders and not is_slow and self.world.now > self.unclean_until_ms
+        is_whole = self.machine is self.whole_machine
+        return has_orders and is_whole and not is_slow and self.world.now > self.unclean_until_ms
 
     # Its line
 
@@ -84,6 +86,10 @@ class Host(GuestAgent, Shell):
             sandbox.lose_power()
         if loses_journal:
             self.journal, self.sandboxes = {}, {}
+
+    def reshape(self, machine):
+        self.machine = machine
+        self.tell(events.Reshaped(machine))
 
     def _start(self):
         self.world.note("agent", self.name, "starts")

@@ -50,6 +50,13 @@ def lose_host_for_good(weather, host):
         weather.world.people.call(Administer, ADMIN, RemoveHost(host.name, force=True))
 
 
+def lose_a_core(weather, host):
+    whole = host.whole_machine
+    if cores := [core for cell in whole.host.cells if cell.cores > 1 for core in whole.cores(cell.name)]:
+        host.reshape(whole.without(weather.dice.choice(cores)))
+        weather.world.agenda.after(weather.spell_ms(), host.reshape, whole)
+
+
 def reset_line(weather, host):
     """One side may have dialled again before the other knows."""
     if host.line:
@@ -109,7 +116,7 @@ def step_clock(weather, host):
 
 FAULTS = (
     *(crash_server, crash_server_at_a_write, fail_commits, slow_commit),
-    *(crash_agent, crash_agent_at_a_write, cut_power, lose_host_for_good),
+    *(crash_agent, crash_agent_at_a_write, cut_power, lose_a_core, lose_host_for_good),
     *(reset_line, cut_off, delay_messages, double_messages),
     *(fail_steps, clear_slowly, refuse_fences, slow_saves, fail_saves, step_clock),
 )

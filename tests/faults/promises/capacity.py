@@ -47,13 +47,15 @@ class NothingIsSoldTwice(Promise):
 
     def _fit_on(self, sandboxes, host):
         held = [(s.part, s.place, each.has_cores) for each in sandboxes for s in each.shares]
-        excess = _excess(host.machine.host, held, has_counters=False)
+        excess = _excess(host.whole_machine.host, held, has_counters=False)
         self.require(
             not excess, f"{[str(e.attempt) for e in sandboxes]} hold too much {excess} of {host.name}."
         )
         for sandbox in sandboxes:
             for share, grant in zip(sandbox.shares, sandbox.grants, strict=True):
-                has_cpus = len(parse_cpus(grant.cpus)) >= share.part.cpus or not sandbox.has_cores
+                has_cpus = len(parse_cpus(grant.cpus)) >= share.part.cpus or not (
+                    sandbox.has_cores and host.is_well
+                )
                 is_whole = has_cpus and len(grant.gpus) == share.part.gpus
                 self.require(is_whole, f"{sandbox.attempt} has {grant} for {share.part}.")
 
@@ -71,7 +73,9 @@ class NothingIsSoldTwice(Promise):
     # In plans
 
     def on_commit(self, before, outcome):
-        if all((old := before[each.id]) and old.plan == each.plan for each in outcome.changes.leases):
+        if not outcome.changes.hosts and all(
+            (old := before[each.id]) and old.plan == each.plan for each in outcome.changes.leases
+        ):
             return
         now, stays = self.world.server.controller.pool.now, list(self._stays())
         starts = {max(start, now) for _, stay in stays for start, _ in stay.runs_with_disk_work}
@@ -99,7 +103,7 @@ class NothingIsSoldTwice(Promise):
         who = f"At {instant - self.world.now:+} ms, the plans of {[lease.id for lease, _ in stays]}"
         self.require(licences <= self.world.settings.counters["licence"], f"{who} need too many licences.")
         for name, parts in held.items():
-            excess = _excess(self.world.agents[name].machine.host, parts, has_counters=True)
+            excess = _excess(self.store.hosts[name].host, parts, has_counters=True)
             self.require(not excess, f"{who} need too much {excess} of {name}.")
 
 

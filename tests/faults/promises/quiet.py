@@ -26,7 +26,10 @@ class NothingIsPolled(Promise):
         self.require(not self._is_idle, f"Host {line.host.name} speaks in an idle pool.")
         if isinstance(news, Report):
             last, self._revisions[line] = self._revisions.get(line), news.revision
-            self.require(news.changed or last != news.revision, f"Host {line.host.name} reports nothing new.")
+            self.require(
+                news.changed or news.reshaped or last != news.revision,
+                f"Host {line.host.name} reports nothing new.",
+            )
 
     def on_settled(self):
         self._is_idle = True
