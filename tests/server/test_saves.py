@@ -369,6 +369,17 @@ def test_a_slow_disk_once_measured_makes_saves_begin_sooner(guests):
     assert lateness_ms(guests, booking) == 0
 
 
+def test_a_booking_is_kept_although_the_save_before_it_is_now_thought_too_slow(guests):
+    lease = running_guest(guests)
+    booking = guests.book_all_of("h1", 30 * SECOND)
+
+    guests["h1"].tell_stock(speeds=(Speed(Transfer.SAVE, GIB, 100 * SECOND),))
+    guests.step()
+    guests.go(MINUTE)
+
+    assert (guests.state(booking), guests.boots[lease]) == ("running", 1)
+
+
 @pytest.mark.parametrize("copy_rate", [10 * MIB, 100 * MIB, GIB])
 @pytest.mark.parametrize("rates", [(20, 20), (20, 200), (200, 20), (900, 900)])
 def test_a_guest_moves_on_while_the_estimates_change_under_it(guests, copy_rate, rates):

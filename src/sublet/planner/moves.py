@@ -80,6 +80,13 @@ class Moves:
         """Those of some started leases whose saves would all fit, the first ones first."""
         return saving.with_space(self._calendar, [self._roster.find(each)[1] for each in leases])
 
+    def retime_save(self, lease: int) -> None:
+        """Once all else has been restored, or it would run on in room that is promised."""
+        queue, entry = self._roster.find(lease)
+        if entry.saves and not entry.waiting and (plan := entry.planned).save_ms:
+            queue.calendar.assign(entry, None)
+            queue.calendar.assign(entry, saving.retimed(queue.calendar, entry, plan))
+
     def do_without_save(self, lease: int, worked_ms: int) -> bool:
         queue, entry = self._roster.find(lease)
         self._overstays.end(entry)

@@ -13,7 +13,6 @@ from sublet.planner.capacity.draws import earliest, is_free
 from sublet.planner.capacity.ledger import WHEN_EMPTY
 from sublet.planner.capacity.timeline import FOREVER
 from sublet.planner.entry import Entry
-from sublet.planner.saving import retimed
 from sublet.planner.search.continuing import fits
 
 
@@ -38,7 +37,7 @@ def restore(calendar: Calendar, entry: Entry, plan: Plan, *, has_host_changed: b
     is_possible = _is_possible(calendar, entry, plan)
     can_give_way = not entry.is_fixed and entry.request.on_preempt is not OnPreempt.NEVER
     if is_possible and (fits(calendar, entry, plan) or (plan.start_ms <= now and not has_host_changed)):
-        calendar.assign(entry, retimed(calendar, entry, plan) if entry.saves else plan)
+        calendar.assign(entry, plan)
     elif elsewhere := _on_the_same_hosts(calendar, entry, plan):
         calendar.assign(entry, elsewhere)
     elif plan.start_ms > now and entry.demand.is_possible:

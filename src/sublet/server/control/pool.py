@@ -358,13 +358,20 @@ class Pool:
                     )
             except SubletError as error:
                 self._evict(lease, f"The pool has changed. {error.message}")
-        for lease in self.leases.values():
-            if lease.idle_rule and lease.id in self.planner:
-                self.planner.set_lent(lease.id, is_lent=lease.is_lent)
-            if lease.migration and lease.id in self.planner:
-                self.planner.moves.restore_reservation(lease.id, lease.migration)
+        self._restore_loans_and_moves()
         for host in self.records:
             self._close(host)
+
+    def _restore_loans_and_moves(self) -> None:
+        planner = self.planner
+        for lease in self.leases.values():
+            if lease.idle_rule and lease.id in planner:
+                planner.set_lent(lease.id, is_lent=lease.is_lent)
+            if lease.migration and lease.id in planner:
+                planner.moves.restore_reservation(lease.id, lease.migration)
+        for lease in self.leases.values():
+            if lease.guest and lease.id in planner:
+                planner.moves.retime_save(lease.id)
 
     def _covering_its_hosts(self, window: Lease) -> Lease:
         assert window.plan is not None
