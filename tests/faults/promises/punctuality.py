@@ -20,7 +20,8 @@ class BookingsStartOnTime(Promise):
         self._may_fail |= losers(outcome)
         for lease in outcome.changes.leases:
             old, start_ms = before[lease.id], lease.term.start_ms
-            if old and old.term.is_booking and old.started_ms is None and lease.state == "failed":
+            was_promised = old and old.term.is_booking and not old.request.is_maintenance
+            if was_promised and old.started_ms is None and lease.state == "failed":
                 self._fails_for_a_cause(lease, old)
             is_new = old is None or old.term.start_ms != start_ms
             if start_ms is not None and is_new and not lease.request.is_maintenance:
@@ -38,7 +39,7 @@ class BookingsStartOnTime(Promise):
     def _fails_for_a_cause(self, lease, old):
         hosts, since_ms = set(old.plan.hosts if old.plan else ()), self.world.now - LATE_MS
         if old.plan and old.plan.start_ms <= self.world.server.controller.pool.now:
-            since_ms = old.plan.start_ms - SECOND
+            since_ms = min(old.plan.start_ms, self.world.now) - SECOND
             if self.troubles.was_out_of_reach(hosts, since_ms):
                 return
         has_cause = lease.id in self._may_fail | self._warned or self.troubles.was_unwell(hosts, since_ms)
