@@ -372,3 +372,14 @@ def test_a_booking_says_so_if_it_began_before_its_host_heard_that_it_was_moved(f
 
     assert fleet.starts(lease) == ["h1", "h1"]
     assert fleet.view(lease)["reason"].startswith("Its host heard of the move too late")
+
+
+def test_a_booking_says_so_if_one_of_its_hosts_missed_all_its_term(fleet):
+    lease = fleet.book(MINUTE, shape={"parts": 2}, duration_ms=5 * SECOND)
+    absent = fleet.hosts_of(lease)[1]
+    fleet.cut(absent, is_noticed=False)
+    fleet.go(2 * MINUTE)
+
+    fleet.connect(absent)
+
+    assert fleet.view(lease)["reason"].startswith(f"Host {absent} has no record of starting its part.")

@@ -176,6 +176,8 @@ def _hear_progress(pool: Pool, host: str, progress: Progress) -> None:
         )
         lease = replace(lease, ending=ending)
         lease = saves.made(pool, lease, progress) if progress.cause is Cause.SAVED and lease.guest else lease
+    if progress.cause is Cause.MISSED and lease.ending and lease.ending.cause is Cause.TIME:
+        lease = replace(lease, reason=lease.reason or f"Host {host} has no record of starting its part.")
     lease = saves.after_failure(pool, lease, progress, earlier)
     keeps_time = host == lease.holders[0] and progress.started_ms is not None
     if keeps_time and not lease.ending and not lease.term.is_fixed:
