@@ -6,32 +6,22 @@ The exit code is 1 if a target does not hold or could not be measured.
 import argparse
 import compileall
 import os
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 import sublet
-from benchmarks import footprint, replay, start_lateness, throughput
+from benchmarks import big_pool, footprint, replay, start_lateness, throughput
 from benchmarks.figures import Figure, Missing, table
-
-
-def big_pool(part: str, measure: str, target: str) -> Iterator[Figure]:
-    """It has a process of its own, since it raises limits and holds a thousand agents."""
-    code = subprocess.call([sys.executable, "-m", "benchmarks.big_pool", "--only", part])
-    yield Figure(measure, "As printed above", "An empty pool", target, code == 0)
-
 
 ROWS: dict[str, Callable[[argparse.Namespace], Iterable[Figure]]] = {
     "starts": lambda options: start_lateness.figures(options.starts, fallback=options.fallback),
     "jobs": lambda _: throughput.trivial_jobs(),
     "submissions": lambda _: throughput.submissions(),
-    "calendars": lambda _: big_pool(
-        "calendars", "`when` and `book` on 1,000 hosts", "50 ms, 1 GiB, 10 s; with history, twice the peer's"
-    ),
-    "queue": lambda _: big_pool("queue", "`run` behind 10,000 queued", "Within twice the peer's"),
+    "calendars": lambda _: big_pool.figures(big_pool.measure_calendars),
+    "queue": lambda _: big_pool.figures(big_pool.measure_queue),
     "ls": lambda _: footprint.listing(),
     "idle": lambda _: footprint.idle_server(),
     "kth": lambda options: replay.beside_accasim(options.traces, options.accasim),

@@ -1,20 +1,18 @@
 """How fast a pool answers when it has many bookings, a long history or a long queue.
 
-    python -m benchmarks.big_pool [--hosts 1000] [--bookings 100000] [--finished 100000] [--queued 10000]
-
 The server is real, and the agents are those of fleet.py. Each pool's store is written first, from a seed, and
 a server is then started on it. Its peer is a pool of the same hosts that has no leases.
 """
 
-import argparse
 import asyncio
 import logging
+import multiprocessing
 import os
 import resource
-import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
 from itertools import islice
@@ -27,6 +25,7 @@ import psutil
 import uvloop
 
 from benchmarks import fleet
+from benchmarks.figures import Figure
 from sublet.client import Client
 from sublet.host.remote.membership import Membership
 from sublet.host.remote.uplink import Uplink
@@ -50,6 +49,8 @@ from sublet.server.settings import read_settings
 from sublet.store.store import Store
 
 TARGET_P95_MS, TARGET_MEMORY_BYTES, TARGET_RESTART_S, TARGET_RATIO = 50, GIB, 10, 2
+HOSTS, BOOKINGS, FINISHED, QUEUED = 1000, 100_000, 100_000, 10_000
+REQUESTS = 400
 CORES = 32
 WIDTHS = (1, 2, 4, 4, 8, 8, 16, 16, 32)
 OWNERS = 20
@@ -209,7 +210,7 @@ def wishes(count: int, since_ms: int, until_ms: int) -> Iterator[tuple[dict, str
         yield wish, stamp(random.randrange(since_ms, until_ms, MINUTE))
 
 
-class Figures(NamedTuple):
+class Run(NamedTuple):
     times: dict[str, Times]
     memory_bytes: int
     answered_s: float
@@ -219,62 +220,87 @@ def peak_memory_bytes(process: psutil.Process) -> int:
     return 1024 * int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
 
 
-async def measure(title: str, site: Site, ask: Callable[[Client], dict[str, Times]]) -> Figures:
+async def measure(title: str, site: Site, ask: Callable[[Client], dict[str, Times]]) -> Run:
     async with site.served() as (server, answered_s, gathered_s):
         times = await asyncio.to_thread(ask, site.client)
         peak_bytes = peak_memory_bytes(server)
-    print(f"{title}: answered after {answered_s:.1f} s, all hosts up after {gathered_s:.1f} s, ", end="")
+    print(f"  {title}: answered after {answered_s:.1f} s, all hosts up after {gathered_s:.1f} s, ", end="")
     print(f"at most {peak_bytes / MIB:.0f} MiB")
     for verb, each in times.items():
-        print(f"  {verb:5}{each}", flush=True)
-    return Figures(times, peak_bytes, answered_s)
+        print(f"    {verb:5}{each}", flush=True)
+    return Run(times, peak_bytes, answered_s)
 
 
-def is_within_ratio(ours: Figures, peer: Figures) -> bool:
-    ratios = {verb: each.p95_ms / peer.times[verb].p95_ms for verb, each in ours.times.items()}
-    print("  p95, against the empty pool's:", ", ".join(f"{verb} {n:.2f}" for verb, n in ratios.items()))
-    return max(ratios.values()) <= TARGET_RATIO
+def beside_the_empty(situation: str, ours: Run, peer: Run) -> Iterator[Figure]:
+    for verb, times in ours.times.items():
+        ratio = times.p95_ms / peer.times[verb].p95_ms
+        yield Figure(
+            f"`{verb}` {situation}, p95",
+            f"{times.p95_ms:.1f} ms, {ratio:.2f} times the peer's",
+            f"Empty: {peer.times[verb].p95_ms:.1f} ms",
+            f"Within {TARGET_RATIO} times",
+            ratio <= TARGET_RATIO,
+        )
 
 
-async def measure_calendars(folder: Path, options: argparse.Namespace) -> bool:
+def of_the_booked(ours: Run, peer: Run) -> Iterator[Figure]:
+    for verb, times in ours.times.items():
+        yield Figure(
+            f"`{verb}` with {HOSTS:,} hosts and {BOOKINGS:,} bookings, p95",
+            f"{times.p95_ms:.1f} ms (median {median(times.taken_ms):.1f}, worst {max(times.taken_ms):.0f})",
+            f"Empty: {peer.times[verb].p95_ms:.1f} ms",
+            f"Under {TARGET_P95_MS} ms",
+            times.p95_ms < TARGET_P95_MS,
+        )
+    yield Figure(
+        "That server's peak memory",
+        f"{ours.memory_bytes / MIB:.0f} MiB",
+        f"Empty: {peer.memory_bytes / MIB:.0f} MiB",
+        f"Under {TARGET_MEMORY_BYTES // GIB} GiB",
+        ours.memory_bytes < TARGET_MEMORY_BYTES,
+    )
+    yield Figure(
+        "Its first answer after a restart",
+        f"{ours.answered_s:.1f} s",
+        f"Empty: {peer.answered_s:.1f} s",
+        f"Within {TARGET_RESTART_S} s",
+        ours.answered_s < TARGET_RESTART_S,
+    )
+
+
+async def measure_calendars(folder: Path) -> list[Figure]:
     since_ms = now_ms() // DAY * DAY + 2 * DAY
-    booked, old, empty = (Site(folder / name, options.hosts) for name in ("booked", "old", "empty"))
-    leases = calendar(booked.hosts, booked.drafts, options.bookings, since_ms)
-    until_ms = min(lease.plan.end_ms for lease in leases[-options.hosts :])
+    booked, old, empty = (Site(folder / name, HOSTS) for name in ("booked", "old", "empty"))
+    leases = calendar(booked.hosts, booked.drafts, BOOKINGS, since_ms)
+    until_ms = min(lease.plan.end_ms for lease in leases[-HOSTS:])
     core_ms = sum(
         each.request.shape.cpus * (each.plan.left_ms(0) - each.plan.left_ms(until_ms)) for each in leases
     )
-    share = core_ms / (CORES * options.hosts * (until_ms - since_ms))
-    print(f"the bookings fill {share:.0%} of the cores for {(until_ms - since_ms) / DAY:.1f} days")
+    share = core_ms / (CORES * HOSTS * (until_ms - since_ms))
+    print(f"  the bookings fill {share:.0%} of the cores for {(until_ms - since_ms) / DAY:.1f} days")
     booked.store(leases)
     past_ms = since_ms - (max(lease.plan.end_ms for lease in leases) - since_ms) - 2 * DAY
     del leases
-    old.store(map(finished, calendar(old.hosts, old.drafts, options.finished, past_ms)))
+    old.store(map(finished, calendar(old.hosts, old.drafts, FINISHED, past_ms)))
     empty.store(())
 
     def ask(client: Client) -> dict[str, Times]:
-        asked = list(wishes(options.requests, since_ms, until_ms))
+        asked = list(wishes(REQUESTS, since_ms, until_ms))
         return {
             "when": timed(client.when, (wish | {"after": at} for wish, at in asked)),
             "book": timed(client.submit, (wish | {"kind": "at", "at": at} for wish, at in asked)),
         }
 
-    peer = await measure(f"{options.hosts:,} empty hosts", empty, ask)
-    full = await measure(f"with {options.bookings:,} bookings", booked, ask)
-    is_within_ratio(full, peer)
-    is_history_free = is_within_ratio(await measure(f"with {options.finished:,} finished", old, ask), peer)
-    return (
-        is_history_free
-        and max(each.p95_ms for each in full.times.values()) < TARGET_P95_MS
-        and full.memory_bytes < TARGET_MEMORY_BYTES
-        and full.answered_s < TARGET_RESTART_S
-    )
+    peer = await measure(f"{HOSTS:,} empty hosts", empty, ask)
+    full = await measure(f"with {BOOKINGS:,} bookings", booked, ask)
+    used = await measure(f"with {FINISHED:,} finished", old, ask)
+    return [*of_the_booked(full, peer), *beside_the_empty(f"with {FINISHED:,} finished leases", used, peer)]
 
 
-async def measure_queue(folder: Path, options: argparse.Namespace) -> bool:
+async def measure_queue(folder: Path) -> list[Figure]:
     """On few hosts, where the search for room hides least."""
     busy, idle = Site(folder / "busy", QUEUE_HOSTS), Site(folder / "idle", QUEUE_HOSTS)
-    busy.store(queue(busy.drafts, options.queued))
+    busy.store(queue(busy.drafts, QUEUED))
     idle.store(())
 
     def jobs(count: int) -> Iterator[dict]:
@@ -284,42 +310,30 @@ async def measure_queue(folder: Path, options: argparse.Namespace) -> bool:
     def ask(client: Client) -> dict[str, Times]:
         """Each is cancelled, so that the empty pool stays empty."""
         taken_ms = []
-        for job in jobs(options.requests):
+        for job in jobs(REQUESTS):
             taken_ms += timed(lambda each: made.append(client.submit(each)["id"]), [job]).taken_ms
             client.cancel(made.pop())
         return {"run": Times(taken_ms, 0)}
 
     made: list[int] = []
     peer = await measure(f"{QUEUE_HOSTS} empty hosts", idle, ask)
-    return is_within_ratio(await measure(f"with {options.queued:,} queued", busy, ask), peer)
+    behind = await measure(f"with {QUEUED:,} queued", busy, ask)
+    return list(beside_the_empty(f"behind {QUEUED:,} queued", behind, peer))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--hosts", type=int, default=1000)
-    parser.add_argument("--bookings", type=int, default=100_000)
-    parser.add_argument("--finished", type=int, default=100_000)
-    parser.add_argument("--queued", type=int, default=10_000)
-    parser.add_argument("--requests", type=int, default=400, help="of each kind")
-    parser.add_argument("--only", choices=("calendars", "queue"))
-    options = parser.parse_args()
+Part = Callable[[Path], Coroutine[None, None, list[Figure]]]
+
+
+def figures(part: Part) -> list[Figure]:
+    """In a process of its own, which may raise its limits and hold a thousand agents."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        return executor.submit(_figures_here, part).result()
+
+
+def _figures_here(part: Part) -> list[Figure]:
     _, files_max = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files_max, files_max))
     logging.disable(logging.WARNING)
-
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o711)
-        parts = {"calendars": measure_calendars, "queue": measure_queue}
-        held = [
-            uvloop.run(parts[name](Path(folder), options)) for name in parts if options.only in (None, name)
-        ]
-    print(
-        f"the targets are {TARGET_P95_MS} ms, {TARGET_MEMORY_BYTES // MIB} MiB and {TARGET_RESTART_S} s with "
-        f"the bookings, and otherwise a ratio of {TARGET_RATIO}"
-    )
-    print(f"the machine's load was {os.getloadavg()[0]:.1f}, on {os.cpu_count()} CPUs")
-    return int(not all(held))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        return uvloop.run(part(Path(folder)))
