@@ -10,7 +10,6 @@ the files.
 import argparse
 import gzip
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -32,6 +31,14 @@ POLICIES = {
 RUNS = 3
 TARGET_SPEEDUP, TARGET_RATIO, TARGET_BYTES = 2, 3, GIB
 
+# A process's peak memory counts that of the one that started it, so a small one stands between.
+_METER = """
+import os, sys
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print("", usage.ru_utime + usage.ru_stime, usage.ru_maxrss, sep="\\n")
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
 
 class Cost(NamedTuple):
     cpu_s: float
@@ -40,12 +47,10 @@ class Cost(NamedTuple):
 
 
 def cost_of(*command: object) -> Cost:
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), process.args)
-    return Cost(usage.ru_utime + usage.ru_stime, 1024 * usage.ru_maxrss, printed)
+    *printed, cpu_s, peak_kib = subprocess.check_output(
+        [sys.executable, "-S", "-c", _METER, *map(str, command)], text=True
+    ).splitlines()
+    return Cost(float(cpu_s), 1024 * int(peak_kib), "\n".join(printed))
 
 
 class Comparison(NamedTuple):
