@@ -383,3 +383,15 @@ def test_a_booking_says_so_if_one_of_its_hosts_missed_all_its_term(fleet):
     fleet.connect(absent)
 
     assert fleet.view(lease)["reason"].startswith(f"Host {absent} has no record of starting its part.")
+
+
+def test_a_cancelled_lease_stays_so_if_its_host_loses_a_core_while_it_ends(fleet):
+    lease, agent = fleet.book(0, shape={"host": "h1"}), fleet["h1"]
+    fleet.heeds_term = lambda _: False
+    fleet.cancel(lease)
+
+    agent.tell(events.Reshaped(agent.machine.without(frozenset({3}))))
+    fleet.step()
+    fleet.go(MINUTE)
+
+    assert fleet.state(lease) == "cancelled"

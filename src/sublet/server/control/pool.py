@@ -26,6 +26,7 @@ from sublet.server.control.unplaced import Unplaced
 
 HELD_AHEAD_MS = 60 * DAY
 """How far ahead an endless series is booked."""
+_TO_START_AGAIN = (Cause.MOVED, Cause.REBOOT)
 
 
 class Pool:
@@ -382,12 +383,11 @@ class Pool:
         return replace(window, request=replace(window.request, shape=shape), plan=plan)
 
     def _evict(self, lease: Lease, reason: str) -> None:
-        """One that its host has been given must still be taken down there."""
+        """One that its host has been given must still be taken down there. An ending keeps its cause."""
         if not lease.sent:
             self.close(lease, State.FAILED, reason, self.now)
             return
-        is_over_anyway = lease.ending and (
-            lease.request.within is not None or lease.ending.cause is Cause.LOST
-        )
-        ending = lease.ending if is_over_anyway else Ending(Cause.ERROR, self.now, self.now, detail=reason)
+        needs_its_place = lease.term.is_fixed and lease.ending and lease.ending.cause in _TO_START_AGAIN
+        ending = None if needs_its_place else lease.ending
+        ending = ending or Ending(Cause.ERROR, self.now, self.now, detail=reason)
         self.put(replace(lease, has_claims=False, ending=ending))
