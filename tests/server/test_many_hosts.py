@@ -395,3 +395,14 @@ def test_a_cancelled_lease_stays_so_if_its_host_loses_a_core_while_it_ends(fleet
     fleet.go(MINUTE)
 
     assert fleet.state(lease) == "cancelled"
+
+
+def test_work_with_a_deadline_whose_start_passed_with_no_server_is_planned_afresh(make_fleet):
+    fleet = make_fleet(hosts=1)
+    lease = fleet.queue(kind="by", by="+5h", not_before="+1m", on_preempt="never", grace_ms=0)
+    fleet.book(HOUR + MINUTE)
+    fleet.now += 30 * MINUTE
+
+    fleet.fail_over()
+
+    assert (fleet.starts(lease), fleet.leases[lease].plan.cut_ms) == ([], 0)

@@ -7,7 +7,13 @@ from functools import partial
 from sublet.model.lease import Cause, Lease, State
 from sublet.model.stack import Goal, Spec
 from sublet.server.control import gathering, idleness, migrations, risks, saves
-from sublet.server.control.endings import begun_ending, concluded, ending_by_its_stack, never_sent
+from sublet.server.control.endings import (
+    DRIFT_MAX_MS,
+    begun_ending,
+    concluded,
+    ending_by_its_stack,
+    never_sent,
+)
 from sublet.server.control.pool import Pool
 from sublet.server.control.schedule import SEND_AHEAD_MS, last_chance_ms, send_ms
 from sublet.stack.core.engine import Condition, Engine
@@ -20,7 +26,7 @@ def drive(pool: Pool, lease: Lease, act: Callable[[Engine], None] | None = None)
         _keep_window(pool, lease)
         return
     lease = _sent_if_due(pool, risks.assessed(pool, lease))
-    if not lease.sent and lease.risk and pool.now >= last_chance_ms(lease):
+    if not lease.sent and (_is_stale(pool, lease) or (lease.risk and pool.now >= last_chance_ms(lease))):
         if again := never_sent(pool, lease):
             drive(pool, again)
         return
@@ -58,8 +64,17 @@ def fail(pool: Pool, lease: Lease, reason: str) -> None:
         pool.close(lease, State.FAILED, reason, pool.now)
 
 
+def _is_stale(pool: Pool, lease: Lease) -> bool:
+    """Its start passed while no server ran, so there may be no room for all the time that it is owed."""
+    return (
+        not lease.term.is_fixed and lease.plan is not None and pool.now - lease.plan.start_ms > DRIFT_MAX_MS
+    )
+
+
 def _sent_if_due(pool: Pool, lease: Lease) -> Lease:
     if lease.sent or lease.plan is None or pool.now < send_ms(lease) or risks.hindrances(pool, lease):
+        return lease
+    if _is_stale(pool, lease):
         return lease
     pool.planner.mark_sent(lease.id)
     pool.progress.pop(lease.id, None)

@@ -103,7 +103,7 @@ def _left_saved(pool: Pool, lease: Lease) -> Lease | None:
 
 
 def never_sent(pool: Pool, lease: Lease) -> Lease | None:
-    """Close a lease whose hosts were closed for all its term, or else return it to be planned afresh."""
+    """Close a booking whose hosts were closed for all its term, or else return it to be planned afresh."""
     if not lease.term.is_fixed:
         return _again(pool, lease, lease.reason)
     _close(pool, lease, State.FAILED, f"It never started, because {lease.risk}.")
