@@ -54,6 +54,7 @@ class BookingsStartOnTime(Promise):
         waiting = sorted(hosts - {name for name, sandbox in here if self._has_started(name, sandbox)})
         if not waiting or lease.risk or self.troubles.had_wrong_clocks(start_ms):
             return
+        hosts |= set(lease.holders)
         since_ms = start_ms - max(SEND_AHEAD_MS, lease.request.ahead_ms) - SECOND
         had_no_orders = not self._was_told(waiting, lease) and self.troubles.was_out_of_reach(hosts, since_ms)
         has_cause = had_no_orders or self.troubles.was_unwell(hosts, start_ms - SECOND)

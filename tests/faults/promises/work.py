@@ -80,7 +80,7 @@ class NoWorkIsLostBySurprise(Promise):
         sandbox, lease = self.world.agents[host].sandboxes[act.attempt], self.store.leases[act.attempt.lease]
         self._stays[lease.id][act.attempt] = sandbox.worked_ms
         if sandbox.leased and not (self._is_allowed(lease, sandbox) or self._is_kept(lease, host, sandbox)):
-            since_ms, hosts = sandbox.started_ms - LATE_MS, {host, *lease.sent_to}
+            since_ms, hosts = (lease.first_started_ms or sandbox.started_ms) - LATE_MS, {host, *lease.sent_to}
             is_forced = self.troubles.was_unwell(hosts, since_ms) or self.troubles.had_late_orders(lease.id)
             worked = f"after {sandbox.worked_ms} ms of its {lease.term.duration_ms}"
             self.require(is_forced, f"{act.attempt} is stopped on {host}, {worked}.")
