@@ -9,11 +9,12 @@ from contextlib import ExitStack, closing
 from sublet.host import heap
 from sublet.model.units import MIB
 from tests.postgres import Postgres
+from tests.soak.site import KEPT_S
 from tests.soak.soaking import soak
 
 SPELLS = 5
-REST_S = 3 * heap.LOOK_AGAIN_S
-"""Long enough for each process to see that it is quiet."""
+REST_S = KEPT_S / 10 + heap.LOOK_AGAIN_S
+"""Long enough for each process to see that it is quiet, and for a new server to prune its history."""
 
 
 def show_rest(findings):
