@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from sublet.client.patience import Deadline, TimedOut
 from sublet.model.clock import now_ms
-from sublet.model.errors import BadInput, Refused, Unavailable, WrongState
+from sublet.model.errors import BadInput, Refused, Unavailable
 from sublet.model.lease import State
 from sublet.model.units import HOUR, MIB, MINUTE, SECOND
 from tests.clusters import request
@@ -49,7 +49,7 @@ class Person:
         while True:
             try:
                 return call(*arguments, **options)
-            except (Unavailable, WrongState) as error:
+            except (Unavailable, Refused) as error:
                 is_passing = isinstance(error, Unavailable) or error.code == "host_silent"
                 if not is_passing or time.monotonic() > deadline:
                     raise
