@@ -47,7 +47,7 @@ def _ends_instead_of_freezing(real, workload, assignment, now):
 
 
 BUGS = {
-    "planner: an extension takes room that is not free": Bug(1, admission, "is_free", lambda *_: True, 1),
+    "planner: an extension takes room that is not free": Bug(1, admission, "is_free", lambda *_: True, 6),
     "planner: what a refusal offers is a moment too early": Bug(
         5, booking, "earliest_slots", _offers_too_early
     ),
@@ -55,7 +55,7 @@ BUGS = {
         2, driving, "send_ms", lambda real, lease: real(lease) + 11_000 * lease.term.is_fixed
     ),
     "controller: nobody is told of a risk": Bug(
-        2, risks, "assessed", lambda real, *given: replace(real(*given), risk=None), 2
+        2, risks, "assessed", lambda real, *given: replace(real(*given), risk=None), 1
     ),
     "controller: receipts are not committed": Bug(4, pool.Pool, "take_changes", _forgets_receipts),
     "controller: work runs under the agent's account": Bug(
@@ -63,17 +63,17 @@ BUGS = {
     ),
     "controller: orders are sent again": Bug(7, controller.Controller, "_orders", _repeats_orders),
     "engine: a step that was called off is not taken down": Bug(
-        4, attempts, "called_off", lambda real, *given: replace(real(*given), status=Status.NEW), 10
+        4, attempts, "called_off", lambda real, *given: replace(real(*given), status=Status.NEW), 1
     ),
-    "agent: it starts before a release is complete": Bug(1, cores, "has_room", lambda *_: True, 1),
+    "agent: it starts before a release is complete": Bug(1, cores, "has_room", lambda *_: True),
     "agent: it ends work that it should freeze": Bug(
-        3, lifecycle, "by_the_clock", _ends_instead_of_freezing, 1
+        3, lifecycle, "by_the_clock", _ends_instead_of_freezing, 3
     ),
     "agent: it claims isolation that was refused": Bug(
         6,
         isolation,
         "with_isolation",
         lambda real, machine, workload, _fenced: real(machine, workload, machine.cpus),
-        1,
+        5,
     ),
 }

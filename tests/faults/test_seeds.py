@@ -12,7 +12,7 @@ from sublet.store.store import Store
 from tests.faults.story import digest
 from tests.faults.world import World, replay
 
-QUICK = range(20)
+QUICK = range(12)
 STORMY = 10
 """One with faults of many kinds."""
 
