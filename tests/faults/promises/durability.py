@@ -12,7 +12,7 @@ class AcknowledgedChangesSurvive(Promise):
     def __init__(self, world):
         super().__init__(world)
         self._answers, self._cancelled, self._names = {}, set(), {}
-        self._has_committed = False
+        self._committer = None
 
     def on_answer(self, call, answer):
         if not isinstance(answer, Done):
@@ -30,7 +30,7 @@ class AcknowledgedChangesSurvive(Promise):
             self._stays_cancelled(self.store.leases[call.lease])
 
     def on_commit(self, before, outcome):
-        self._has_committed = True
+        self._committer = self.world.server.controller
         for lease in outcome.changes.leases:
             old = before[lease.id]
             self.require(not (old and old.state.is_final), f"Lease {lease.id} has changed after its end.")
@@ -47,8 +47,8 @@ class AcknowledgedChangesSurvive(Promise):
     def on_event(self):
         """Whatever the controller goes by would still be there after a crash."""
         server = self.world.server
-        if self._has_committed and server.is_between_rounds and server.is_prompt:
-            self._has_committed, pool = False, server.controller.pool
+        if server.is_between_rounds and server.controller is self._committer:
+            self._committer, pool = None, server.controller.pool
             stored = {each.id: each for each in self.store.live}
             unsaved = [n for n in stored | pool.leases if stored.get(n) != pool.leases.get(n)]
             self.require(not unsaved, f"The controller and the store disagree on leases {unsaved}.")
