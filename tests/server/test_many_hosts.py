@@ -406,3 +406,14 @@ def test_work_with_a_deadline_whose_start_passed_with_no_server_is_planned_afres
     fleet.fail_over()
 
     assert (fleet.starts(lease), fleet.leases[lease].plan.cut_ms) == ([], 0)
+
+
+def test_work_that_never_reached_its_host_does_not_wait_inside_a_booking_that_has_ended(fleet):
+    booking = fleet.take(4, duration_ms=2 * MINUTE, host="h1")
+    fleet.cut("h1", is_noticed=False)
+    inside = fleet.queue(1, within=booking, duration_ms=10 * SECOND)
+    fleet.go(5 * MINUTE)
+
+    fleet.connect("h1")
+
+    assert fleet.state(booking, inside) == ["done", "cancelled"]

@@ -197,7 +197,10 @@ def _interrupted(pool: Pool, lease: Lease, cause: str) -> Lease | None:
 
 def _again(pool: Pool, lease: Lease, reason: str | None) -> Lease | None:
     """Queued work gets its old place in the queue, and a fixed booking what is left of its term."""
-    lease = replace(pool.without_its_twin(lease), reason=reason)
+    lease, within = replace(pool.without_its_twin(lease), reason=reason), lease.request.within
+    if within is not None and within not in pool.leases:
+        _close(pool, lease, State.CANCELLED, f"It was queued inside lease {within}, which has ended.")
+        return None
     if lease.save is None:
         lease = replace(lease, work_offset_ms=0, first_started_ms=None)
     try:
