@@ -172,3 +172,15 @@ def test_a_migration_is_called_off_if_its_other_host_loses_a_core_that_it_needs(
     assert guests.view(lease)["migration_error"] == "Host h2 no longer has room for it."
     guests.go(MINUTE)
     assert (guests.state(lease), guests.running_on(lease)) == ("running", ["h1"])
+
+
+def test_a_guest_does_not_escape_by_migrating_a_save_that_frees_its_licence(make_guests):
+    fleet, licensed = make_guests(hosts=2, counters={"licence": 1}), {"counters": {"licence": 1}}
+    lease = running_guest(fleet, shape=licensed)
+    fleet.book(10 * MINUTE, shape={"host": "h1", **licensed})
+
+    fleet.migrate(lease)
+    fleet.go(MINUTE)
+
+    assert fleet.running_on(lease) == ["h1"]
+    assert "promised to another lease" in fleet.view(lease)["migration_error"]

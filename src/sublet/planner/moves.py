@@ -8,6 +8,7 @@ from sublet.model.place import Place
 from sublet.model.plan import Plan
 from sublet.planner import booking, migrating, saving
 from sublet.planner.alarms import Alarms
+from sublet.planner.capacity.draws import is_free
 from sublet.planner.capacity.timeline import NEVER
 from sublet.planner.impossible import impossible
 from sublet.planner.overstays import Overstays
@@ -122,6 +123,15 @@ class Moves:
         elif fits(calendar, twin, plan):
             self._roster.enter(self._queue, twin)
             calendar.assign(twin, plan)
+
+    def has_counters_to_finish(self, lease: int) -> bool:
+        """On its other host it runs to its end unsaved, and its twin has claimed nothing of the pool's."""
+        entry, twin = self._roster.find(lease)[1], self._roster.find(-lease)[1]
+        counters, since, until = self._calendar.ledger.counters, entry.planned.leaves_ms, twin.planned.end_ms
+        wanted = [
+            (counters[name], n) for name, n in entry.request.shape.parts[0].counters if name in counters
+        ]
+        return until <= since or is_free(tuple(wanted), since, until)
 
     def switch(self, request: Request) -> None:
         """The guest has moved. Its old room stays claimed as its reservation."""

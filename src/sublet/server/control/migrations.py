@@ -132,6 +132,8 @@ def _trouble(pool: Pool, lease: Lease, migration: Migration, there: Progress | N
         return f"Host {migration.host} no longer has room for it."
     if lease.ending or lease.is_frozen or not lease.plan.run_at(pool.now):
         return "It was stopped or paused meanwhile."
+    if not pool.planner.moves.has_counters_to_finish(lease.id):
+        return "A counter that it would need until its end is promised to another lease."
     if there and (there.cause or any(each.error or each.was_called_off for each in there.results)):
         errors = (each.error for each in there.results if each.error)
         return f"On host {migration.host}: {next(errors, there.detail or 'It was stopped.')}"
