@@ -18,6 +18,11 @@ class BookingsStartOnTime(Promise):
     def on_commit(self, before, outcome):
         self._warned |= {each.lease for each in outcome.changes.events if each.topic is Topic.AT_RISK}
         self._may_fail |= losers(outcome)
+        agents = self.world.agents
+        shrunk = {
+            e.host.name for e in outcome.changes.hosts if e.host != agents[e.host.name].whole_machine.host
+        }
+        self._may_fail |= {e.id for e in outcome.changes.leases if e.plan and shrunk & {*e.plan.hosts}}
         for lease in outcome.changes.leases:
             old, start_ms = before[lease.id], lease.term.start_ms
             was_promised = old and old.term.is_booking and not old.request.is_maintenance
@@ -42,6 +47,7 @@ class BookingsStartOnTime(Promise):
             since_ms = min(old.plan.start_ms, self.world.now) - SECOND
             if self.troubles.was_out_of_reach(hosts, since_ms):
                 return
+        since_ms = min(since_ms, old.ending.at_ms - LATE_MS) if old.ending else since_ms
         has_cause = lease.id in self._may_fail | self._warned or self.troubles.was_unwell(hosts, since_ms)
         self.require(has_cause, f"Lease {lease.id} fails before its start. {lease.reason}")
 
