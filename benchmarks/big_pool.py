@@ -41,9 +41,9 @@ from sublet.model.times import stamp
 from sublet.model.units import DAY, GIB, HOUR, MIB, MINUTE
 from sublet.protocol.home import Home
 from sublet.protocol.requests import LeaseRequest
+from sublet.server.control.calls.submitting import try_out
 from sublet.server.control.events import Submit
-from sublet.server.control.pool import Pool
-from sublet.server.control.submitting import try_out
+from sublet.server.control.memory.pool import Pool
 from sublet.server.identity import Identity
 from sublet.server.settings import read_settings
 from sublet.store.store import Store

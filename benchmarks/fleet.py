@@ -46,7 +46,7 @@ from sublet.protocol import wire
 from sublet.protocol.home import Home
 from sublet.protocol.link import Need, Tell
 from sublet.protocol.orders import Desired
-from sublet.server.control.schedule import SEND_AHEAD_MS
+from sublet.server.control.life.schedule import SEND_AHEAD_MS
 from sublet.server.identity import Identity, serving_context
 from sublet.server.settings.tables import PoolTable
 from sublet.store.store import Store

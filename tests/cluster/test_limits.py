@@ -10,7 +10,7 @@ from sublet.net.listening import HEAD_MAX_BYTES
 from sublet.protocol.requests import BODY_MAX_BYTES, PARTS_MAX, STEPS_MAX
 from sublet.server.api.guard import FAILURES_PER_SECOND
 from sublet.server.api.throttle import BURST_S
-from sublet.server.control.roll import TOKENS_MAX
+from sublet.server.control.calls.roll import TOKENS_MAX
 from tests.cluster.labs import HOUR_MS, open_lab
 from tests.pools import until
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from sublet.host.logic import cores, isolation, lifecycle
 from sublet.model.stack import Status
 from sublet.planner import admission, booking
-from sublet.server.control import controller, driving, gathering, pool, risks
+from sublet.server.control import controller
+from sublet.server.control.life import driving, gathering, risks
+from sublet.server.control.memory import pool
 from sublet.stack.core import attempts
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from sublet.model.times import parse_stamp
 from sublet.model.units import MIB
-from sublet.server.control.endings import DRIFT_MAX_MS
+from sublet.server.control.life.endings import DRIFT_MAX_MS
 from tests.cargo.docks import flip_a_bit
 from tests.guest.two_hosts import MEMORY, CountingGuest, TwoHosts
 from tests.guest.vms import PATIENCE_S

@@ -17,7 +17,9 @@ from sublet.qemu import settings as qemu
 from sublet.server import feeds, settings
 from sublet.server.api import guard, leases, throttle, timeline, usage
 from sublet.server.api.context import IdempotencyKey
-from sublet.server.control import images, roll, series, stack_calls
+from sublet.server.control.calls import images, roll
+from sublet.server.control.calls import stacks as stack_calls
+from sublet.server.control.life import series
 from sublet.server.images import fetching, intake
 from sublet.server.notices import receivers
 from sublet.server.settings import tables

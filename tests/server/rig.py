@@ -12,8 +12,8 @@ from sublet.protocol.administration import DrainRequest
 from sublet.protocol.requests import CancelRequest, CommandRequest, ExtendRequest, LeaseRequest
 from sublet.server.control.controller import Controller
 from sublet.server.control.events import Administer, Change, Drain, Silence, Submit
-from sublet.server.control.host_views import host_views
-from sublet.server.control.views import Views
+from sublet.server.control.views.hosts import host_views
+from sublet.server.control.views.leases import Views
 from sublet.server.settings import Settings
 from tests.server.agent import Agent
 from tests.server.memory_store import MemoryStore

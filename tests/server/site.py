@@ -9,7 +9,7 @@ from sublet.protocol.reports import Hello, Phase, Progress, Report
 from sublet.protocol.requests import LeaseRequest
 from sublet.server.control.controller import Controller
 from sublet.server.control.events import Submit
-from sublet.server.control.views import Views
+from sublet.server.control.views.leases import Views
 from sublet.server.settings import Settings
 from sublet.store.store import Store
 from tests.planner.bench import host

@@ -76,7 +76,7 @@ def test_an_image_that_a_booking_needs_cannot_be_removed(guests):
 
 
 def test_a_user_has_only_so_many_images(guests, monkeypatch):
-    monkeypatch.setattr("sublet.server.control.images.IMAGES_MAX", 2)
+    monkeypatch.setattr("sublet.server.control.calls.images.IMAGES_MAX", 2)
     guests.add_image("second")
 
     with pytest.raises(Refused, match="You have 2 images"):

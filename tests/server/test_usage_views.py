@@ -2,7 +2,7 @@
 
 from sublet.model.load import Period
 from sublet.model.units import HOUR
-from sublet.server.control.usage_views import load_view
+from sublet.server.control.views.usage import load_view
 from tests.host.sysfs import laid_out, machine_files
 from tests.server.lending_rig import LendingRig
 

@@ -19,8 +19,8 @@ from sublet.model.people import Bearer
 from sublet.model.records import Snapshot
 from sublet.protocol.home import Home
 from sublet.server.conduits.junction import Junction
-from sublet.server.control.pool import Pool
-from sublet.server.control.reshaping import check_reshaping
+from sublet.server.control.memory.pool import Pool
+from sublet.server.control.memory.reshaping import check_reshaping
 from sublet.server.identity import Identity
 from sublet.server.settings import Settings
 from sublet.store.store import Store

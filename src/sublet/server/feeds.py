@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from sublet.model.lease import Lease, State
 from sublet.model.text import printable
 from sublet.model.units import DAY, SECOND, counted, format_size
-from sublet.server.control.chronicle import hosts_of
+from sublet.server.control.memory.chronicle import hosts_of
 from sublet.store.store import Store
 
 PAST_MS = 30 * DAY

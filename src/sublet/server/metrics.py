@@ -15,8 +15,8 @@ from sublet.model.lease import State
 from sublet.model.records import Changes
 from sublet.model.units import SECOND
 from sublet.protocol.views.hosts import HostState
-from sublet.server.control.host_views import host_states, used_in_all
-from sublet.server.control.pool import Pool
+from sublet.server.control.memory.pool import Pool
+from sublet.server.control.views.hosts import host_states, used_in_all
 
 _BRIEF_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _LATE_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30, 300)

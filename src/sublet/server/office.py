@@ -12,7 +12,7 @@ from sublet.model.records import Snapshot
 from sublet.model.units import SECOND
 from sublet.server import chores
 from sublet.server.conduits.junction import Junction
-from sublet.server.control.rules import Rules
+from sublet.server.control.drafting.rules import Rules
 from sublet.server.embedded import Embedded
 from sublet.server.images.intake import Intake
 from sublet.server.links.switchboard import Switchboard

@@ -12,7 +12,7 @@ from sublet.model.waiting import first_of
 from sublet.planner.explain import listed
 from sublet.protocol.link import Output
 from sublet.protocol.views.leases import OutputEvent
-from sublet.server.control.stack_calls import known_step
+from sublet.server.control.calls.stacks import known_step
 from sublet.server.writer import Stopping, Writer
 
 _LOOK_AGAIN_S = 0.2

@@ -19,9 +19,9 @@ from sublet.model.units import SECOND, counted
 from sublet.protocol.link import Link
 from sublet.protocol.reports import Hello
 from sublet.server.control.controller import Controller
+from sublet.server.control.drafting.rules import Rules
 from sublet.server.control.events import Call, Change, Done, News, Objections, Round, Silence
-from sublet.server.control.rules import Rules
-from sublet.server.control.views import Views
+from sublet.server.control.views.leases import Views
 from sublet.server.metrics import Timings
 from sublet.stack.core.reading import summary
 from sublet.store.store import Store

@@ -5,9 +5,9 @@ from math import inf
 
 from sublet.model.errors import SubletError
 from sublet.model.times import stamp
-from sublet.server.control import submitting
+from sublet.server.control.calls import submitting
 from sublet.server.control.events import Submit
-from sublet.server.control.views import Views
+from sublet.server.control.views.leases import Views
 from tests.faults.promises.promise import Promise
 
 _ALL_ASKED_SHARE = 0.05

@@ -2,7 +2,7 @@
 
 from sublet.model.events import Topic
 from sublet.model.units import SECOND
-from sublet.server.control.schedule import SEND_AHEAD_MS
+from sublet.server.control.life.schedule import SEND_AHEAD_MS
 from tests.faults.promises.promise import Promise, losers
 from tests.faults.troubles import LATE_MS
 

@@ -6,8 +6,8 @@ from sublet.host.logic import events
 from sublet.model.lease import OnPreempt, State
 from sublet.model.stack import Action, Role
 from sublet.protocol.requests import CancelRequest, ReviseRequest
-from sublet.server.control.endings import is_lone_command
 from sublet.server.control.events import Change, StopStep
+from sublet.server.control.life.endings import is_lone_command
 from tests.faults.promises.promise import Promise, losers
 from tests.faults.troubles import LATE_MS
 

@@ -33,7 +33,7 @@ from sublet.server.control.events import (
     TermEdit,
     Whence,
 )
-from sublet.server.control.views import Views, private
+from sublet.server.control.views.leases import Views, private
 from sublet.server.identity import Identity
 from sublet.server.office import Office
 from sublet.server.settings import Settings

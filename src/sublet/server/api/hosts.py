@@ -19,9 +19,9 @@ from sublet.protocol.views.hosts import DrainView, HostView, InvitationView, Joi
 from sublet.server.api.context import AsAdmin, AsAnyone, IdempotencyKey, Json, Principal, Service, ThisService
 from sublet.server.api.people import checked_validity
 from sublet.server.conduits.carrying import carry
-from sublet.server.control import rules
+from sublet.server.control.drafting import rules
 from sublet.server.control.events import Administer, Done, Drain, Join, RemoveHost, Undrain
-from sublet.server.control.host_views import host_views
+from sublet.server.control.views.hosts import host_views
 from sublet.server.identity import new_secret
 
 _INVITATION_MS = HOUR

@@ -20,9 +20,9 @@ from sublet.protocol.requests import (
 from sublet.protocol.views.leases import LeaseView, MoveView, WhyView
 from sublet.server.api.context import AsAnyone, AsOwnerOrAdmin, Context, IdempotencyKey, Json
 from sublet.server.api.waiting import STARTING_PATIENCE_S, until_started, wait_briefly, while_connected
+from sublet.server.control.calls.submitting import try_out
 from sublet.server.control.events import Resume, Submit
-from sublet.server.control.stack_views import move_views
-from sublet.server.control.submitting import try_out
+from sublet.server.control.views.stacks import move_views
 from sublet.stack.core.revising import plan_revision
 
 PAGE_MAX = 1000

@@ -14,7 +14,7 @@ from sublet.protocol.requests import WhenRequest
 from sublet.protocol.views.errors import Slot
 from sublet.protocol.views.pool import ConfigView, ServerView
 from sublet.server.api.context import AsAdmin, AsAnyone, Json, Person, ThisService
-from sublet.server.control import submitting
+from sublet.server.control.calls import submitting
 from sublet.server.control.events import Administer, Remark
 from sublet.server.settings import read_settings
 

@@ -10,9 +10,9 @@ from sublet.protocol.requests import ReviseRequest
 from sublet.protocol.views.leases import LeaseView, OutputEvent, RevisionView
 from sublet.server.api.context import AsAnyone, AsOwner, AsOwnerOrAdmin, IdempotencyKey, Json
 from sublet.server.api.waiting import stream
+from sublet.server.control.calls.stacks import planned_revision
 from sublet.server.control.events import Recover
-from sublet.server.control.stack_calls import planned_revision
-from sublet.server.control.stack_views import move_views
+from sublet.server.control.views.stacks import move_views
 from sublet.stack.core.revising import Move
 
 router = APIRouter(prefix="/leases/{lease}", tags=["stacks"])

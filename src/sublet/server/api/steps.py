@@ -16,8 +16,8 @@ from sublet.protocol.views.leases import ExecView, OutputEvent
 from sublet.server import streams
 from sublet.server.api.context import AsOwner, AsOwnerOrAdmin, Context, IdempotencyKey, Json
 from sublet.server.api.waiting import stream, until_started, while_connected
+from sublet.server.control.calls.stacks import known_step
 from sublet.server.control.events import CloseInput, ResizeTerminal, SignalStep, StopStep
-from sublet.server.control.stack_calls import known_step
 
 router = APIRouter(prefix="/leases/{lease}/steps", tags=["steps"])
 

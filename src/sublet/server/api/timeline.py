@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query
 from sublet.model.errors import BadInput
 from sublet.protocol.views.timeline import TimelineView
 from sublet.server.api.context import AsAnyone, Json
-from sublet.server.control.timeline import Timeline, host_rows
+from sublet.server.control.views.timeline import Timeline, host_rows
 
 ENDED_MAX = 2000
 

@@ -12,7 +12,7 @@ from sublet.model.units import DAY, MINUTE
 from sublet.protocol.usage import usage_totals
 from sublet.protocol.views.pool import UsageView
 from sublet.server.api.context import AsAnyone, Json
-from sublet.server.control.usage_views import load_view
+from sublet.server.control.views.usage import load_view
 
 ENDED_MAX = 20_000
 _COLUMNS_BACK = 180

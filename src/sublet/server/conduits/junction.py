@@ -13,7 +13,7 @@ from sublet.model.units import SECOND, format_duration
 from sublet.protocol.freight import JOINING_PATIENCE_S
 from sublet.server.conduits.ends import End
 from sublet.server.conduits.images import send_image
-from sublet.server.control.cargo import may_dial
+from sublet.server.control.life.cargo import may_dial
 from sublet.server.images.folder import Folder
 from sublet.server.writer import Writer
 

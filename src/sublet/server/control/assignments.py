@@ -3,10 +3,10 @@
 from sublet.model.lease import Cause, Lease
 from sublet.model.place import Place
 from sublet.protocol.orders import Assignment, Attempt, Departure, Share
-from sublet.server.control import migrations
-from sublet.server.control.gathering import operations_for
-from sublet.server.control.pool import Pool
-from sublet.server.control.schedule import checkpoint_of, gone_ms, is_to_be_saved, stop_ms
+from sublet.server.control.life import migrations
+from sublet.server.control.life.gathering import operations_for
+from sublet.server.control.life.schedule import checkpoint_of, gone_ms, is_to_be_saved, stop_ms
+from sublet.server.control.memory.pool import Pool
 from sublet.stack.core.engine import Engine
 
 # KILL comes this long before the end of a claim, so that the processes are gone when the next lease starts.

@@ -10,12 +10,14 @@ from sublet.planner.alarms import Alarms
 from sublet.planner.capacity.timeline import FOREVER
 from sublet.protocol.orders import Desired
 from sublet.protocol.reports import Hello, Report
-from sublet.server.control import calls, cargo, gates, news, series, timers
+from sublet.server.control import news
 from sublet.server.control.assignments import assignments_of
-from sublet.server.control.driving import drive
+from sublet.server.control.calls import leases as calls
+from sublet.server.control.drafting.rules import Rules
 from sublet.server.control.events import Call, Done, News, Round, Silence
-from sublet.server.control.pool import Pool
-from sublet.server.control.rules import Rules
+from sublet.server.control.life import cargo, gates, series, timers
+from sublet.server.control.life.driving import drive
+from sublet.server.control.memory.pool import Pool
 
 # After any change that may have made room, leases at risk look for it this much later, and so no more often.
 _RETRY_MS = 500

@@ -11,12 +11,12 @@ from sublet.model.units import counted, format_duration
 from sublet.planner.capacity.timeline import FOREVER
 from sublet.protocol.orders import Attempt
 from sublet.protocol.reports import Hello, Phase, Progress, Report, Skew, Stock
-from sublet.server.control import cargo, idleness, migrations, saves, whereabouts
-from sublet.server.control.driving import drive
-from sublet.server.control.endings import DRIFT_MAX_MS, begun_ending
 from sublet.server.control.events import News, Objections
-from sublet.server.control.pool import Pool
-from sublet.server.control.presence import Presence, describe_skew
+from sublet.server.control.life import cargo, idleness, migrations, saves, whereabouts
+from sublet.server.control.life.driving import drive
+from sublet.server.control.life.endings import DRIFT_MAX_MS, begun_ending
+from sublet.server.control.memory.pool import Pool
+from sublet.server.control.memory.presence import Presence, describe_skew
 
 # One host's word cannot use up the ids.
 _IDS_SKIPPED_MAX = 1_000_000

@@ -13,7 +13,7 @@ from sublet.model.errors import BadInput, Refused, Unavailable
 from sublet.model.image_formats import HEAD_BYTES, read_header
 from sublet.model.images import ImageRecord
 from sublet.model.units import MIB, SECOND, format_duration, format_size
-from sublet.server.control import images
+from sublet.server.control.calls import images
 from sublet.server.control.events import Administer, RemoveImage
 from sublet.server.images.fetching import Download, check_allowed
 from sublet.server.images.folder import Draft, Folder

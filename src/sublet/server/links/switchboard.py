@@ -16,7 +16,7 @@ from sublet.protocol import wire
 from sublet.protocol.link import Link
 from sublet.server.conduits.junction import Junction
 from sublet.server.control.events import Objections
-from sublet.server.control.reshaping import check_reshaping
+from sublet.server.control.memory.reshaping import check_reshaping
 from sublet.server.links.inquiries import Inquiries
 from sublet.server.links.remote import RemoteLink
 from sublet.server.links.vetting import vet_host

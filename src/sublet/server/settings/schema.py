@@ -14,7 +14,7 @@ from sublet.host.settings import HostTable
 from sublet.model.fields import Amount, CounterName, Table
 from sublet.model.loan import IdleRule, IfIdle
 from sublet.model.policy import Policy, Rates
-from sublet.server.control.rules import Rules
+from sublet.server.control.drafting.rules import Rules
 from sublet.server.notices.settings import NoticesTable
 from sublet.server.settings.tables import (
     HOSTS_MAX,

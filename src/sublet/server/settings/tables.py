@@ -19,7 +19,7 @@ from sublet.model.units import DAY, GIB, HOUR, MIB, MINUTE, SECOND, exact_size, 
 from sublet.net.addresses import Address, parse_address, parse_loopback
 from sublet.planner.policies import named
 from sublet.protocol.home import Home
-from sublet.server.control.rules import Defaults
+from sublet.server.control.drafting.rules import Defaults
 from sublet.server.images.urls import Url, parse_prefix
 
 HOSTS_MAX = 10_000

@@ -1,0 +1,1 @@
+"""What a client's calls do. One that raises has changed nothing."""

@@ -1,0 +1,269 @@
+"""How an attempt begins to end and, once its stack is down and its host is clear, what it comes to."""
+
+from dataclasses import replace
+
+from sublet.model.errors import Refused, SubletError
+from sublet.model.lease import Cause, Ending, Lease, OnPreempt, State
+from sublet.model.left_out import OTHER_HOSTS
+from sublet.model.stack import Exit, Input, Role
+from sublet.model.term import Kind
+from sublet.model.times import stamp
+from sublet.model.units import SECOND, format_duration
+from sublet.protocol.reports import out_of_memory
+from sublet.server.control.life import saves
+from sublet.server.control.life.schedule import checkpoint_of
+from sublet.server.control.memory.pool import Pool
+from sublet.stack.core.reading import describe_errors
+
+# A host makes up for less than this by itself. More than this is planned again, and told to the owner.
+DRIFT_MAX_MS = 250
+
+# HUP, KILL and TERM, which is how a shutdown ends a command.
+_SHUTDOWN_CODES = (129, 137, 143)
+_MOVED_TOO_LATE = (
+    "Its host heard of the move too late, so it began at its old time, was stopped, and begins again."
+)
+
+_FOR_A_BOOKING = " to make room for a booking."
+_HELD_UP = ", before it had had all its time. It was held up, and no server could extend its plan in time."
+
+
+def begun_ending(pool: Pool, lease: Lease, cause: Cause, detail: str | None = None) -> Lease:
+    """By the controller's decision. It keeps its claims for its grace period, if it has started."""
+    if lease.ending:
+        return lease
+    assert lease.plan is not None
+    ending = Ending(cause, pool.now, lease.plan.end_ms, detail=detail)
+    if pool.now < lease.plan.start_ms:
+        lease = pool.without_claims(lease)
+    elif lease.has_claims:
+        pool.planner.stop(lease.id)
+    return replace(lease, ending=ending)
+
+
+def ending_by_its_stack(pool: Pool, lease: Lease) -> Lease:
+    """A command that ends after its checkpoint signal has made way, and is not taken to have finished."""
+    checkpoint, main = checkpoint_of(lease), _main_exit(lease)
+    if checkpoint is None or main is None or main.at_ms < checkpoint[0]:
+        return begun_ending(pool, lease, Cause.STACK)
+    assert lease.plan is not None
+    worked_ms = 0 if lease.plan.cut_ms else lease.term.duration_ms
+    return replace(lease, ending=Ending(Cause.TIME, checkpoint[0], lease.plan.end_ms, worked_ms))
+
+
+def may_start_again(lease: Lease) -> bool:
+    """Whether a booking must keep its place, or its next stay, while its stack comes down."""
+    cause = lease.ending and lease.ending.cause
+    if lease.term.is_fixed:
+        return cause in (Cause.MOVED, Cause.REBOOT)
+    goes_on = (Cause.SAVED,) if lease.request.on_preempt is OnPreempt.SAVE else (Cause.TIME, Cause.MISSED)
+    return cause in goes_on and lease.plan is not None and lease.plan.then is not None
+
+
+def concluded(pool: Pool, lease: Lease) -> Lease | None:
+    """Close the lease, or else return it ready for another attempt."""
+    ending, main = lease.ending, _main_exit(lease)
+    assert ending is not None
+    lease = replace(lease, exit_code=main.code if main else None)
+    failures = errors_of(lease)
+    if ending.cause is Cause.CANCELLED:
+        _close(pool, lease, State.CANCELLED, "Cancelled.", *failures)
+    elif lease.save:
+        return _left_saved(
+            pool, saves.after_an_attempt(pool, lease, [] if ending.cause is Cause.LOST else failures)
+        )
+    elif ending.cause is Cause.MOVED:
+        return _again(pool, lease, _MOVED_TOO_LATE if lease.started_ms else lease.reason)
+    elif ending.cause is Cause.STACK or _ended_by_itself(lease, ending):
+        if main and main.code and not failures:
+            failures = [f"It exited with code {main.code}."]
+        ended_ms = main.at_ms if main and is_lone_command(lease) else None
+        _close(pool, lease, State.FAILED if failures else State.DONE, *failures, ended_ms=ended_ms)
+    elif ending.cause is Cause.TIME:
+        return _timed_out(pool, lease, ending, failures)
+    elif ending.cause is Cause.MISSED:
+        return _missed(pool, lease)
+    elif ending.cause is Cause.MEMORY:
+        _close(pool, lease, State.FAILED, out_of_memory(lease.request.shape.parts[0].memory_bytes))
+    elif ending.cause is Cause.REBOOT:
+        return _rebooted(pool, lease)
+    elif ending.cause is Cause.LOST:
+        return _interrupted(pool, lease, ending.detail or "Its host was lost.")
+    else:
+        _close(pool, replace(lease, exit_code=None), State.FAILED, ending.detail or "Its host dropped it.")
+    return None
+
+
+def _left_saved(pool: Pool, lease: Lease) -> Lease | None:
+    assert lease.save is not None
+    if lease.save.failures < saves.RESTORES_MAX:
+        return _again(pool, lease, lease.reason)
+    _close(pool, replace(lease, exit_code=None), State.FAILED, f"That was tried {saves.RESTORES_MAX} times.")
+    return None
+
+
+def never_sent(pool: Pool, lease: Lease) -> Lease | None:
+    """Close a booking whose hosts were closed for all its term, or else return it to be planned afresh."""
+    if not lease.term.is_fixed:
+        return _again(pool, lease, lease.reason)
+    _close(pool, lease, State.FAILED, f"It never started, because {lease.risk}.")
+    return None
+
+
+def is_lone_command(lease: Lease) -> bool:
+    members = [step for step in lease.stack.steps if step.spec.role is not Role.GUEST]
+    return len(members) == 1 and bool(members[0].spec.settings.get("verbatim"))
+
+
+def errors_of(lease: Lease) -> list[str]:
+    if is_lone_command(lease):
+        return [step.error for step in lease.stack.steps if step.blocked and step.error]
+    return describe_errors(lease.stack.steps)
+
+
+def _main_exit(lease: Lease) -> Exit | None:
+    return lease.stack.main.exit if lease.stack.main else None
+
+
+def _ended_by_itself(lease: Lease, ending: Ending) -> bool:
+    """While no agent ran, the main step may have ended before whatever seemed to end the lease."""
+    main = _main_exit(lease)
+    if main is None or main.code is None or main.at_ms >= ending.at_ms:
+        return False
+    return not (ending.cause is Cause.REBOOT and main.code in _SHUTDOWN_CODES)
+
+
+def _timed_out(pool: Pool, lease: Lease, ending: Ending, failures: list[str]) -> Lease | None:
+    assert lease.plan is not None
+    term = lease.term
+    ended_ms = min(pool.now, lease.plan.end_ms) if term.is_fixed else None
+    may_go_on = (
+        term.open_ended and term.duration_ms < pool.rules.defaults_for(lease.request.shape).max_time_ms
+    )
+    # Inside a booking, it is that booking's end that it could not pass.
+    prefers_to_restart = (
+        may_go_on and lease.request.on_preempt is OnPreempt.REQUEUE and lease.request.within is None
+    )
+    # A guest that was to be saved, and was not, may have run on for all its time.
+    was_evicted = lease.plan.cut_ms > term.grace_ms and not lease.plan.save_ms
+    was_cut_short = ending.worked_ms < term.duration_ms - DRIFT_MAX_MS or was_evicted
+    if failures:
+        _close(pool, lease, State.FAILED, *failures, ended_ms=ended_ms)
+    elif not term.is_fixed and (was_cut_short or prefers_to_restart):
+        why = _FOR_A_BOOKING if lease.plan.cut_ms or prefers_to_restart else _HELD_UP
+        return _interrupted(pool, lease, f"Stopped at {stamp(ending.at_ms)}{why}")
+    elif lease.stack.has_been_up and (lease.stack.main is None or (term.is_fixed and _runs_vms(lease))):
+        _close(pool, lease, State.DONE, ended_ms=ended_ms)
+    else:
+        cause = "could not be extended past" if term.open_ended else "reached its time limit of"
+        early = "" if lease.stack.has_been_up else " before its stack was up"
+        way_out = "Reserve the time that it needs with -t." if term.open_ended else "Raise -t."
+        reason = f"Stopped because it {cause} {format_duration(term.duration_ms)}{early}. {way_out}"
+        _close(pool, lease, State.EXPIRED, reason, ended_ms=ended_ms)
+    return None
+
+
+def _runs_vms(lease: Lease) -> bool:
+    """A booked guest has no work of its own to finish, so the end of its term is no failure."""
+    return lease.stack.main is not None and lease.stack.main.spec.type == "vm"
+
+
+def _missed(pool: Pool, lease: Lease) -> Lease | None:
+    """A job too short to outlast its own start would be missed every time, so it is not tried again."""
+    if lease.started_ms is not None and len(lease.holders) > 1:
+        _close(pool, lease, State.FAILED, "Its time was over before one of its hosts could start its part.")
+        return None
+    if not lease.term.is_fixed and (lease.term.duration_ms > SECOND or lease.attempt == 1):
+        return _again(pool, lease, lease.reason)
+    _close(pool, lease, State.FAILED, "Its time was over before the server and its host could start it.")
+    return None
+
+
+def _rebooted(pool: Pool, lease: Lease) -> Lease | None:
+    """What a lease set up ahead of its start may not have survived, so it is all done again."""
+    if lease.started_ms is None:
+        return _again(pool, lease, lease.reason)
+    return _interrupted(pool, lease, "Its host was rebooted while it ran.")
+
+
+def _interrupted(pool: Pool, lease: Lease, cause: str) -> Lease | None:
+    assert lease.plan is not None
+    has_time = not lease.term.is_fixed or lease.plan.stop_ms(lease.term.grace_ms) > pool.now
+    if lease.request.on_preempt is OnPreempt.REQUEUE and has_time:
+        return _again(pool, lease, f"{cause} It was requeued, to start from the beginning.")
+    _close(pool, replace(lease, exit_code=None), State.FAILED, cause)
+    return None
+
+
+def _again(pool: Pool, lease: Lease, reason: str | None) -> Lease | None:
+    """Queued work gets its old place in the queue, and a fixed booking what is left of its term."""
+    lease, within = replace(pool.without_its_twin(lease), reason=reason), lease.request.within
+    if within is not None and within not in pool.leases:
+        _close(pool, lease, State.CANCELLED, f"It was queued inside lease {within}, which has ended.")
+        return None
+    if lease.save is None:
+        lease = replace(lease, work_offset_ms=0, first_started_ms=None)
+    try:
+        lease = lease if lease.term.is_fixed else _requeued(pool, lease)
+    except SubletError as error:
+        _close(pool, replace(lease, exit_code=None), State.FAILED, error.message)
+        return None
+    return replace(
+        lease.became(
+            State.PAUSED if lease.save else State.PLANNED if lease.term.is_booking else State.QUEUED
+        ),
+        plan=None,
+        sent=False,
+        is_frozen=False,
+        ending=None,
+        is_released=False,
+        has_claims=True,
+        grants=(),
+        withdrawn_from=(),
+        is_warned=False,
+        loan=None,
+        worked_before_ms=lease.worked_before_ms + lease.worked_ms(pool.now),
+        notice=None,
+        started_ms=None,
+        exit_code=None,
+    )
+
+
+def _requeued(pool: Pool, lease: Lease) -> Lease:
+    if not may_start_again(lease):
+        pool.without_claims(lease)
+    members = (step for step in lease.stack.steps if step.spec.role is not Role.GUEST)
+    if len(pool.records) > 1 and not lease.guest and any(step.input is not Input.NONE for step in members):
+        lease = _beside_its_input(pool, lease)
+    try:
+        pool.planner.requeue(lease.request, lease.save)
+    except Refused:
+        if lease.term.deadline_ms is None:
+            raise
+        note = f"After an outage it cannot finish by {stamp(lease.term.deadline_ms)}, so it joined the queue."
+        term = replace(lease.term, kind=Kind.QUEUED, deadline_ms=None, earliest_ms=0)
+        lease = replace(lease.with_term(term), reason=note)
+        pool.planner.requeue(lease.request, lease.save)
+    return lease
+
+
+def _beside_its_input(pool: Pool, lease: Lease) -> Lease:
+    """Only the hosts of its first attempt have what its client has sent."""
+    if not lease.sent_to:
+        return lease
+    shape = lease.request.shape
+    if len(lease.sent_to) == 1:
+        shape = replace(shape, host=lease.sent_to[0])
+    else:
+        shape = replace(shape, barred=tuple(host for host in pool.records if host not in lease.sent_to))
+    left_out = dict(lease.left_out) | {OTHER_HOSTS: "do not have its standard input"}
+    return replace(lease, request=replace(lease.request, shape=shape), left_out=tuple(left_out.items()))
+
+
+def _close(pool: Pool, lease: Lease, state: State, *reasons: str, ended_ms: int | None = None) -> None:
+    pool.close(
+        lease,
+        state,
+        " ".join(filter(None, (lease.reason, *reasons, lease.notice))) or None,
+        ended_ms or pool.now,
+    )

@@ -1,0 +1,123 @@
+"""What the controller does for a lease by the clock: extending it, and warning of its end."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from sublet.model.errors import Refused
+from sublet.model.events import Topic
+from sublet.model.lease import Lease, State
+from sublet.model.times import stamp
+from sublet.model.units import MINUTE, SECOND
+from sublet.planner.capacity.timeline import NEVER
+from sublet.server.control.life import idleness, migrations
+from sublet.server.control.life.schedule import gone_ms, last_chance_ms, last_change_ms, send_ms, stop_ms
+from sublet.server.control.memory.chronicle import Entry
+from sublet.server.control.memory.pool import Pool
+
+_EXTEND_AHEAD_MS = 5 * MINUTE
+# A migration has room only for the time that was left when it began.
+_MIGRATION_YIELDS_MS = MINUTE
+_LAST_CHANCE_MS = SECOND // 5
+
+
+def by_the_clock(pool: Pool, lease: Lease) -> Lease:
+    lease = idleness.by_the_clock(pool, lease)
+    if (extended := _extended_if_due(pool, lease)) is not lease:
+        return extended
+    due = _warning_ms(pool, lease)
+    if due is None or pool.now < due:
+        return lease
+    pool.note_lease(lease, Entry(Topic.ENDING_SOON, f"ends at {stamp(stop_ms(lease))}"))
+    return replace(lease, is_warned=True)
+
+
+def _warning_ms(pool: Pool, lease: Lease) -> int | None:
+    """One that extends itself is warned only once that has failed."""
+    if lease.is_warned or lease.started_ms is None or lease.ending or lease.request.is_maintenance:
+        return None
+    if lease.plan is None or lease.plan.cut_ms or lease.term.duration_ms <= pool.rules.ending_soon_ms:
+        return None
+    return max(stop_ms(lease) - pool.rules.ending_soon_ms, _extension_ms(pool, lease) or 0)
+
+
+def _extended_if_due(pool: Pool, lease: Lease) -> Lease:
+    """A lease with no stated duration gets the default one again, or as much of it as breaks no promise."""
+    due = _extension_ms(pool, lease)
+    if due is None or pool.now < due or last_change_ms(lease) <= pool.now:
+        return lease
+    is_migrating = lease.migration is not None and not lease.migration.is_decided
+    if is_migrating and last_change_ms(lease) - pool.now > _MIGRATION_YIELDS_MS:
+        return lease
+    if any(
+        host in pool.closed and not (lease.request.within and pool.is_in_reach(host))
+        for host in lease.holders
+    ):
+        return lease
+    defaults = pool.rules.defaults_for(lease.request.shape)
+    duration_ms = pool.planner.longest(
+        lease.id, min(lease.term.duration_ms + defaults.time_ms, defaults.max_time_ms)
+    )
+    if duration_ms > lease.term.duration_ms:
+        with suppress(Refused):
+            price = lease.price + pool.planner.resize(lease.id, duration_ms)
+            lease = migrations.called_off(pool, lease, "Its time ran short, and had to be extended.")
+            return replace(
+                lease.with_term(replace(lease.term, duration_ms=duration_ms)), price=price, is_warned=False
+            )
+    return lease
+
+
+def dormant_until_ms(pool: Pool, lease: Lease) -> int | None:
+    """A booking that only waits to be sent needs no look when the pool is planned afresh.
+
+    If that gives it another plan, the planner says so.
+    """
+    plan = lease.plan
+    if plan is None or lease.sent or lease.risk or not lease.term.is_fixed or lease.request.is_maintenance:
+        return None
+    for cell in plan.cells:
+        if (closed := pool.closed.get(cell.host)) and closed.until_ms == NEVER:
+            return None
+    return due_ms if (due_ms := send_ms(lease)) > pool.now else None
+
+
+def next_due_ms(pool: Pool, lease: Lease) -> int | None:
+    plan = lease.plan
+    if plan is None:
+        return None
+    if not lease.sent:
+        milestones = (
+            send_ms(lease),
+            plan.start_ms,
+            plan.end_ms if lease.started_ms else last_chance_ms(lease),
+        )
+        return min((each for each in milestones if each > pool.now), default=None)
+    give_up_ms = gone_ms(lease) if lease.risk and pool.now < gone_ms(lease) else None
+    instants = (_next_change_ms(pool, lease), _warning_ms(pool, lease), idleness.next_due_ms(pool, lease))
+    return min(filter(None, (*instants, give_up_ms, migrations.next_due_ms(pool, lease))), default=None)
+
+
+def _next_change_ms(pool: Pool, lease: Lease) -> int | None:
+    if lease.ending:
+        return lease.ending.term_end_ms if lease.state is State.STUCK else None
+    if lease.plan is not None and pool.now < lease.plan.start_ms:
+        return lease.plan.start_ms
+    due = _extension_ms(pool, lease)
+    if due is None or due > pool.now:
+        return due
+    # Room may still come free, so try again when half of the time that is left has passed.
+    left_ms = last_change_ms(lease) - pool.now
+    return pool.now + left_ms // 2 if left_ms > _LAST_CHANCE_MS else None
+
+
+def _extension_ms(pool: Pool, lease: Lease) -> int | None:
+    if (
+        not lease.term.open_ended
+        or lease.plan is None
+        or (lease.plan.cut_ms and not lease.plan.save_ms)
+        or lease.ending
+        or lease.state is State.STUCK
+    ):
+        return None
+    default_ms = pool.rules.defaults_for(lease.request.shape).time_ms
+    return last_change_ms(lease) - min(_EXTEND_AHEAD_MS, default_ms // 2)

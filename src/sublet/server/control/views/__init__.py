@@ -1,0 +1,1 @@
+"""The pool as the API shows it. Nothing here changes anything."""
