@@ -68,7 +68,7 @@ def logged_steps(lease: LeaseView) -> list[str]:
             f"Lease {lease['id']} belongs to {lease['owner']}. Only they and admins can read its logs."
         )
     nodes = [node for node in lease["stack"]["graph"] if " " not in node["name"]]
-    members = [node["name"] for node in nodes if node["role"] != "guest"]
+    members = [node["name"] for node in nodes if node["role"] != "exec"]
     return members or [node["name"] for node in nodes]
 
 

@@ -246,7 +246,7 @@ class StepPrograms:
         if outcome.error:
             return outcome.error
         # Whoever ran it by hand has its output already.
-        is_attached = self._spec.role is Role.GUEST or self._spec.settings.get("verbatim")
+        is_attached = self._spec.role is Role.EXEC or self._spec.settings.get("verbatim")
         said = ""
         if not is_attached:
             said = self._streams.last_complaint(self._lease, self._spec.name, self._log_offset)

@@ -184,7 +184,7 @@ class Tenancy:
 
     async def _perform(self, performance: Performance, cue: asyncio.Event) -> None:
         result = await performance.perform(partial(self._await_cue, performance.operation.id, cue))
-        if performance.operation.spec.role is Role.GUEST and result.exit and self._watch_leftovers():
+        if performance.operation.spec.role is Role.EXEC and result.exit and self._watch_leftovers():
             self._tell(events.Leftovers(self._attempt, exist=True))
         self._tell(events.Finished(self._attempt, result))
 

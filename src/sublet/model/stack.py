@@ -24,7 +24,7 @@ class Role(StrEnum):
     MEMBER = "member"
     MAIN = "main"
     """Its end is the stack's end."""
-    GUEST = "guest"
+    EXEC = "exec"
     """Added by `exec`. Neither its end nor its failure concerns the others."""
 
 
@@ -150,7 +150,7 @@ class Step:
     signal: Signal | None = None
     exit: Exit | None = None
     caller: Caller | None = None
-    """A guest's own."""
+    """Its own, if `exec` added it."""
     input: Input = Input.NONE
     kill_with: int | None = None
     """The last Unix signal that its owner has asked to send it."""
@@ -207,7 +207,7 @@ class Stack:
     has_been_up: bool = False
     revision: Revision | None = None
     revisions: int = 0
-    guests: int = 0
+    execs: int = 0
     revision_error: str | None = None
     """Why the last change was rolled back."""
 

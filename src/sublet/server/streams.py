@@ -192,4 +192,4 @@ def _is_over(lease: Lease, name: str) -> bool:
     step = lease.stack.named(name)
     if lease.state.is_final or step is None:
         return True
-    return step.spec.role is Role.GUEST and bool(step.exit or step.error) and lease.ending is None
+    return step.spec.role is Role.EXEC and bool(step.exit or step.error) and lease.ending is None

@@ -33,7 +33,7 @@ _LAST_KEYS_PATIENCE_S = 2.0
 _CARRIER = '[ -p "$0" ] && exec 3>"$0" && { [ ! -t 0 ] || stty raw -echo; } && printf . && exec cat >&3'
 
 
-def guest_of(lease: LeaseView) -> str | None:
+def exec_step_of(lease: LeaseView) -> str | None:
     """The name of its main `vm` step, or else of its first."""
     guests = [node for node in lease["stack"]["graph"] if node["type"] == "vm"]
     return min(guests, key=lambda node: node["role"] != "main")["name"] if guests else None

@@ -81,7 +81,7 @@ def failed(step: Step, result: Result, now: int, *, may_retry: bool) -> Step:
     action = Action.UP if result.id.action is Action.WATCH else result.id.action
     retries = max(step.spec.retries, _DOWN_RETRIES_MIN if action is Action.DOWN else 0)
     step = replace(_at_rest(step, result), failures=step.failures + 1, error=result.error)
-    if step.spec.role is Role.GUEST:
+    if step.spec.role is Role.EXEC:
         return replace(step, status=Status.UP)
     if action is Action.UP:
         step = replace(step, status=Status.PARTIAL)

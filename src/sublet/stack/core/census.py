@@ -29,7 +29,7 @@ class Census:
         return bool(self._blocked_ahead or (self.blocked and not conduct.keep_going))
 
     def note(self, step: Step, *, is_wanted: bool) -> None:
-        if step.action and step.spec.role is not Role.GUEST:
+        if step.action and step.spec.role is not Role.EXEC:
             self.working.add(step.id)
         else:
             self.working.discard(step.id)

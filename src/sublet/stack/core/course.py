@@ -40,7 +40,7 @@ class Course:
             return Action.RESUME if self._all(key, graph.needs, _is_awake) else None
         if step.status is Status.UP and graph.wanted[key] == step.spec and not step.updating_to:
             return None
-        if (is_halted and step.spec.role is not Role.GUEST) or self._waits_for_twin(key):
+        if (is_halted and step.spec.role is not Role.EXEC) or self._waits_for_twin(key):
             return None
         if not self._all(key, graph.needs, self._is_ready):
             return None

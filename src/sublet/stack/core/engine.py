@@ -145,7 +145,7 @@ class Engine:
         """After a teardown, make ready to come up again from the beginning, without what `exec` added."""
         for key, step in list(self.steps.items()):
             spec = self._graph.wanted.get(key)
-            if spec is None or spec.role is Role.GUEST:
+            if spec is None or spec.role is Role.EXEC:
                 del self.steps[key]
             else:
                 self.steps[key] = Step(
@@ -230,7 +230,7 @@ class Engine:
             self._put(replace(step, spec=wanted))
         elif due_ms > now:
             heappush(self._timers, (due_ms, step.id))
-        elif self._is_at_limit and step.spec.role is not Role.GUEST:
+        elif self._is_at_limit and step.spec.role is not Role.EXEC:
             self._held_back[step.id] = None
         else:
             self._put(attempts.begun(step, action, wanted, self._inputs(step, action, wanted)))
@@ -253,7 +253,7 @@ class Engine:
         self._may_need_calling_off = False
         for step in list(self.steps.values()):
             if step.action in (Action.UP, Action.UPDATE) and not step.is_called_off:
-                is_pointless = self._is_halted and step.spec.role is not Role.GUEST
+                is_pointless = self._is_halted and step.spec.role is not Role.EXEC
                 if is_pointless or not self._course.wants(step):
                     self._put(replace(step, is_called_off=True))
         if self._is_halted and self.head.goal is not Goal.DOWN:

@@ -50,7 +50,7 @@ class Graph:
         values: Values = {}
         if spec.wiring.sees_all:
             ancestors = (other for other, _ in reachable(key, self.needs.__getitem__))
-            for other in self.wanted if spec.role is Role.GUEST else ancestors:
+            for other in self.wanted if spec.role is Role.EXEC else ancestors:
                 step = self._steps[other]
                 values |= {f"{step.spec.name}.{name}": value for name, value in step.outputs.items()}
         return values | self._collect(key, spec.wiring.sources, lambda step: step.outputs)

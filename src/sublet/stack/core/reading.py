@@ -23,7 +23,7 @@ _STATES = {Status.UP: StepState.UP, Status.PAUSED: StepState.PAUSED, Status.GONE
 def state_of(step: Step) -> StepState:
     if step.action:
         return StepState.WORKING
-    if step.blocked or (step.spec.role is Role.GUEST and step.error):
+    if step.blocked or (step.spec.role is Role.EXEC and step.error):
         return StepState.FAILED
     if step.exit and step.status is not Status.PARTIAL:
         return StepState.DOWN

@@ -27,7 +27,7 @@ class Move:
 
 def plan_revision(stack: Stack, wanted: dict[str, Spec], catalogue: Catalogue) -> tuple[Revision, list[Move]]:
     """The moves are in the order in which steps come up, and then removals in the order in which they go."""
-    current = {step.spec.name: step for step in stack.steps if step.spec.role is not Role.GUEST}
+    current = {step.spec.name: step for step in stack.steps if step.spec.role is not Role.EXEC}
     moves: dict[str, Move] = {}
     for name in TopologicalSorter({name: spec.needs for name, spec in wanted.items()}).static_order():
         spec = wanted[name]

@@ -8,7 +8,7 @@ from sublet.model.lease import Lease, State
 from sublet.model.stack import Input, Revision, Role, Signal, Spec, Stack, Step
 from sublet.protocol.requests import CommandRequest, ReviseRequest, SignalRequest
 from sublet.server.control.calls import images
-from sublet.server.control.drafting.definitions import check_shares, guest_of, specs_of
+from sublet.server.control.drafting.definitions import check_shares, exec_step_of, specs_of
 from sublet.server.control.drafting.guests import special_among
 from sublet.server.control.events import CloseInput, Recover, ResizeTerminal, SignalStep, StackEdit, StopStep
 from sublet.server.control.life.driving import drive, engine_of
@@ -20,9 +20,9 @@ from sublet.stack.core.engine import Engine
 from sublet.stack.core.revising import Move, plan_revision
 from sublet.stack.core.values import checked, from_text
 
-_GUESTS_MAX = 256
-# Guests that have ended are kept for their exit codes, up to this many.
-_ENDED_GUESTS_KEPT = 32
+_EXECS_MAX = 256
+# Those that have ended are kept for their exit codes, up to this many.
+_ENDED_EXECS_KEPT = 32
 
 
 def perform(pool: Pool, lease: Lease, edit: StackEdit, origin: str | None) -> str | None:
@@ -70,20 +70,20 @@ def _signal(pool: Pool, step: Step, asked: SignalRequest) -> Signal:
 
 def _exec(pool: Pool, lease: Lease, asked: CommandRequest, origin: str | None) -> str:
     require_running(pool, lease, "entered")
-    guests = [step for step in lease.stack.steps if step.spec.role is Role.GUEST]
-    ended = [step.id for step in guests if step.exit or step.error]
-    if len(guests) - len(ended) >= _GUESTS_MAX:
-        raise Refused(f"A lease runs at most {_GUESTS_MAX} commands at once.", code="too_many_steps")
-    number = lease.stack.guests + 1
+    execs = [step for step in lease.stack.steps if step.spec.role is Role.EXEC]
+    ended = [step.id for step in execs if step.exit or step.error]
+    if len(execs) - len(ended) >= _EXECS_MAX:
+        raise Refused(f"A lease runs at most {_EXECS_MAX} commands at once.", code="too_many_steps")
+    number = lease.stack.execs + 1
     asked = asked.model_copy(update={"folder": folder_inside(pool, lease, asked, origin)})
-    guest = guest_of(pool.rules.catalogue, asked, number)
+    added = exec_step_of(pool.rules.catalogue, asked, number)
 
     def add(engine: Engine) -> None:
-        engine.drop(ended[:-_ENDED_GUESTS_KEPT])
-        engine.add(guest)
+        engine.drop(ended[:-_ENDED_EXECS_KEPT])
+        engine.add(added)
 
-    drive(pool, replace(lease, stack=replace(lease.stack, guests=number)), add)
-    return guest.id
+    drive(pool, replace(lease, stack=replace(lease.stack, execs=number)), add)
+    return added.id
 
 
 def planned_revision(pool: Pool, lease: Lease, asked: ReviseRequest) -> tuple[Revision, list[Move]]:
@@ -108,7 +108,7 @@ def planned_revision(pool: Pool, lease: Lease, asked: ReviseRequest) -> tuple[Re
 
 def _check_guests_stay(pool: Pool, lease: Lease, specs: dict[str, Spec]) -> None:
     """The lease's claims on disks and links, and whether it can be saved, rest on them."""
-    members = [step.spec for step in lease.stack.steps if step.spec.role is not Role.GUEST]
+    members = [step.spec for step in lease.stack.steps if step.spec.role is not Role.EXEC]
     old, new = (
         {spec.name: spec for spec in (each if lease.guest else special_among(pool.rules.catalogue, each))}
         for each in (members, list(specs.values()))

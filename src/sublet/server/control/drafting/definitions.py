@@ -35,9 +35,9 @@ def specs_of(catalogue: Catalogue, declared: Mapping[str, Any], find: FindImage)
     return check(with_digests(catalogue, declared, find), catalogue)
 
 
-def guest_of(catalogue: Catalogue, asked: CommandRequest, number: int) -> Step:
+def exec_step_of(catalogue: Catalogue, asked: CommandRequest, number: int) -> Step:
     step = _command_step(catalogue, f"exec-{number}", asked)
-    return replace(step, spec=replace(step.spec, role=Role.GUEST), caller=_caller(asked))
+    return replace(step, spec=replace(step.spec, role=Role.EXEC), caller=_caller(asked))
 
 
 def check_shares(stack: Stack, shape: Shape) -> None:

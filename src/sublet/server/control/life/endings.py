@@ -111,7 +111,7 @@ def never_sent(pool: Pool, lease: Lease) -> Lease | None:
 
 
 def is_lone_command(lease: Lease) -> bool:
-    members = [step for step in lease.stack.steps if step.spec.role is not Role.GUEST]
+    members = [step for step in lease.stack.steps if step.spec.role is not Role.EXEC]
     return len(members) == 1 and bool(members[0].spec.settings.get("verbatim"))
 
 
@@ -232,7 +232,7 @@ def _again(pool: Pool, lease: Lease, reason: str | None) -> Lease | None:
 def _requeued(pool: Pool, lease: Lease) -> Lease:
     if not may_start_again(lease):
         pool.without_claims(lease)
-    members = (step for step in lease.stack.steps if step.spec.role is not Role.GUEST)
+    members = (step for step in lease.stack.steps if step.spec.role is not Role.EXEC)
     if len(pool.records) > 1 and not lease.guest and any(step.input is not Input.NONE for step in members):
         lease = _beside_its_input(pool, lease)
     try:

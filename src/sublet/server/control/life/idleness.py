@@ -52,7 +52,7 @@ def _is_busy(pool: Pool, lease: Lease) -> bool:
 
 
 def _is_live(step: Step) -> bool:
-    is_over = (step.exit or step.error) if step.spec.role is Role.GUEST else step.status is Status.GONE
+    is_over = (step.exit or step.error) if step.spec.role is Role.EXEC else step.status is Status.GONE
     return step.action is not None or not is_over
 
 

@@ -169,7 +169,7 @@ def _switched(pool: Pool, lease: Lease, migration: Migration, there: Progress) -
     pool.progress[lease.id], pool.heard_elsewhere[lease.id] = {migration.host: there}, here
     pool.note_lease(lease, Entry(Topic.STATE, f"has migrated from {lease.holders[0]} to {migration.host}"))
     steps = (
-        _arrived(step, there.results[0]) for step in lease.stack.steps if step.spec.role is not Role.GUEST
+        _arrived(step, there.results[0]) for step in lease.stack.steps if step.spec.role is not Role.EXEC
     )
     return replace(
         lease,

@@ -30,7 +30,7 @@ def move_views(moves: list[Move]) -> list[MoveView]:
 
 def working(lease: Lease) -> list[Step]:
     """The steps that are being brought up or down, or are about to be tried again."""
-    members = (step for step in lease.stack.steps if step.spec.role is not Role.GUEST)
+    members = (step for step in lease.stack.steps if step.spec.role is not Role.EXEC)
     return [
         step for step in members if step.failures or (_action(lease, step) and not runs_to_completion(step))
     ]

@@ -63,7 +63,7 @@ function history(events) {
 function drawSteps() {
   const { steps, lease } = story;
   const chosen = drawLog(steps.filter((step) => !step.name.includes(" ")));
-  const members = steps.filter((step) => step.role !== "guest");
+  const members = steps.filter((step) => step.role !== "exec");
   const isDrawn = members.length > 1 && members.length <= DRAWN_MAX;
   const columns = [
     ["Step", (step) => el("a", { href: stepAddress(step.name) }, step.name)],
