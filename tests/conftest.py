@@ -17,6 +17,19 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="Fail the run if any test is skipped.")
+    parser.addoption("--thorough", action="store_true", help="Also run the slow cases of tests/effort.py.")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: runs only with --thorough")
+    config.addinivalue_line("markers", "longest: runs first, so that other workers do not end up waiting")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[each for each in items if each.get_closest_marker("thorough")])
+        items[:] = [each for each in items if not each.get_closest_marker("thorough")]
+    items.sort(key=lambda each: not each.get_closest_marker("longest"))
 
 
 def pytest_sessionstart():

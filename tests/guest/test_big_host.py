@@ -24,6 +24,7 @@ def shared_folders():
     return sorted(each for each in wanted if not wanted & set(each.parents))
 
 
+@pytest.mark.longest
 @pytest.mark.timeout(900)
 def test_cpusets_partitions_memory_binding_devices_and_hotplug(kernel_and_initrd):
     kernel, initrd = kernel_and_initrd

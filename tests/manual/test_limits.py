@@ -61,7 +61,7 @@ IN_THE_CODE = {
     "Labels of a lease": [longest(requests.ShapeRequest, "labels")],
     "Leases that one comes after": [longest(requests.LeaseRequest, "after")],
     "Arguments of a command": [requests.ARGUMENTS_MAX],
-    "Commands that exec runs in a lease at once": [stack_calls._EXECS_MAX, stack_calls._ENDED_GUESTS_KEPT],
+    "Commands that exec runs in a lease at once": [stack_calls._EXECS_MAX, stack_calls._ENDED_EXECS_KEPT],
     "Input ahead of what a command has read": [agent._INPUT_AHEAD_BYTES],
     "Steps of a stack": [requests.STEPS_MAX, requests.STEP_VALUES_MAX, requests.STEP_DEPTH_MAX],
     "What a step yields": [values.YIELD_MAX_BYTES, values.YIELD_DEPTH_MAX],

@@ -14,6 +14,7 @@ from sublet.model.policy import CONSERVATIVE, EASY, OFF, Backfill, Quota, Rates,
 from sublet.model.shape import Image, Part, Shape
 from sublet.model.term import Grace, Kind, Term
 from sublet.planner.policies.orders import Express
+from tests.effort import first_of
 from tests.planner.bench import Bench
 from tests.planner.brute_force import is_overbooked, use_of
 
@@ -295,7 +296,7 @@ def live_through(seed):
     return world.seen
 
 
-@pytest.mark.parametrize("batch", range(3))
+@pytest.mark.parametrize("batch", first_of(3))
 def test_no_limit_is_passed_no_promise_is_broken_and_no_work_is_lost(batch):
     seen = Counter()
     for seed in range(batch * 80, batch * 80 + 80):

@@ -16,6 +16,7 @@ from sublet.model.plan import Plan
 from sublet.model.policy import CONSERVATIVE, EASY, OFF, Backfill
 from sublet.model.term import Grace, Kind, Term
 from sublet.planner.capacity.timeline import Timeline
+from tests.effort import first_of
 from tests.planner.bench import Bench, shape
 from tests.planner.brute_force import could_book, is_overbooked, use_of
 
@@ -208,7 +209,7 @@ class History:
 
 
 @pytest.mark.parametrize(("hosts", "cells"), [(1, 1), (1, 2), (3, 1)])
-@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.parametrize("batch", first_of(4))
 def test_nothing_is_overbooked_no_promise_is_broken_and_no_refusal_is_needless(hosts, cells, batch):
     seen = Counter()
     for seed in range(batch * 40, batch * 40 + 40):

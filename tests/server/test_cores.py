@@ -13,6 +13,7 @@ from sublet.model.errors import BadInput, Refused
 from sublet.model.units import GIB, HOUR, MIB, MINUTE, SECOND
 from sublet.protocol.requests import CancelRequest, LeaseRequest, PauseRequest
 from sublet.server.control.events import Change, Submit
+from tests.effort import first_of
 from tests.host.sysfs import SYSTEM, laid_out, machine_files
 from tests.server.rig import Rig
 
@@ -441,7 +442,7 @@ class Witness:
             assert len({held.get(cpu) for cpu in core}) == 1
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", first_of(30, always=12))
 def test_every_accepted_plan_gets_real_cores_at_each_start_and_no_dedicated_lease_moves(rig, seed):
     choose = random.Random(seed)
     sets = choose.choice(

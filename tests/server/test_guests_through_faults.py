@@ -10,6 +10,7 @@ from sublet.model.moving import Speed, Transfer
 from sublet.model.units import GIB, HOUR, MIB, MINUTE, SECOND
 from sublet.protocol.requests import CancelRequest, ExtendRequest, LeaseRequest, PauseRequest
 from sublet.server.control.events import Administer, Change, Resume, Submit, Undrain
+from tests.effort import first_of
 
 FAIR_ENDS = ("could not be restored", "could not be saved", "taken out of service")
 
@@ -22,7 +23,7 @@ def heal(fleet):
     fleet.go(3 * HOUR)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", first_of(12, always=6))
 def test_no_guest_is_lost_or_booted_twice_and_all_settles(make_guests, seed):
     choose, leases, idle = random.Random(seed), [], []
     fleet = make_guests(host={"save_disk_bytes": 3 * GIB}, pool={"lost_after": "1h"})

@@ -16,6 +16,7 @@ from sublet.host.tenancy import Tenancy
 from sublet.model.cpuset import parse_cpus
 from sublet.server.process import serve
 from sublet.store.store import Store
+from tests.effort import first_of
 from tests.needs import two_cores
 from tests.pools import until, wait_for
 from tests.system.steps import script, service
@@ -26,6 +27,8 @@ SERVERS.set_forkserver_preload([__name__])
 
 WRITES = ((Store, "commit"), (Journal, "write"), (Journal, "erase"))
 ACTS = ((Tenancy, "carry_out"),)
+STRIDE = 5
+"""A case takes every fifth point. Since that is odd, it takes some before a call and some after."""
 
 
 def serve_until(home, environment, fatal_point, ready, fragile_calls):
@@ -157,6 +160,7 @@ def ten_steps_come_up_and_go_down(pool):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.parametrize("offset", first_of(STRIDE))
 @pytest.mark.parametrize(
     ("story", "confinement", "fragile_calls"),
     [
@@ -168,10 +172,10 @@ def ten_steps_come_up_and_go_down(pool):
     ids=["pause", "pause without cgroups", "dedicating", "ten steps"],
 )
 def test_every_lease_settles_nothing_runs_twice_and_nothing_leaks(
-    make_pool, monkeypatch, story, confinement, fragile_calls
+    make_pool, monkeypatch, story, confinement, fragile_calls, offset
 ):
     pool = make_pool(f'[host]\nconfinement = "{confinement}"')
-    for fatal_point in itertools.count(1):
+    for fatal_point in itertools.count(1 + offset, STRIDE):
         servers = Servers(pool, fatal_point, fragile_calls)
         monkeypatch.setattr(
             Transport, "_start", lambda transport, _home, servers=servers: servers.replace(transport)
@@ -189,5 +193,4 @@ def test_every_lease_settles_nothing_runs_twice_and_nothing_leaks(
         if not servers.has_crashed:
             break
 
-    print(f"The server was killed at each of {fatal_point - 1} points.")
     assert fatal_point > 50

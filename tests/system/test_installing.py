@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests import needs
+from tests.effort import if_thorough
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -47,13 +48,12 @@ def a_git_url(folder):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("source", [a_wheel, a_git_url])
+@pytest.mark.parametrize("source", [a_wheel, *if_thorough(a_git_url)])
 def test_an_installed_copy_runs_a_command(source, tmp_path, pool):
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", venv)
-    run(
-        venv / "bin/pip", "install", "--constraint", CHECKOUT / "constraints.txt", source(tmp_path / "source")
-    )
+    pinned = ("--constraint", CHECKOUT / "constraints.txt")
+    run(venv / "bin/pip", "install", "--no-compile", *pinned, source(tmp_path / "source"))
 
     printed = run(venv / "bin/sublet", "run", "--", "echo", "hi", cwd="/", env=pool.environment, input="")
 

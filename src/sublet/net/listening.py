@@ -29,12 +29,15 @@ _SHUTDOWN_PATIENCE_S = 3
 
 @contextmanager
 def on_its_socket(home: Home, *, is_shared: bool) -> Iterator[socket.socket]:
-    home.socket.unlink(missing_ok=True)
+    """It gets its name once it listens, since clients take a socket that refuses them for a crash."""
+    draft = home.socket.with_suffix(".new")
+    draft.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
-        with socket_address(home.socket) as address:
+        with socket_address(draft) as address:
             listener.bind(address)
-        home.socket.chmod(0o666 if is_shared else 0o600)
+        draft.chmod(0o666 if is_shared else 0o600)
         listener.listen(_BACKLOG)
+        draft.replace(home.socket)
         try:
             yield listener
         finally:
