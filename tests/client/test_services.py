@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from sublet.client import systemd
+from sublet.client import Client, systemd
 from sublet.model.errors import Unavailable
 from sublet.protocol.home import Home
 from tests.client.puppets import answer
@@ -56,7 +56,20 @@ def test_a_unit_has_started_once_its_server_listens(systemctl, tmp_path, monkeyp
     assert systemctl.read_text() == "--user start sublet.service\n"
 
 
-def test_a_unit_that_fails_is_not_waited_for(systemctl, tmp_path):
+@pytest.mark.parametrize("was_shared", [False, True])
+def test_a_command_asks_systemd_for_a_server_that_has_a_unit_and_starts_none_if_that_fails(
+    systemctl, tmp_path, monkeypatch, was_shared
+):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    home, unit = Home(tmp_path / "home"), tmp_path / "systemd/user" / systemd.UNIT
+    home.create()
+    unit.parent.mkdir(parents=True)
+    unit.write_text(f"[Service]\n{systemd.home_setting(home)}\n")
+    if was_shared:
+        home.options_note.touch()
+
     with pytest.raises(Unavailable, match=r"`systemctl --user status sublet\.service` says why"):
-        systemd.start_unit(Home(tmp_path))
-    assert systemctl.read_text().count("is-active") == 1
+        Client(home).hosts()
+
+    assert systemctl.read_text() == "--user start sublet.service\n--user is-active sublet.service\n"
+    assert not home.store.exists()

@@ -193,13 +193,14 @@ class Transport:
         return self._start(home)
 
     def _start(self, home: Home) -> socket.socket:
-        from sublet.client import launcher
+        from sublet.client import launcher, systemd
 
+        start = systemd.start_unit if systemd.has_unit(home) else launcher.start_server
         deadline = time.monotonic() + _START_PATIENCE_S
         with launcher.sole_starter(home):
             while (found := self._dial()) is None:
                 try:
-                    launcher.start_server(home)
+                    start(home)
                 except Refused as refusal:
                     if refusal.code != "already_running":
                         raise
@@ -219,13 +220,15 @@ class Transport:
 
 
 def _obstacle_to_starting(home: Home) -> str | None:
+    from sublet.client import systemd
+
     if "SUBLET_LEASE" in os.environ:
         return "from inside a lease"
     if os.path.exists(home.membership):
         return "in an agent's home. Start its agent with `sublet agent run`"
     if os.path.isdir(home.folder) and home.folder.stat().st_uid != os.geteuid():
         return "in another account's folder. Check SUBLET_HOME"
-    if os.path.exists(home.options_note):
+    if os.path.exists(home.options_note) and not systemd.has_unit(home):
         return "in place of a shared one. Start it with `sublet server run` and the options that it had"
     return None
 
