@@ -1,6 +1,7 @@
 """All that people's scripts and files may rely on, as it is now and as it was last recorded."""
 
 import io
+import re
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
@@ -32,6 +33,7 @@ def present():
         **of_commands(main.sublet),
         **dict(_exit_codes()),
         **dict(_errors()),
+        **{f"Error code {code}": Fact() for code in _error_codes()},
         **of_module(sublet, is_constructed=lambda _: False),
         **of_module(library, is_constructed=lambda kind: kind is not library.Run),
         **dict(_settings("sublet.toml", Settings)),
@@ -70,6 +72,12 @@ def _errors():
         if isinstance(kind, type) and issubclass(kind, SubletError):
             error = kind("It cannot be.")
             yield f"Error {kind.__name__}", Fact(fixed={"code": error.code, "HTTP status": status_of(error)})
+
+
+def _error_codes():
+    """They are named only where they are raised, so they are read from the source."""
+    source = "".join(file.read_text() for file in Path(sublet.__file__).parent.rglob("*.py"))
+    return sorted(set(re.findall(r'(?:\bcode=|\bdefault_code = )"(\w+)"', source)))
 
 
 def _settings(name, table):

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from tests.interface import snapshot
@@ -29,3 +32,12 @@ def test_the_snapshot_covers_routes_commands_exit_codes_python_and_files():
     assert recorded["sublet > book"].fixed["exit code after BadInput"] == 2
     assert recorded["sublet.Pool > book > cpus"].types == ["int"]
     assert {"sublet.toml > host > ratio", "Stack file > time"} <= recorded.keys()
+
+
+def test_the_snapshot_has_every_error_code_that_the_manual_names():
+    manual = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    rows = re.findall(r"^\| [45]\d\d.*", manual.partition("## Errors")[2], re.MULTILINE)
+    named = set(re.findall(r"`([a-z_]+)`", re.sub(r"\(.*?\)", "", "".join(rows))))
+
+    assert len(named) > 30
+    assert {f"Error code {code}" for code in named} <= snapshot.recorded().keys()
