@@ -247,7 +247,8 @@ def of_the_booked(ours: Run, peer: Run) -> Iterator[Figure]:
     for verb, times in ours.times.items():
         yield Figure(
             f"`{verb}` with {HOSTS:,} hosts and {BOOKINGS:,} bookings, p95",
-            f"{times.p95_ms:.1f} ms (median {median(times.taken_ms):.1f}, worst {max(times.taken_ms):.0f})",
+            f"{times.p95_ms:.1f} ms (median {median(times.taken_ms):.1f}, worst {max(times.taken_ms):.0f}, "
+            f"{times.refusals} of {len(times.taken_ms)} refused)",
             f"Empty: {peer.times[verb].p95_ms:.1f} ms",
             f"Under {TARGET_P95_MS} ms",
             times.p95_ms < TARGET_P95_MS,
