@@ -55,6 +55,3 @@ def sbatch(path):
 
 def ssh_keys(path):
     return keys_in(path)
-
-
-READERS = {each.__name__: each for each in (trace, annotations, site, settings, stack, sbatch, ssh_keys)}

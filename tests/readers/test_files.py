@@ -1,6 +1,8 @@
 """Files as people save and type them: each gives the clean file's result, or a message with the cause."""
 
 import codecs
+import gzip
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +23,9 @@ SAVED = {
     "as UTF-16 big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "as UTF-16 with no mark": lambda text: text.encode("utf-16-le"),
     "as UTF-32": lambda text: text.encode("utf-32"),
+    "as UTF-32 with no mark": lambda text: text.encode("utf-32-le"),
+    "as UTF-16 big-endian with no mark": lambda text: text.encode("utf-16-be"),
+    "as UTF-32 big-endian with no mark": lambda text: text.encode("utf-32-be"),
 }
 LAID_OUT = {
     "blank lines first": lambda text: f"\n \n{text}",
@@ -196,11 +201,24 @@ def test_user_data_secrets_and_the_clients_settings_are_read_however_saved(tmp_p
     assert SystemSettings.read() == SystemSettings("unix:/run/sublet.sock")
 
 
+def test_compressed_user_data_is_refused_as_that(tmp_path):
+    (tmp_path / "file").write_bytes(gzip.compress(b"#cloud-config\n"))
+
+    with pytest.raises(BadInput, match="compressed with gzip"):
+        read_text(tmp_path / "file", 1000)
+
+
+@pytest.mark.parametrize("typed", [" unix:/run/s\n", "UNIX:/run/s", "Unix:///run/s"])
+def test_a_sockets_address_may_have_spaces_around_it_and_capitals(typed):
+    assert Destination.of_servers(typed).addresses[0].path == Path("/run/s")
+
+
 def test_a_token_is_read_with_what_its_file_left_on_it(tmp_path, monkeypatch):
     monkeypatch.setenv("SUBLET_HOME", str(tmp_path))
     for written in ("\ufeffsublet_a\r", f" sublet_a{NBSP}", "sublet_a\u200b\n"):
         monkeypatch.setenv("SUBLET_TOKEN", written)
         assert Destination.find().token == "sublet_a"
+        assert Destination.of_servers("https://h1", written).token == "sublet_a"
 
     monkeypatch.setenv("SUBLET_TOKEN", f"{OPEN}sublet_a{CLOSE}")
     with pytest.raises(BadInput, match="curly quote"):

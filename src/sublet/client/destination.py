@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sublet.client.addresses import Address, LocalAddress, NetworkAddress
 from sublet.model.errors import BadInput, Unavailable, quoted
-from sublet.model.lookalikes import INVISIBLE, advice
+from sublet.model.lookalikes import advice, trimmed
 from sublet.protocol.home import Home
 from sublet.protocol.system import SystemSettings, system_file
 
@@ -24,7 +24,7 @@ class Destination(NamedTuple):
     def find(cls) -> "Destination":
         """The first of SUBLET_SERVER, SUBLET_HOME, the system-wide settings and the default home."""
         token, fingerprint, owner = map(_variable, ("TOKEN", "FINGERPRINT", "SERVER_OWNER"))
-        _check_token(token, "SUBLET_TOKEN")
+        token = parse_token(token, "SUBLET_TOKEN")
         if servers := _variable("SERVER"):
             return cls.of_servers(servers, token, fingerprint, owner)
         if not os.environ.get("SUBLET_HOME") and (system := SystemSettings.read()):
@@ -46,13 +46,13 @@ class Destination(NamedTuple):
         source: str = "SUBLET_SERVER",
     ) -> "Destination":
         """From a socket, or from URLs with commas between them."""
-        _check_token(token, f"The token in {source}")
+        token = parse_token(token, f"The token in {source}")
         if fingerprint:
             from sublet.protocol.tls import parse_fingerprint
 
             fingerprint = parse_fingerprint(fingerprint)
         try:
-            return cls(_addresses(servers, fingerprint, owner), token, fingerprint, source)
+            return cls(_addresses(trimmed(servers), fingerprint, owner), token, fingerprint, source)
         except BadInput as error:
             raise Unavailable(f"Cannot use the server in {source}. {error}", code="bad_address") from None
 
@@ -71,20 +71,22 @@ class Destination(NamedTuple):
         return None
 
 
-def _check_token(token: str | None, name: str) -> None:
-    if token and not re.fullmatch("[!-~]{1,1000}", token):
+def parse_token(text: str | None, name: str, printed_by: str = "sublet token add") -> str | None:
+    """An error never repeats it."""
+    token = trimmed(text or "")
+    if not re.fullmatch("[!-~]{0,1000}", token):
         raise BadInput(
-            f"{name} is not a token. Set it to the word that `sublet token add` printed.{advice(token)}"
+            f"{name} is not a token. Set it to the word that `{printed_by}` printed.{advice(token)}"
         )
+    return token or None
 
 
 def _variable(name: str) -> str | None:
-    """Read from a file, a value may come with that file's byte order mark and line end."""
-    return os.environ.get(f"SUBLET_{name}", "").strip().strip(INVISIBLE).strip() or None
+    return trimmed(os.environ.get(f"SUBLET_{name}", "")) or None
 
 
 def _addresses(servers: str, fingerprint: str | None, owner: str | None) -> tuple[Address, ...]:
-    path = servers.removeprefix("unix://").removeprefix("unix:")
+    path = re.sub("(?i)^unix:(//)?", "", servers)
     if path.startswith("/"):
         return (LocalAddress(Path(path), owner),)
     if path != servers:

@@ -25,6 +25,11 @@ def plain(text: str) -> str:
     return (text if text.isascii() else text.translate(_PLAIN)).strip()
 
 
+def trimmed(text: str) -> str:
+    """Read from a file, a value may come with that file's byte order mark and line end."""
+    return text.strip().strip(INVISIBLE).strip()
+
+
 def with_points(text: str) -> str:
     """`1,5` as `1.5`. `1,500` stays as it is."""
     return re.sub(_DECIMAL_COMMA, ".", text) if "," in text else text

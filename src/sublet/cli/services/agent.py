@@ -45,6 +45,7 @@ def run_agent(
     \b
       sublet agent run
     """
+    from sublet.client.destination import parse_token
     from sublet.host.log_lines import start_logging
     from sublet.host.machine import host_name
     from sublet.host.remote import process
@@ -54,6 +55,7 @@ def run_agent(
 
     if len({servers is None, token is None, fingerprint is None}) > 1:
         raise click.UsageError("Give all of --join, --token and --fingerprint, or none.")
+    token = parse_token(token, "--token", printed_by="sublet host add")
     is_system = system_home.is_open_to_us()
     home = SYSTEM_HOME if is_system else Home.find()
     if home.store.exists():
@@ -62,7 +64,7 @@ def run_agent(
     start_logging(settings.log)
     with occupying(home, is_shared=True):
         if servers and token and fingerprint:
-            membership = join(home, servers, token.strip(), fingerprint, host_name())
+            membership = join(home, servers, token, fingerprint, host_name())
             output.note(f"This machine has joined as host {membership.name}.")
             if is_system:
                 system_home.lead_accounts_here()

@@ -11,7 +11,7 @@ from itertools import chain, islice, takewhile
 from pathlib import Path
 
 from sublet.model.errors import BadInput
-from sublet.model.text import encoding_of
+from sublet.model.text import GZIP_MARK, encoding_of
 from sublet.model.units import GIB, MIB, format_size
 
 SIZE_MAX = 2 * GIB
@@ -28,7 +28,6 @@ _CONTENT = re.compile(r"\s*(<|[+-]?[0-9])")
 _NUMBERS_IN_A_ROW = 8
 _GROWTH_FREE = 32 * MIB
 _CHUNK = 1 << 18
-_GZIP_MARK = b"\x1f\x8b"
 _DECLARED_ENCODING = re.compile(
     rb"<\?xml[^>]*encoding\s*=\s*[\"'](iso-8859-[1-9]|iso-8859-1[3-6]|latin-?1|windows-125[0-8])[\"']", re.I
 )
@@ -101,7 +100,7 @@ def _chunks(path: Path) -> Generator[str, None, None]:
             data: io.BufferedReader | gzip.GzipFile = file
             if os.fstat(file.fileno()).st_size > SIZE_MAX:
                 raise _too_long(path)
-            if data.peek(2).startswith(_GZIP_MARK):
+            if data.peek(2).startswith(GZIP_MARK):
                 data = files.enter_context(gzip.GzipFile(fileobj=data))
             start = data.peek(200)
             declared = _DECLARED_ENCODING.match(start)
