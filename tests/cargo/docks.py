@@ -47,13 +47,14 @@ def flip_a_bit(path, offset=0):
 
 
 class Dock:
-    """One host's cargo. With `stall_after`, its conduits go quiet once that many bytes have come."""
+    """One host's cargo. With `stall_after`, its conduits go quiet once that many bytes have come or gone."""
 
     def __init__(self, docks, name, cache_bytes):
         self.folder = docks.folder / name
         self.folder.mkdir(exist_ok=True)
         self.stocks, self.faults, self.dials = [], [], 0
-        self.received_bytes, self.stall_after, self.stalled = 0, None, asyncio.Event()
+        self.sent_bytes = self.received_bytes = 0
+        self.stall_after, self.stalled = None, asyncio.Event()
         self.hold = Hold(name, self.folder, cache_bytes, self.stocks.append, self.faults.append)
         self.hold.dialler = self._dial
         self.hold.greet()
@@ -75,15 +76,23 @@ class Dock:
     async def _dial(self, name):
         async with self._dialler(name) as conduit:
             self.dials += 1
-            yield SimpleNamespace(send=conduit.send, receive=partial(self._receive, conduit))
+            yield SimpleNamespace(send=partial(self._send, conduit), receive=partial(self._receive, conduit))
+
+    async def _send(self, conduit, data):
+        await self._stall_if_past(self.sent_bytes)
+        await conduit.send(data)
+        self.sent_bytes += len(data)
 
     async def _receive(self, conduit):
-        if self.stall_after is not None and self.received_bytes >= self.stall_after:
-            self.stalled.set()
-            await until(lambda: self.stall_after is None)
+        await self._stall_if_past(self.received_bytes)
         data = await conduit.receive()
         self.received_bytes += len(data)
         return data
+
+    async def _stall_if_past(self, passed_bytes):
+        if self.stall_after is not None and passed_bytes >= self.stall_after:
+            self.stalled.set()
+            await until(lambda: self.stall_after is None)
 
 
 class Docks:

@@ -42,8 +42,9 @@ async def is_copied(source, target):
 
 
 async def half_fetched(docks):
+    """The source stalls too, or the sockets' buffers could take all the rest."""
     source, target = docks.dock("b"), docks.dock("c")
-    target.stall_after = DATA_BYTES // 2 + 2 * MIB
+    source.stall_after = target.stall_after = DATA_BYTES // 2 + 2 * MIB
     target.want(saves=[wanted := offered(source)])
     await target.stalled.wait()
     assert target.stock.saves == ()
@@ -67,7 +68,7 @@ async def test_a_copy_carries_on_after_a_cut(docks):
     source, target, _ = await half_fetched(docks)
 
     docks.junction.cut_off("b")
-    target.stall_after = None
+    source.stall_after = target.stall_after = None
 
     assert await is_copied(source, target)
     assert target.dials == 2
@@ -78,6 +79,7 @@ async def test_a_copy_carries_on_after_a_cut(docks):
 async def test_the_next_agent_carries_on_with_a_copy_if_its_beginning_is_good(docks, is_spoilt):
     source, old, wanted = await half_fetched(docks)
     old.hold.close()
+    source.stall_after = None
     if is_spoilt:
         flip_a_bit(old.folder / f"saves/{SAVE}.part/memory", offset=MIB)
 
