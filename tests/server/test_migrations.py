@@ -133,6 +133,50 @@ def test_a_guest_leaves_a_drained_host_once_there_is_room(guests):
     assert guests.running_on(lease) == ["h2"]
 
 
+@pytest.mark.parametrize("at", [None, "+10m"])
+def test_a_window_calls_off_a_migration_to_its_host_and_nobody_loses(guests, at):
+    lease = running_guest(guests)
+    guests.migrate(lease)
+    guests.go(SECOND)
+
+    assert guests.drain("h2", at=at, duration_ms=HOUR, dry_run=True) == {}
+    assert guests.view(lease)["migration"]["to"] == "h2"
+    assert guests.drain("h2", at=at, duration_ms=HOUR) == {}
+    guests.go(11 * MINUTE)
+
+    assert (guests.running_on(lease), guests.boots[lease], guests["h2"].guests) == (["h1"], 1, {})
+    assert "host h2 is taken out of service" in guests.why(lease).lower()
+    assert guests.host("h2")["state"] == "drained"
+
+
+def test_a_window_after_the_end_of_a_guest_lets_it_migrate(guests):
+    lease = running_guest(guests)
+    guests.migrate(lease)
+
+    assert guests.drain("h2", at="+1d", duration_ms=HOUR) == {}
+    guests.go(MINUTE)
+
+    assert guests.running_on(lease) == ["h2"]
+
+
+@pytest.mark.parametrize("after_ms", [0, SECOND // 2, SECOND])
+def test_a_window_can_begin_before_its_host_has_cleared_away_a_guest_that_has_left(guests, after_ms):
+    lease = running_guest(guests)
+    guests.migrate(lease)
+    guests.go(MIGRATION_MS - 1)
+    guests.now += 1
+    guests["h1"].do_chores()
+    guests.cut("h1", is_noticed=False)
+    guests.step()
+    guests.go(after_ms)
+    assert (guests.hosts_of(lease), guests.leases[lease].migration.host) == (["h2"], "h1")
+
+    assert guests.drain("h1", duration_ms=HOUR) == {}
+    guests.go(MINUTE)
+
+    assert (guests.running_on(lease), guests.state(lease)) == (["h2"], "running")
+
+
 def test_a_guest_that_asked_for_its_host_is_not_drained_off_it(guests):
     lease = running_guest(guests, shape={"host": "h1"})
 

@@ -134,6 +134,9 @@ def _book_window(pool: Pool, host: str, asked: DrainRequest) -> Done:
     saved = pool.planner.moves.with_space_for_saves(each.id for each in in_the_way if _may_be_saved(each))
     fates = (_clear(pool, pool.leases[e.id], host, start, can_be_saved=e.id in saved) for e in in_the_way)
     effects = list(filter(None, fates))
+    for guest in migrations.involving(pool, host):
+        cause = f"Host {host} is taken out of service at {stamp(start)}."
+        drive(pool, migrations.having_made_way(pool, guest, start, cause))
     earliest = _cleared_ms(pool, in_the_way, host, start)
     window = LeaseRequest(
         kind="at",
@@ -204,7 +207,7 @@ def _cut_short(pool: Pool, lease: Lease, start: int, cause: str) -> bool:
 
 def _cleared_ms(pool: Pool, leases: list[Lease], host: str, start: int) -> int:
     """Work that must stop at once still gets its grace period, and the window waits for that."""
-    instants = [start]
+    instants = [start, pool.now + 1] if migrations.involving(pool, host) else [start]
     for lease in filter(None, (pool.leases.get(each.id) for each in leases)):
         if lease.has_claims and lease.plan and host in lease.plan.hosts and lease.plan.leaves_ms > start:
             instants.append(lease.plan.leaves_ms if lease.ending else pool.planner.gone_by(lease.id))

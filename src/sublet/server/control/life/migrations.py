@@ -158,6 +158,17 @@ def called_off(pool: Pool, lease: Lease, cause: str) -> Lease:
     return replace(lease, migration=replace(migration, is_decided=True), setback=setback)
 
 
+def having_made_way(pool: Pool, lease: Lease, start_ms: int, cause: str) -> Lease:
+    """Its other host is wanted from an instant on. A twin that must go keeps its room for a millisecond."""
+    if lease.migration is None or -lease.id not in pool.planner:
+        return lease
+    if lease.migration.is_decided:
+        pool.planner.moves.call_off(lease.id)
+        return lease
+    room = pool.planner.plan(-lease.id)
+    return called_off(pool, lease, cause) if room and start_ms < room.leaves_ms else lease
+
+
 def _switched(pool: Pool, lease: Lease, migration: Migration, there: Progress) -> Lease:
     """Commands that were run beside the guest do not follow it."""
     assert lease.plan is not None
