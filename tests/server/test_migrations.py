@@ -9,6 +9,15 @@ from tests.server.guest_agent import MIGRATION_MS
 from tests.server.test_saves import running_guest
 
 
+def migrate_without_h1_hearing_the_outcome(guests, lease):
+    guests.migrate(lease)
+    guests.go(MIGRATION_MS - 1)
+    guests.now += 1
+    guests["h1"].do_chores()
+    guests.cut("h1", is_noticed=False)
+    guests.step()
+
+
 def test_a_guest_runs_while_it_migrates_and_its_old_room_is_then_free(guests):
     lease = running_guest(guests)
     end = guests.view(lease)["end"]
@@ -75,12 +84,7 @@ def test_a_drain_tries_another_host_after_one_that_could_not_take_its_guest(make
 
 def test_a_host_that_never_hears_that_its_guest_has_moved_does_not_run_it_again(guests):
     lease = running_guest(guests, duration_ms=2 * MINUTE)
-    guests.migrate(lease)
-    guests.go(MIGRATION_MS - 1)
-    guests.now += 1
-    guests["h1"].do_chores()
-    guests.cut("h1", is_noticed=False)
-    guests.step()
+    migrate_without_h1_hearing_the_outcome(guests, lease)
     guests.extend(lease, HOUR)
 
     guests.go(5 * MINUTE)
@@ -162,12 +166,7 @@ def test_a_window_after_the_end_of_a_guest_lets_it_migrate(guests):
 @pytest.mark.parametrize("after_ms", [0, SECOND // 2, SECOND])
 def test_a_window_can_begin_before_its_host_has_cleared_away_a_guest_that_has_left(guests, after_ms):
     lease = running_guest(guests)
-    guests.migrate(lease)
-    guests.go(MIGRATION_MS - 1)
-    guests.now += 1
-    guests["h1"].do_chores()
-    guests.cut("h1", is_noticed=False)
-    guests.step()
+    migrate_without_h1_hearing_the_outcome(guests, lease)
     guests.go(after_ms)
     assert (guests.hosts_of(lease), guests.leases[lease].migration.host) == (["h2"], "h1")
 
